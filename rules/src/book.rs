@@ -1,0 +1,130 @@
+//! The set of rules in force.
+//!
+//! Every edit is first planned as a [`Change`], so that the caller can make it durable before it
+//! applies it.
+
+use std::collections::{BTreeMap, HashMap};
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::{Rule, VmId};
+
+pub const MAX_RULES: usize = 100_000;
+
+/// Counts from 1 and is never reused.
+pub type RuleId = u64;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub id: RuleId,
+    pub rule: Rule,
+    pub created: Timestamp,
+    pub hits: u64,
+    pub last_hit: Option<Timestamp>,
+}
+
+impl Entry {
+    /// When the rule expires unless it is hit again.
+    pub fn deadline(&self) -> Option<Timestamp> {
+        let idle_secs = self.rule.generated.as_ref().and_then(|generated| generated.idle_secs);
+        let idle = idle_secs.and_then(|secs| {
+            let since = self.last_hit.unwrap_or(self.created);
+            since.checked_add(SignedDuration::from_secs(secs.into())).ok()
+        });
+        idle.into_iter().chain(self.rule.expires).min()
+    }
+}
+
+/// An edit that is applied whole or not at all.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Change {
+    /// New rules, and rules that replace the one with their id.
+    pub added: Vec<Entry>,
+    pub removed: Vec<Entry>,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BookError {
+    #[error("there is no rule {0}; see xfilter rule list")]
+    NoSuchRule(RuleId),
+    #[error("a host holds at most {MAX_RULES} rules; delete some, or use networks and port ranges")]
+    Full,
+}
+
+#[derive(Debug, Default)]
+pub struct Rulebook {
+    entries: BTreeMap<RuleId, Entry>,
+    last_id: RuleId,
+}
+
+impl Rulebook {
+    pub fn restore(entries: Vec<Entry>, last_id: RuleId) -> Self {
+        let mut book = Self { entries: BTreeMap::new(), last_id };
+        book.apply(&Change { added: entries, removed: Vec::new() });
+        book
+    }
+
+    /// Oldest first.
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.values()
+    }
+
+    pub fn entries_for<'a>(&'a self, vm: &'a VmId) -> impl Iterator<Item = &'a Entry> {
+        self.entries().filter(|entry| entry.rule.applies_to(vm))
+    }
+
+    /// Plans adding rules. One that is already there keeps its id and takes the new expiry.
+    pub fn add(&self, rules: Vec<Rule>, now: Timestamp) -> Result<Change, BookError> {
+        let timeless = |rule: &Rule| Rule { expires: None, ..rule.clone() };
+        let mut ids: HashMap<Rule, RuleId> =
+            self.entries().map(|entry| (timeless(&entry.rule), entry.id)).collect();
+        let mut last_id = self.last_id;
+        let mut added = BTreeMap::new();
+        for rule in rules {
+            let id = *ids.entry(timeless(&rule)).or_insert_with(|| {
+                last_id += 1;
+                last_id
+            });
+            let entry = match self.entries.get(&id) {
+                Some(old) => Entry { rule, ..old.clone() },
+                None => Entry { id, rule, created: now, hits: 0, last_hit: None },
+            };
+            added.insert(id, entry);
+        }
+        if ids.len() > MAX_RULES.max(self.entries.len()) {
+            return Err(BookError::Full);
+        }
+        Ok(Change { added: added.into_values().collect(), removed: Vec::new() })
+    }
+
+    pub fn remove(&self, id: RuleId) -> Result<Change, BookError> {
+        let entry = self.entries.get(&id).ok_or(BookError::NoSuchRule(id))?;
+        Ok(Change { added: Vec::new(), removed: vec![entry.clone()] })
+    }
+
+    pub fn expire(&self, now: Timestamp) -> Change {
+        let is_due = |entry: &&Entry| entry.deadline().is_some_and(|deadline| deadline <= now);
+        Change { added: Vec::new(), removed: self.entries().filter(is_due).cloned().collect() }
+    }
+
+    pub fn apply(&mut self, change: &Change) {
+        for entry in &change.removed {
+            self.entries.remove(&entry.id);
+        }
+        for entry in &change.added {
+            self.last_id = self.last_id.max(entry.id);
+            self.entries.insert(entry.id, entry.clone());
+        }
+    }
+
+    pub fn record_hits(&mut self, id: RuleId, hits: u64, now: Timestamp) {
+        if let Some(entry) = self.entries.get_mut(&id) {
+            entry.hits = entry.hits.saturating_add(hits);
+            entry.last_hit = Some(now);
+        }
+    }
+
+    pub(crate) fn next_id(&self) -> RuleId {
+        self.last_id + 1
+    }
+}

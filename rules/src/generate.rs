@@ -1,0 +1,224 @@
+//! Turns a confirmed attack into a rule, and merges generated rules by sender.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use crate::sender::service_of;
+use crate::{
+    Action, Change, Entry, Generated, Identity, Process, Rule, RuleId, Rulebook, Selector, Sender,
+    Target, VmId,
+};
+
+/// This many rules, processes or users merge into one rule.
+const MERGE_AT: usize = 5;
+/// Merging bounds the rest; this bounds unattributed rules, and rules under a cap on the width.
+const MAX_GENERATED_PER_VM: usize = 1000;
+
+/// How many senders a generated rule may stop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Width {
+    Process,
+    User,
+    Vm,
+}
+
+/// Whom an attack was traced to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Culprit {
+    Process(Process),
+    /// Several processes of one user, all within `cgroup` if there is one.
+    User {
+        uid: u32,
+        cgroup: Option<String>,
+    },
+    Unattributed,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Generation {
+    pub widest: Width,
+    pub idle_secs: u32,
+    pub lifetime: Duration,
+}
+
+impl Default for Generation {
+    fn default() -> Self {
+        Self { widest: Width::Vm, idle_secs: 30 * 60, lifetime: Duration::from_secs(24 * 3600) }
+    }
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum GenerateError {
+    #[error("rule {0} allows it")]
+    Allowed(RuleId),
+    #[error("stopping it takes a wider rule than the widest allowed")]
+    TooWide,
+    #[error("the VM already has {MAX_GENERATED_PER_VM} generated rules")]
+    TooMany,
+}
+
+impl Rulebook {
+    /// Plans the rule that stops `culprit` from reaching `target`, merged with earlier ones.
+    ///
+    /// `youngest_ns` is the start time of the guest's youngest process: children that start later
+    /// are covered with their parent.
+    pub fn generate(
+        &self,
+        vm: &VmId,
+        (culprit, youngest_ns): (&Culprit, u64),
+        target: Target,
+        settings: &Generation,
+        now: Timestamp,
+    ) -> Result<Change, GenerateError> {
+        let blank = Rule {
+            vm: Some(vm.reference()),
+            expires: now.checked_add(settings.lifetime).ok(),
+            generated: Some(Generated {
+                idle_secs: Some(settings.idle_secs),
+                ..Generated::default()
+            }),
+            ..Rule::new(Action::Deny)
+        };
+        let mut rule = against(culprit, youngest_ns, Rule { target, ..blank.clone() });
+        if width(&rule) > settings.widest {
+            return Err(GenerateError::TooWide);
+        }
+        let sender = match culprit.clone() {
+            Culprit::Process(process) => Sender::Process(process),
+            Culprit::User { uid, cgroup } => Sender::User { uid, cgroup },
+            Culprit::Unattributed => Sender::Unknown,
+        };
+        if let Some(allow) = self.entries_for(vm).find(|Entry { rule: other, .. }| {
+            other.action == Action::Allow
+                && other.target.covers(&target)
+                && other.matches_sender(&sender)
+        }) {
+            return Err(GenerateError::Allowed(allow.id));
+        }
+
+        let mut kept: Vec<&Entry> =
+            self.entries_for(vm).filter(|e| e.rule.generated.is_some()).collect();
+        let mut removed = Vec::new();
+        for step in [Width::Process, Width::User, Width::Vm] {
+            if step > settings.widest || is_unattributed(&rule) {
+                break;
+            }
+            let (group, others): (Vec<&Entry>, _) =
+                kept.iter().partition(|e| joins(step, &rule, &e.rule));
+            let members: Vec<&Rule> =
+                group.iter().map(|entry| &entry.rule).chain([&rule]).collect();
+            if is_due(step, &members) {
+                rule = merge(step, &members, &blank);
+                removed.extend(group.into_iter().cloned());
+                kept = others;
+            }
+        }
+        if kept.len() >= MAX_GENERATED_PER_VM {
+            return Err(GenerateError::TooMany);
+        }
+        let hits = removed.iter().fold(0, |hits: u64, entry| hits.saturating_add(entry.hits));
+        let entry = Entry { id: self.next_id(), rule, created: now, hits, last_hit: None };
+        Ok(Change { added: vec![entry], removed })
+    }
+}
+
+fn against(culprit: &Culprit, youngest_ns: u64, mut rule: Rule) -> Rule {
+    let generated = rule.generated.get_or_insert_default();
+    match culprit {
+        Culprit::Process(process) => {
+            rule.sender =
+                Selector { pid: Some(process.pid), uid: Some(process.uid), ..rule.sender };
+            generated.service = process.cgroup.as_deref().and_then(service_of).map(str::to_owned);
+            generated.identity = Some(Identity {
+                boot: process.boot,
+                start_ns: process.start_ns,
+                children_after_ns: youngest_ns,
+            });
+        }
+        Culprit::User { uid, cgroup } => {
+            rule.sender = Selector { uid: Some(*uid), cgroup: cgroup.clone(), ..rule.sender };
+        }
+        Culprit::Unattributed => generated.unattributed = true,
+    }
+    // A named sender is kept from the target altogether; a header-only rule hits bystanders too, so
+    // it stays with the attack's protocol.
+    if *culprit != Culprit::Unattributed {
+        rule.target.proto = None;
+    }
+    rule.initiated = rule.sender.pid.is_none();
+    rule
+}
+
+fn width(rule: &Rule) -> Width {
+    match rule.sender {
+        Selector { pid: Some(_), .. } => Width::Process,
+        Selector { uid: Some(_), .. } => Width::User,
+        _ => Width::Vm,
+    }
+}
+
+fn is_unattributed(rule: &Rule) -> bool {
+    rule.generated.as_ref().is_some_and(|generated| generated.unattributed)
+}
+
+fn process_of(rule: &Rule) -> Option<(u32, Option<(u64, u64)>)> {
+    rule.sender.pid.map(|pid| (pid, rule.identity().map(|id| (id.boot, id.start_ns))))
+}
+
+fn service(rule: &Rule) -> Option<&String> {
+    rule.sender.cgroup.as_ref().or_else(|| rule.generated.as_ref()?.service.as_ref())
+}
+
+/// Whether `old` would be absorbed if `new` were merged at this width.
+fn joins(step: Width, new: &Rule, old: &Rule) -> bool {
+    let same_user = new.sender.uid.is_some() && old.sender.uid == new.sender.uid;
+    match step {
+        Width::Process => {
+            same_user && new.sender.pid.is_some() && process_of(old) == process_of(new)
+        }
+        Width::User => same_user,
+        Width::Vm => !is_unattributed(old),
+    }
+}
+
+fn is_due(step: Width, members: &[&Rule]) -> bool {
+    let as_wide = members.iter().filter(|rule| width(rule) == step).count();
+    let narrower = match step {
+        Width::Process => 0,
+        Width::User => {
+            members.iter().filter_map(|rule| process_of(rule)).collect::<HashSet<_>>().len()
+        }
+        Width::Vm => {
+            members.iter().filter_map(|rule| rule.sender.uid).collect::<HashSet<_>>().len()
+        }
+    };
+    as_wide >= MERGE_AT || narrower >= MERGE_AT
+}
+
+/// `members` is oldest first, and not empty.
+fn merge(step: Width, members: &[&Rule], blank: &Rule) -> Rule {
+    fn shared<'a, T: PartialEq>(
+        rules: &[&'a Rule],
+        field: impl Fn(&'a Rule) -> Option<T>,
+    ) -> Option<T> {
+        let first = field(rules[0]);
+        rules.iter().all(|rule| field(rule) == first).then_some(first).flatten()
+    }
+    let mut rule = Rule { initiated: true, ..blank.clone() };
+    match step {
+        Width::Process => rule = Rule { expires: blank.expires, ..members[0].clone() },
+        Width::User => {
+            rule.sender.uid = members[0].sender.uid;
+            rule.sender.cgroup = shared(members, service).cloned();
+        }
+        Width::Vm => {}
+    }
+    rule.target = Target {
+        ip: shared(members, |rule| rule.target.ip),
+        port: shared(members, |rule| rule.target.port),
+        proto: shared(members, |rule| rule.target.proto),
+    };
+    rule
+}

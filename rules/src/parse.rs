@@ -1,0 +1,262 @@
+//! Reads rules from text.
+
+use std::borrow::Cow;
+use std::net::IpAddr;
+use std::str::FromStr;
+use std::time::Duration;
+
+use ipnet::{IpNet, Ipv4Net};
+use jiff::{Span, SpanRelativeTo};
+
+use crate::print::FORMAT_PREFIX;
+use crate::words::{Word, Words};
+use crate::{Action, Generated, Identity, MAX_RULES, ParseError, PortRange, Proto, Rule, VmRef};
+
+pub const MAX_FILE_BYTES: usize = 32 << 20;
+/// The kernel keeps this much of a process's name.
+const MAX_COMM_BYTES: usize = 15;
+const FIELDS: &str = "ip, port, proto, vm, pid, uid, cgroup, ancestor, comm or initiated";
+
+/// Decodes a file: UTF-8, or UTF-16 with a byte order mark. Bytes that are neither become U+FFFD,
+/// which a comment may hold and a rule may not.
+pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    let from_bytes = match bytes {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => return String::from_utf8_lossy(bytes),
+    };
+    let units: Vec<u16> =
+        bytes.chunks(2).map(|pair| pair.try_into().map_or(0xfffd, from_bytes)).collect();
+    String::from_utf16_lossy(&units).into()
+}
+
+/// Parses a file with one rule on each line, and returns each with its line number.
+pub fn parse_file(text: &str) -> Result<Vec<(usize, Rule)>, ParseError> {
+    let mut rules = Vec::new();
+    // `lines` takes LF and CRLF; a CR that is left ends a line too.
+    for (line, text) in
+        (1..).zip(text.lines().flat_map(|line| line.trim_end_matches('\r').split('\r')))
+    {
+        let format = text.trim_start_matches('\u{feff}').strip_prefix(FORMAT_PREFIX).map(str::trim);
+        if let Some(format) = format.filter(|format| *format != "1") {
+            let (expected, found) =
+                ("format 1; upgrade xFilter".to_owned(), format!("{format:.20?}"));
+            return Err(ParseError { line, column: FORMAT_PREFIX.len() + 1, expected, found });
+        }
+        let mut words = Words::new(text, line)?;
+        if words.at_end() {
+            continue;
+        }
+        if rules.len() == MAX_RULES {
+            return Err(words.take()?.error(format!("at most {MAX_RULES} rules")));
+        }
+        rules.push((line, rule(words)?));
+    }
+    Ok(rules)
+}
+
+/// Parses exactly one rule.
+pub fn parse_rule(text: &str) -> Result<Rule, ParseError> {
+    let mut rules = parse_file(text)?.into_iter();
+    match (rules.next(), rules.next()) {
+        (Some((_, rule)), None) => Ok(rule),
+        (None, _) => Err(Words::new("", 1)?.take()?.error("allow or deny")),
+        (_, Some((line, _))) => Err(ParseError {
+            line,
+            column: 1,
+            expected: "one rule".into(),
+            found: "another".into(),
+        }),
+    }
+}
+
+/// Reads `90`, `90s`, `30m`, `1h30m` or `2 days`. The result is from 1 second to 100 years.
+pub fn parse_duration(text: &str) -> Option<Duration> {
+    let secs = match text.parse::<u32>() {
+        Ok(secs) => secs.into(),
+        Err(_) => {
+            let span: Span = text.to_ascii_lowercase().parse().ok()?;
+            span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?.as_secs()
+        }
+    };
+    (1..=100 * 365 * 86_400).contains(&secs).then(|| Duration::from_secs(secs.unsigned_abs()))
+}
+
+fn rule(mut words: Words<'_>) -> Result<Rule, ParseError> {
+    let first = words.take()?;
+    let mut rule = Rule::new(match first.text.to_ascii_lowercase().as_str() {
+        "allow" => Action::Allow,
+        "deny" => Action::Deny,
+        _ => return Err(first.error("allow or deny")),
+    });
+    let mut generated = Generated::default();
+    let mut auto = false;
+    let mut seen: Vec<(String, Word<'_>)> = Vec::new();
+    while !words.at_end() {
+        let word = words.take()?;
+        let field = word.text.to_ascii_lowercase();
+        if seen.iter().any(|(name, _)| *name == field) {
+            return Err(word.error("each field only once"));
+        }
+        match field.as_str() {
+            "ip" => rule.target.ip = wildcard_or(words.take()?, network)?,
+            "port" => rule.target.port = wildcard_or(words.take()?, ports)?,
+            "proto" => rule.target.proto = wildcard_or(words.take()?, proto)?,
+            "vm" => rule.vm = wildcard_or(words.take()?, vm)?,
+            "pid" => rule.sender.pid = wildcard_or(words.take()?, pid)?,
+            "uid" => rule.sender.uid = wildcard_or(words.take()?, uid)?,
+            "cgroup" => rule.sender.cgroup = wildcard_or(words.take()?, cgroup)?,
+            "ancestor" => rule.sender.ancestor = wildcard_or(words.take()?, pid)?,
+            "comm" => rule.sender.comm = wildcard_or(words.take()?, comm)?,
+            "initiated" => rule.initiated = true,
+            "expires" => {
+                rule.expires = Some(value(words.take()?, "a time such as 2030-01-31T12:00:00Z")?)
+            }
+            "origin" => auto = is_auto(words.take()?)?,
+            "idle" => generated.idle_secs = Some(idle_secs(words.take()?)?),
+            "process" => generated.identity = Some(identity(words.take()?)?),
+            "service" => generated.service = Some(cgroup(words.take()?)?),
+            "unattributed" => generated.unattributed = true,
+            _ => return Err(word.error(FIELDS)),
+        }
+        seen.push((field, word));
+    }
+    let refuse = |fields: &[&str], expected: &str| {
+        let word = seen.iter().find(|(name, _)| fields.contains(&name.as_str()));
+        word.map_or(Ok(()), |(_, word)| Err(word.error(expected)))
+    };
+    if rule.target.port.is_some() && rule.target.proto.is_some_and(|proto| !proto.has_ports()) {
+        refuse(&["port"], "a port only with proto tcp or udp")?;
+    }
+    if rule.sender.pid.is_none() {
+        refuse(&["process"], "this field only with a pid")?;
+    }
+    if !auto {
+        refuse(
+            &["idle", "process", "service", "unattributed"],
+            "this field only with origin auto",
+        )?;
+    } else if rule.action == Action::Allow || rule.vm.is_none() {
+        refuse(&["origin"], "origin auto only on a deny rule that names a vm")?;
+    }
+    rule.generated = auto.then_some(generated);
+    Ok(rule)
+}
+
+fn wildcard_or<T>(
+    word: Word<'_>,
+    parse: fn(Word<'_>) -> Result<T, ParseError>,
+) -> Result<Option<T>, ParseError> {
+    if word.is_wildcard() { Ok(None) } else { parse(word).map(Some) }
+}
+
+fn value<T: FromStr>(word: Word<'_>, expected: &str) -> Result<T, ParseError> {
+    word.text.parse().map_err(|_| word.error(expected))
+}
+
+fn network(word: Word<'_>) -> Result<IpNet, ParseError> {
+    let expected = "an IP address, a network such as 192.0.2.0/24, or *";
+    // The address goes through `IpAddr`, which refuses the ambiguous 010.0.0.1.
+    let (address, prefix) =
+        word.text.split_once('/').map_or((word.text, None), |(a, p)| (a, Some(p)));
+    let address: IpAddr = address.parse().map_err(|_| word.error(expected))?;
+    let net = match prefix {
+        None => Some(address.into()),
+        Some(prefix) => prefix.parse().ok().and_then(|len| IpNet::new(address, len).ok()),
+    };
+    let net = net.ok_or_else(|| word.error(expected))?;
+    if net != net.trunc() {
+        return Err(word.error(format!("the network {} or the address {address}", net.trunc())));
+    }
+    // A mapped address is plain IPv4 on the wire.
+    Ok(match (address, address.to_canonical()) {
+        (IpAddr::V6(_), IpAddr::V4(v4)) => Ipv4Net::new_assert(v4, net.prefix_len() - 96).into(),
+        _ => net,
+    })
+}
+
+fn ports(word: Word<'_>) -> Result<PortRange, ParseError> {
+    let (first, last) = word.text.split_once('-').unwrap_or((word.text, word.text));
+    match (first.parse(), last.parse()) {
+        (Ok(first), Ok(last)) if first <= last => Ok(PortRange { first, last }),
+        (Ok(_), Ok(_)) => Err(word.error("a range with its lower port first")),
+        _ => Err(word.error("a port from 0 to 65535, a range such as 1-1024, or *")),
+    }
+}
+
+fn proto(word: Word<'_>) -> Result<Proto, ParseError> {
+    match word.text.to_ascii_lowercase().as_str() {
+        "tcp" => Ok(Proto::TCP),
+        "udp" => Ok(Proto::UDP),
+        "icmp" | "icmpv6" => Ok(Proto::ICMP),
+        _ => value(word, "tcp, udp, icmp, a protocol number or *").map(Proto::new),
+    }
+}
+
+fn vm(word: Word<'_>) -> Result<VmRef, ParseError> {
+    VmRef::parse(word.text).ok_or_else(|| {
+        word.error(format!("a VM's name ({}), UUID or number, or *", VmRef::NAME_SYNTAX))
+    })
+}
+
+fn pid(word: Word<'_>) -> Result<u32, ParseError> {
+    value::<std::num::NonZeroU32>(word, "a process id or *").map(Into::into)
+}
+
+fn uid(word: Word<'_>) -> Result<u32, ParseError> {
+    value(word, "a numeric user id or *")
+}
+
+fn printable(word: Word<'_>) -> Result<&str, ParseError> {
+    if word.text.contains(|c: char| c.is_control() || c == '"' || c == '\u{fffd}') {
+        return Err(
+            word.error(r"printable UTF-8 text, with other bytes and quotes written as \xNN")
+        );
+    }
+    Ok(word.text)
+}
+
+fn cgroup(word: Word<'_>) -> Result<String, ParseError> {
+    if !word.text.starts_with('/') {
+        return Err(word.error("a cgroup path that starts with /"));
+    }
+    Ok(format!("/{}", printable(word)?.trim_matches('/')))
+}
+
+fn comm(word: Word<'_>) -> Result<String, ParseError> {
+    let text = printable(word)?;
+    let bytes = text.len().saturating_sub(3 * text.matches(r"\x").count());
+    if text.is_empty() || bytes > MAX_COMM_BYTES {
+        return Err(
+            word.error(format!("the first {MAX_COMM_BYTES} bytes of a process's name, or *"))
+        );
+    }
+    Ok(text.to_owned())
+}
+
+fn is_auto(word: Word<'_>) -> Result<bool, ParseError> {
+    match word.text.to_ascii_lowercase().as_str() {
+        "auto" => Ok(true),
+        "manual" => Ok(false),
+        _ => Err(word.error("auto or manual")),
+    }
+}
+
+fn idle_secs(word: Word<'_>) -> Result<u32, ParseError> {
+    parse_duration(word.text)
+        .and_then(|idle| idle.as_secs().try_into().ok())
+        .ok_or_else(|| word.error("a duration such as 30m"))
+}
+
+fn identity(word: Word<'_>) -> Result<Identity, ParseError> {
+    let parse = || {
+        let (boot, times) = word.text.split_once(':')?;
+        let (start, children_after) = times.split_once(':')?;
+        Some(Identity {
+            boot: u64::from_str_radix(boot, 16).ok()?,
+            start_ns: start.parse().ok()?,
+            children_after_ns: children_after.parse().ok()?,
+        })
+    };
+    parse().ok_or_else(|| word.error("BOOT:START:AFTER, as rule export writes it"))
+}

@@ -1,0 +1,224 @@
+//! A rule, and what each of its parts matches.
+
+use ipnet::IpNet;
+use jiff::Timestamp;
+use uuid::Uuid;
+
+use crate::{Flow, Process, Proto, Sender, Situation};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Action {
+    Allow,
+    Deny,
+}
+
+/// A VM as a rule names it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum VmRef {
+    Name(String),
+    Uuid(Uuid),
+    /// A running domain's number, which the agent resolves before it stores the rule.
+    Number(u32),
+}
+
+impl VmRef {
+    pub const NAME_SYNTAX: &str = "1 to 128 letters, digits and the marks _ . : + @ -";
+
+    /// Reads a number, a UUID or a name. Names end up in paths and terminals, hence the alphabet.
+    pub fn parse(text: &str) -> Option<Self> {
+        if let Ok(uuid) = Uuid::try_parse(text) {
+            return Some(Self::Uuid(uuid));
+        }
+        if text.bytes().all(|byte| byte.is_ascii_digit()) {
+            return text.parse().ok().map(Self::Number);
+        }
+        let valid = text.len() <= 128
+            && !text.starts_with(['.', '-'])
+            && text.chars().all(|c| c.is_ascii_alphanumeric() || "_.:+@-".contains(c));
+        valid.then(|| Self::Name(text.to_owned()))
+    }
+}
+
+/// A protected VM.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct VmId {
+    pub name: String,
+    pub uuid: Option<Uuid>,
+}
+
+impl VmId {
+    pub fn is(&self, vm: &VmRef) -> bool {
+        match vm {
+            VmRef::Name(name) => *name == self.name,
+            VmRef::Uuid(uuid) => Some(*uuid) == self.uuid,
+            VmRef::Number(_) => false,
+        }
+    }
+
+    /// The reference that rules are stored under.
+    pub fn reference(&self) -> VmRef {
+        self.uuid.map_or_else(|| VmRef::Name(self.name.clone()), VmRef::Uuid)
+    }
+}
+
+/// Inclusive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PortRange {
+    pub first: u16,
+    pub last: u16,
+}
+
+impl From<u16> for PortRange {
+    fn from(port: u16) -> Self {
+        Self { first: port, last: port }
+    }
+}
+
+/// The destination fields of a rule. `None` is a wildcard.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Target {
+    pub ip: Option<IpNet>,
+    pub port: Option<PortRange>,
+    pub proto: Option<Proto>,
+}
+
+impl Target {
+    pub fn matches(&self, flow: &Flow) -> bool {
+        self.ip.is_none_or(|net| net.contains(&flow.dst))
+            && self.proto.is_none_or(|proto| proto == flow.proto)
+            && self.port.is_none_or(|range| {
+                flow.proto.has_ports() && (range.first..=range.last).contains(&flow.dst_port)
+            })
+    }
+
+    /// Whether every flow that `other` matches is matched by this target too.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.ip.is_none_or(|net| other.ip.is_some_and(|inner| net.contains(&inner)))
+            && self.proto.is_none_or(|proto| other.proto == Some(proto))
+            && self.port.is_none_or(|range| {
+                other
+                    .port
+                    .is_some_and(|inner| range.first <= inner.first && inner.last <= range.last)
+            })
+    }
+}
+
+/// The sender fields of a rule. `None` is a wildcard.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Selector {
+    pub pid: Option<u32>,
+    pub uid: Option<u32>,
+    /// Matches the cgroup and those below it.
+    pub cgroup: Option<String>,
+    /// Matches the process and its descendants.
+    pub ancestor: Option<u32>,
+    pub comm: Option<String>,
+}
+
+/// Ties a generated rule's pid to one process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Identity {
+    pub boot: u64,
+    pub start_ns: u64,
+    /// Children that start later than this, on the guest's clock, are covered too.
+    pub children_after_ns: u64,
+}
+
+impl Identity {
+    fn covers(&self, pid: u32, process: &Process) -> bool {
+        if self.boot != process.boot {
+            return false;
+        }
+        let mut child_start_ns = process.start_ns;
+        for parent in &process.parents {
+            if (parent.pid, parent.start_ns) == (pid, self.start_ns) {
+                return child_start_ns > self.children_after_ns;
+            }
+            child_start_ns = parent.start_ns;
+        }
+        (process.pid, process.start_ns) == (pid, self.start_ns)
+    }
+}
+
+/// What only a generated rule has.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Generated {
+    /// The rule expires after this long without a hit.
+    pub idle_secs: Option<u32>,
+    pub identity: Option<Identity>,
+    /// The cgroup of the process's service or container. It guides merging and matches nothing.
+    pub service: Option<String>,
+    /// No sender could be named, so the rule goes by headers alone.
+    pub unattributed: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Rule {
+    pub action: Action,
+    pub vm: Option<VmRef>,
+    pub target: Target,
+    pub sender: Selector,
+    /// Spares flows that were opened from outside.
+    pub initiated: bool,
+    pub expires: Option<Timestamp>,
+    /// `None` for a manual rule.
+    pub generated: Option<Generated>,
+}
+
+impl Rule {
+    /// A manual rule that matches everything.
+    pub fn new(action: Action) -> Self {
+        Self {
+            action,
+            vm: None,
+            target: Target::default(),
+            sender: Selector::default(),
+            initiated: false,
+            expires: None,
+            generated: None,
+        }
+    }
+
+    pub fn applies_to(&self, vm: &VmId) -> bool {
+        self.vm.as_ref().is_none_or(|named| vm.is(named))
+    }
+
+    pub fn applies_in(&self, situation: Situation) -> bool {
+        match situation {
+            Situation::Initiated => true,
+            Situation::Accepted => !self.initiated,
+            Situation::Essential => self.generated.is_none(),
+        }
+    }
+
+    /// Whether headers alone cannot tell if the rule matches.
+    pub fn names_sender(&self) -> bool {
+        self.sender != Selector::default()
+    }
+
+    pub fn identity(&self) -> Option<Identity> {
+        self.generated.as_ref().and_then(|generated| generated.identity)
+    }
+
+    pub fn matches_sender(&self, sender: &Sender) -> bool {
+        let Selector { pid, uid, cgroup, ancestor, comm } = &self.sender;
+        let process = sender.process();
+        uid.is_none_or(|uid| sender.uid() == Some(uid))
+            && pid.is_none_or(|pid| {
+                process.is_some_and(|process| match self.identity() {
+                    Some(identity) => identity.covers(pid, process),
+                    None => process.pid == pid,
+                })
+            })
+            && ancestor.is_none_or(|pid| {
+                process.is_some_and(|p| p.pid == pid || p.parents.iter().any(|up| up.pid == pid))
+            })
+            && comm.as_ref().is_none_or(|comm| process.is_some_and(|p| p.comm == *comm))
+            && cgroup.as_ref().is_none_or(|top| sender.cgroup().is_some_and(|c| is_below(c, top)))
+    }
+}
+
+fn is_below(cgroup: &str, top: &str) -> bool {
+    top == "/"
+        || cgroup.strip_prefix(top).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
