@@ -1,0 +1,54 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* Searches the table that src/classifier.rs compiles from a guest's rules. */
+#pragma once
+
+#include <bpf/bpf_endian.h>
+
+#include "maps.h"
+
+static __always_inline const struct xf_cell *search(void *cells, const struct xf_cell *list,
+                                                    __u64 high, __u64 low)
+{
+    __u32 first = list->next_first, count = list->next_count;
+
+    for (int i = 0; i < XF_SEARCH_STEPS && count > 1; i++) {
+        __u32 half = count / 2, middle = first + half;
+        const struct xf_cell *cell = bpf_map_lookup_elem(cells, &middle);
+
+        if (!cell)
+            return NULL;
+        if (cell->start_high < high || (cell->start_high == high && cell->start_low <= low))
+            first += half;
+        count -= half;
+    }
+    return bpf_map_lookup_elem(cells, &first);
+}
+
+/* Not static, so that the verifier checks it once and not at every call. */
+__noinline __u64 xf_classify(__u64 high, __u64 low, __u32 service)
+{
+    void *cells = only_entry(&xf_classifier);
+    const struct xf_cell *cell = cells ? only_entry(cells) : NULL;
+    __u64 outcome = 0;
+
+    for (int level = 0; level <= XF_MAX_NESTING && cell && cell->next_count; level++) {
+        cell = search(cells, cell, high, low);
+        if (!cell)
+            break;
+        if (cell->outcome & XF_ALLOW)
+            return cell->outcome;
+        /* The first deny keeps its id; the rest only add flags. */
+        outcome |= cell->outcome & (outcome & XF_DENY ? (1 << XF_RULE_SHIFT) - 1 : ~0ULL);
+        high = 0;
+        low = service;
+    }
+    return outcome;
+}
+
+static __always_inline __u64 classify(const struct xf_key *key, enum xf_situation situation)
+{
+    __u64 high = (__u64)bpf_ntohl(key->dst[0]) << 32 | bpf_ntohl(key->dst[1]);
+    __u64 low = (__u64)bpf_ntohl(key->dst[2]) << 32 | bpf_ntohl(key->dst[3]);
+
+    return xf_classify(high, low, situation << 24 | key->proto << 16 | key->dst_port);
+}

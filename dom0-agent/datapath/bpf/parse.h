@@ -1,0 +1,239 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* Reads a frame's headers, wherever in the skb they lie. src/packet.rs does the same for held
+ * frames, and a property test holds the two together. */
+#pragma once
+
+#include <stdbool.h>
+#include <linux/bpf.h>
+#include <linux/if_ether.h>
+#include <linux/in.h>
+#include <linux/in6.h>
+#include <linux/ip.h>
+#include <linux/ipv6.h>
+#include <bpf/bpf_endian.h>
+#include <bpf/bpf_helpers.h>
+
+#include "shared.h"
+
+enum kind {
+    NOT_IP,
+    MALFORMED,
+    LATER_FRAGMENT,
+    /* TCP with neither ACK nor RST: a SYN, or a FIN, NULL or Xmas probe. */
+    OPENING,
+    SYN_ACK,
+    RESET,
+    STREAM,
+    DATAGRAM,
+    DHCP,
+    ICMP_ERROR,
+    NEIGHBOUR_DISCOVERY,
+};
+
+struct packet {
+    struct xf_key key;
+    __u32 fragment_id;
+    bool fragmented;
+    bool fin;
+};
+
+struct cursor {
+    struct __sk_buff *skb;
+    __u32 offset;
+    /* Where the IP packet ends. What follows is padding, which a receiver ignores. */
+    __u32 end;
+};
+
+#define TCP_FIN 0x01
+#define TCP_SYN 0x02
+#define TCP_RST 0x04
+#define TCP_ACK 0x10
+
+/* Copies from the linear area if it holds the bytes, and through the helper if not. */
+static __always_inline bool peek(const struct cursor *at, void *to, const __u32 size)
+{
+    __u64 offset = at->offset;
+    void *from;
+
+    /* The verifier wants a bound on the offset that it adds to a packet pointer. */
+    barrier_var(offset);
+    if (offset > 0x7fff || offset + size > at->end)
+        return false;
+    from = (void *)(long)at->skb->data + offset;
+    if (from + size > (void *)(long)at->skb->data_end)
+        return bpf_skb_load_bytes(at->skb, offset, to, size) == 0;
+    __builtin_memcpy(to, __builtin_assume_aligned(from, 2), size);
+    return true;
+}
+
+/* A length of 0 stands for a GSO packet above 64 KiB. */
+static __always_inline void limit(struct cursor *at, __u32 stated, __u32 header_size)
+{
+    if (stated && at->offset + header_size + stated < at->end)
+        at->end = at->offset + header_size + stated;
+}
+
+static __always_inline enum kind parse_tcp(struct cursor *at, struct packet *packet)
+{
+    __u8 flags_word[2] __attribute__((aligned(2)));
+    __u8 flags;
+
+    at->offset += 12;
+    /* A header cut off before its flags, as in a tiny first fragment, is taken for a probe. */
+    if (!peek(at, flags_word, sizeof(flags_word)))
+        return OPENING;
+    flags = flags_word[1];
+    if (flags & TCP_RST)
+        return RESET;
+    if (!(flags & TCP_ACK))
+        return OPENING;
+    packet->fin = flags & TCP_FIN;
+    return flags & TCP_SYN ? SYN_ACK : STREAM;
+}
+
+static __always_inline enum kind parse_icmp(struct cursor *at, struct packet *packet, bool v6)
+{
+    struct {
+        __u8 type, code;
+        __be16 checksum, id;
+    } icmp;
+
+    packet->key.proto = IPPROTO_ICMP;
+    if (!peek(at, &icmp, sizeof(icmp)))
+        return MALFORMED;
+    if (icmp.type == (v6 ? 128 : 8))
+        packet->key.src_port = bpf_ntohs(icmp.id);
+    else if (icmp.type == (v6 ? 129 : 0))
+        packet->key.dst_port = bpf_ntohs(icmp.id);
+    else if (v6 ? icmp.type < 128
+                : icmp.type == 3 || icmp.type == 5 || icmp.type == 11 || icmp.type == 12)
+        return ICMP_ERROR;
+    /* Listener reports count too: a snooping switch delivers no solicitations without them. */
+    else if (v6 && ((icmp.type >= 130 && icmp.type <= 137) || icmp.type == 143))
+        return NEIGHBOUR_DISCOVERY;
+    return DATAGRAM;
+}
+
+static __always_inline enum kind parse_transport(struct cursor *at, struct packet *packet, bool v6)
+{
+    struct xf_key *key = &packet->key;
+    __be16 ports[2];
+
+    if (key->proto != IPPROTO_TCP && key->proto != IPPROTO_UDP) {
+        if (key->proto == (v6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP))
+            return parse_icmp(at, packet, v6);
+        /* Rules know one ICMP, so the other family's must not slip by under its own number. */
+        return key->proto == IPPROTO_ICMP || key->proto == IPPROTO_ICMPV6 ? MALFORMED : DATAGRAM;
+    }
+    if (!peek(at, ports, sizeof(ports)))
+        return MALFORMED;
+    key->src_port = bpf_ntohs(ports[0]);
+    key->dst_port = bpf_ntohs(ports[1]);
+    if (key->proto == IPPROTO_TCP)
+        return parse_tcp(at, packet);
+    if (v6 ? key->src_port == 546 && key->dst_port == 547
+           : key->src_port == 68 && key->dst_port == 67)
+        return DHCP;
+    return DATAGRAM;
+}
+
+static __always_inline enum kind parse_ipv4(struct cursor *at, struct packet *packet)
+{
+    struct iphdr ip;
+
+    if (!peek(at, &ip, sizeof(ip)) || ip.version != 4 || ip.ihl < 5)
+        return MALFORMED;
+    limit(at, bpf_ntohs(ip.tot_len), 0);
+    at->offset += ip.ihl * 4;
+    if (at->offset > at->end)
+        return MALFORMED;
+    packet->key.src[2] = packet->key.dst[2] = bpf_htonl(0xffff);
+    packet->key.src[3] = ip.saddr;
+    packet->key.dst[3] = ip.daddr;
+    packet->key.proto = ip.protocol;
+    if (ip.frag_off & bpf_htons(0x3fff)) {
+        packet->fragmented = true;
+        packet->fragment_id = (__u32)ip.protocol << 16 | ip.id;
+        if (ip.frag_off & bpf_htons(0x1fff))
+            return LATER_FRAGMENT;
+    }
+    return parse_transport(at, packet, false);
+}
+
+static __always_inline bool is_mapped(const __u32 address[4])
+{
+    return !(address[0] | address[1]) && address[2] == bpf_htonl(0xffff);
+}
+
+static __always_inline bool is_extension(__u32 proto)
+{
+    return proto == IPPROTO_HOPOPTS || proto == IPPROTO_ROUTING || proto == IPPROTO_FRAGMENT ||
+           proto == IPPROTO_AH || proto == IPPROTO_DSTOPTS;
+}
+
+static __always_inline enum kind parse_ipv6(struct cursor *at, struct packet *packet)
+{
+    struct xf_key *key = &packet->key;
+    struct ipv6hdr ip;
+
+    if (!peek(at, &ip, sizeof(ip)) || ip.version != 6)
+        return MALFORMED;
+    limit(at, bpf_ntohs(ip.payload_len), sizeof(ip));
+    at->offset += sizeof(ip);
+    __builtin_memcpy(key->src, &ip.saddr, sizeof(key->src));
+    __builtin_memcpy(key->dst, &ip.daddr, sizeof(key->dst));
+    if (is_mapped(key->src) || is_mapped(key->dst))
+        return MALFORMED;
+    key->proto = ip.nexthdr;
+
+    for (int i = 0; is_extension(key->proto); i++) {
+        struct {
+            __u8 next, length;
+            __be16 fragment_offset;
+            __u32 fragment_id;
+        } header;
+
+        if (i == XF_MAX_EXTENSION_HEADERS || !peek(at, &header, sizeof(header)))
+            return MALFORMED;
+        if (key->proto == IPPROTO_FRAGMENT) {
+            if (packet->fragmented)
+                return MALFORMED;
+            packet->fragmented = true;
+            packet->fragment_id = header.fragment_id;
+            if (header.fragment_offset & bpf_htons(0xfff8))
+                return LATER_FRAGMENT;
+            at->offset += sizeof(header);
+        } else {
+            at->offset += 8 + header.length * (key->proto == IPPROTO_AH ? 4 : 8);
+        }
+        key->proto = header.next;
+    }
+    return at->offset > at->end ? MALFORMED : parse_transport(at, packet, true);
+}
+
+static __always_inline bool is_vlan(__be16 type)
+{
+    return type == bpf_htons(ETH_P_8021Q) || type == bpf_htons(ETH_P_8021AD) ||
+           type == bpf_htons(ETH_P_QINQ1);
+}
+
+/* `packet` must be zeroed. */
+static __always_inline enum kind parse(struct __sk_buff *skb, struct packet *packet)
+{
+    struct cursor at = {.skb = skb, .offset = 2 * ETH_ALEN, .end = skb->len};
+    __be16 type;
+
+    if (!peek(&at, &type, sizeof(type)))
+        return MALFORMED;
+    for (int i = 0; is_vlan(type); i++) {
+        at.offset += 4;
+        if (i == XF_MAX_VLAN_TAGS || !peek(&at, &type, sizeof(type)))
+            return MALFORMED;
+    }
+    at.offset += sizeof(type);
+    if (type == bpf_htons(ETH_P_IP))
+        return parse_ipv4(&at, packet);
+    if (type == bpf_htons(ETH_P_IPV6))
+        return parse_ipv6(&at, packet);
+    return NOT_IP;
+}

@@ -1,0 +1,417 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* The programs on a guest's port and on its hold device. */
+#include <linux/pkt_cls.h>
+
+#include "classify.h"
+#include "maps.h"
+#include "parse.h"
+
+char LICENSE[] SEC("license") = "Dual MIT/GPL";
+
+/* "Next", not "OK": the host's other filters must still see the packet. */
+#define PASS TC_ACT_UNSPEC
+#define DROP TC_ACT_SHOT
+#define HOLD TC_ACT_REDIRECT
+
+/* A guest cannot set skb->mark, so it cannot forge these. */
+#define MARK_HELD 0x78664801
+#define MARK_RELEASED 0x78664802
+
+/* The agent is woken when this many attempts are unanswered and unreviewed... */
+#define WAKE_AT 8
+/* ...and at this many, further ones wait for it. That bounds what a scanner gets out however fast
+ * it is, and however busy the host. */
+#define HOLD_AT 20
+
+/* Each datagram from a peer lets the guest send this many replies. */
+#define CREDIT_PER_DATAGRAM 64
+#define MAX_CREDIT 4096
+
+const volatile __u32 port_ifindex;
+
+struct port {
+    struct xf_control *control;
+    struct xf_counters *counters;
+};
+
+static __always_inline __s64 unreviewed(const struct port *port)
+{
+    return port->control->unanswered - port->control->reviewed;
+}
+
+static __noinline void observe(const struct port *port, const struct xf_key *key,
+                               enum xf_happening happening)
+{
+    struct xf_observation *observation;
+    bool wake;
+
+    if (happening != XF_REFUSED)
+        __sync_fetch_and_add(&port->control->unanswered, happening == XF_ATTEMPT ? 1 : -1);
+    observation = bpf_ringbuf_reserve(&xf_observations, sizeof(*observation), 0);
+    if (!observation) {
+        port->counters->lost_observations++;
+        return;
+    }
+    observation->time_ns = bpf_ktime_get_ns();
+    observation->key = *key;
+    observation->happening = happening;
+    wake = unreviewed(port) >= WAKE_AT || port->control->watch_count ||
+           bpf_ringbuf_query(&xf_observations, BPF_RB_AVAIL_DATA) > 32 * 1024;
+    bpf_ringbuf_submit(observation, wake ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP);
+}
+
+static __noinline void count_hit(__u64 rule)
+{
+    __u64 one = 1, *hits = bpf_map_lookup_elem(&xf_hits, &rule);
+
+    if (hits)
+        __sync_fetch_and_add(hits, 1);
+    else
+        bpf_map_update_elem(&xf_hits, &rule, &one, BPF_NOEXIST);
+}
+
+static __always_inline int enforce(__u64 denied_by)
+{
+    if (!denied_by)
+        return PASS;
+    count_hit(denied_by);
+    return DROP;
+}
+
+static __always_inline __u64 denying_rule(__u64 outcome)
+{
+    return outcome & XF_DENY ? outcome >> XF_RULE_SHIFT : 0;
+}
+
+static __noinline bool agent_is_there(const struct port *port)
+{
+    if (only_entry(&xf_hold_device) && bpf_ktime_get_ns() < port->control->alive_until_ns)
+        return true;
+    port->counters->unattended++;
+    return false;
+}
+
+static __always_inline bool is_watched(const struct xf_control *control, const struct xf_key *key)
+{
+    for (__u32 i = 0; i < XF_MAX_WATCHES && i < control->watch_count; i++) {
+        const struct xf_watch *watch = &control->watches[i];
+        __u32 difference = (watch->dst[0] ^ key->dst[0]) | (watch->dst[1] ^ key->dst[1]) |
+                           (watch->dst[2] ^ key->dst[2]) | (watch->dst[3] ^ key->dst[3]);
+
+        if (watch->proto == key->proto &&
+            (watch->by_port ? watch->dst_port == key->dst_port : !difference))
+            return true;
+    }
+    return false;
+}
+
+static __always_inline bool needs_sender(__u64 outcome)
+{
+    if (outcome & XF_ALLOW)
+        return false;
+    return outcome & (outcome & XF_DENY ? XF_ALLOW_BY_SENDER : XF_DENY_BY_SENDER);
+}
+
+/* The first packet of a flow that the guest opens. It never uses a cached verdict. */
+static __noinline int judge_opening(const struct port *port, const struct xf_key *key)
+{
+    struct xf_flow flow = {
+        .generation = port->control->generation,
+        .last_epoch = ~0U,
+        .situation = XF_INITIATED,
+        .opener = XF_OPENER_GUEST,
+    };
+    __u64 outcome = port->control->has_rules ? classify(key, XF_INITIATED) : 0;
+    bool ask = needs_sender(outcome);
+
+    /* What a rule allows is no evidence of an attack, so the detectors never see it. */
+    flow.awaits_answer = !(outcome & (XF_ALLOW | XF_DENY)) &&
+                         (key->proto == IPPROTO_TCP || key->proto == IPPROTO_UDP);
+    if (ask ||
+        (flow.awaits_answer && (outcome & XF_ALLOW_BY_SENDER || unreviewed(port) >= HOLD_AT ||
+                                is_watched(port->control, key)))) {
+        if (agent_is_there(port))
+            return HOLD;
+    }
+    if (outcome & XF_DENY)
+        return enforce(denying_rule(outcome));
+    if (outcome & XF_ALLOW)
+        count_hit(outcome >> XF_RULE_SHIFT);
+    /* Passed for want of an agent, which decides when it is back. */
+    if (ask)
+        flow.generation = 0;
+    bpf_map_update_elem(&xf_flows, key, &flow, BPF_ANY);
+    if (flow.awaits_answer)
+        observe(port, key, XF_ATTEMPT);
+    return PASS;
+}
+
+/* A packet of a flow that is under way but has no current verdict. */
+static __noinline int judge_again(const struct port *port, const struct xf_key *key,
+                                  struct xf_flow *flow, enum xf_situation situation)
+{
+    /* Read before the rules: a verdict may carry an older generation than its rules, never a newer.
+     */
+    __u32 generation = *(volatile __u32 *)&port->control->generation;
+    __u64 outcome = classify(key, situation == XF_UNDETERMINED ? XF_ACCEPTED : situation);
+    struct xf_flow fresh = {};
+    bool ask = needs_sender(outcome);
+
+    if (situation == XF_UNDETERMINED) {
+        __u64 if_initiated = classify(key, XF_INITIATED);
+
+        ask |= needs_sender(if_initiated) || (if_initiated ^ outcome) & XF_DENY;
+    }
+    if (ask) {
+        if (agent_is_there(port))
+            return HOLD;
+        return enforce(flow && flow->generation ? flow->denied_by : denying_rule(outcome));
+    }
+    if (!flow)
+        flow = &fresh;
+    flow->denied_by = denying_rule(outcome);
+    flow->last_epoch = ~0U;
+    flow->situation = situation;
+    asm volatile("" ::: "memory");
+    flow->generation = generation;
+    if (flow == &fresh)
+        bpf_map_update_elem(&xf_flows, key, &fresh, BPF_NOEXIST);
+    return enforce(denying_rule(outcome));
+}
+
+static __always_inline enum xf_situation situation_of(enum kind kind, struct xf_flow *flow)
+{
+    if (kind == DHCP)
+        return XF_ESSENTIAL;
+    if (!flow || flow->opener == XF_OPENER_UNKNOWN)
+        return kind == DATAGRAM || kind == RESET ? XF_INITIATED : XF_UNDETERMINED;
+    if (flow->opener == XF_OPENER_GUEST || (kind == DATAGRAM && !flow->credit))
+        return XF_INITIATED;
+    return XF_ACCEPTED;
+}
+
+/* What the guest's kernel makes belongs to no process, so only header rules apply. */
+static __always_inline __u64 classify_kernel_made(const struct port *port, const struct xf_key *key,
+                                                  enum xf_situation situation)
+{
+    return port->control->has_rules ? classify(key, situation) : 0;
+}
+
+static __noinline int judge_reset(const struct port *port, const struct xf_key *key)
+{
+    struct xf_flow *flow = bpf_map_lookup_elem(&xf_flows, key);
+    __u64 outcome = classify_kernel_made(port, key, situation_of(RESET, flow));
+
+    if (!flow && needs_sender(outcome) && agent_is_there(port))
+        return HOLD;
+    /* A flow that was allowed by its sender may end as it ran. */
+    if (flow && flow->generation == port->control->generation && !flow->denied_by)
+        outcome = 0;
+    if (flow)
+        bpf_map_delete_elem(&xf_flows, key);
+    return enforce(denying_rule(outcome));
+}
+
+static __always_inline int judge_flow(const struct port *port, const struct xf_key *key,
+                                      enum kind kind, struct xf_flow *flow)
+{
+    const struct xf_control *control = port->control;
+    enum xf_situation situation = situation_of(kind, flow);
+
+    if (flow && flow->generation == control->generation && flow->situation == situation &&
+        control->epoch <= flow->last_epoch) {
+        port->counters->cache_hits++;
+        return enforce(flow->denied_by);
+    }
+    if (kind == DATAGRAM && (!flow || flow->opener == XF_OPENER_UNKNOWN))
+        return judge_opening(port, key);
+    if (!control->has_rules)
+        return PASS;
+    if (kind == SYN_ACK && situation == XF_ACCEPTED) {
+        __u64 outcome = classify(key, XF_ACCEPTED);
+
+        if (!(outcome & XF_DENY))
+            return PASS;
+    }
+    return judge_again(port, key, flow, situation);
+}
+
+/* Accounts for a packet that leaves the guest. */
+static __always_inline void note_sent(const struct packet *packet, struct xf_flow *flow)
+{
+    if (flow->peer_fin && (packet->fin || flow->guest_fin))
+        bpf_map_delete_elem(&xf_flows, &packet->key);
+    else if (packet->fin)
+        flow->guest_fin = true;
+    else if (flow->credit)
+        flow->credit--;
+}
+
+static __always_inline int judge(const struct port *port, const struct packet *packet,
+                                 enum kind kind, bool released)
+{
+    const struct xf_key *key = &packet->key;
+    struct xf_flow *flow;
+    int action = PASS;
+
+    if (kind == STREAM && !packet->fin && !port->control->has_rules)
+        return PASS;
+    if (kind == STREAM || kind == SYN_ACK || kind == DATAGRAM || kind == DHCP) {
+        flow = bpf_map_lookup_elem(&xf_flows, key);
+        if (!released)
+            action = judge_flow(port, key, kind, flow);
+        if (flow && action == PASS)
+            note_sent(packet, flow);
+        return action;
+    }
+    if (released || kind == NOT_IP)
+        return PASS;
+    if (kind == OPENING)
+        return judge_opening(port, key);
+    if (kind == RESET)
+        return judge_reset(port, key);
+    if (kind == MALFORMED) {
+        port->counters->malformed++;
+        return port->control->has_deny ? DROP : PASS;
+    }
+    return enforce(denying_rule(
+        classify_kernel_made(port, key, kind == ICMP_ERROR ? XF_ACCEPTED : XF_ESSENTIAL)));
+}
+
+static __always_inline struct xf_key datagram_key(const struct packet *packet)
+{
+    struct xf_key key = packet->key;
+
+    key.src_port = key.dst_port = 0;
+    key.proto = packet->fragment_id;
+    return key;
+}
+
+static __noinline void remember_first_fragment(const struct packet *packet, int action)
+{
+    struct xf_key key = datagram_key(packet);
+
+    bpf_map_update_elem(&xf_fragments, &key, &action, BPF_ANY);
+}
+
+/* Later fragments queue up behind a held first one, and the agent releases them unread: by then
+ * the first has passed here again, or has been dropped. */
+static __noinline int judge_later_fragment(const struct port *port, const struct packet *packet,
+                                           bool released)
+{
+    struct xf_key key = datagram_key(packet);
+    int *first = bpf_map_lookup_elem(&xf_fragments, &key);
+
+    if (!first)
+        return port->control->has_deny ? DROP : PASS;
+    if (*first == HOLD && !released)
+        return HOLD;
+    return *first == PASS ? PASS : DROP;
+}
+
+SEC("tc")
+int xf_from_guest(struct __sk_buff *skb)
+{
+    struct port port = {only_entry(&xf_control), only_entry(&xf_counters)};
+    bool released = skb->mark == MARK_RELEASED;
+    struct packet packet = {};
+    __u32 *hold_device;
+    enum kind kind;
+    int action;
+
+    if (!port.control || !port.counters)
+        return PASS;
+    if (released)
+        skb->mark = 0;
+    else
+        port.counters->packets++;
+
+    kind = parse(skb, &packet);
+    if (kind == LATER_FRAGMENT) {
+        action = judge_later_fragment(&port, &packet, released);
+    } else {
+        action = judge(&port, &packet, kind, released);
+        if (packet.fragmented)
+            remember_first_fragment(&packet, action);
+    }
+    if (action == PASS)
+        return PASS;
+
+    hold_device = action == HOLD ? only_entry(&xf_hold_device) : NULL;
+    if (!hold_device) {
+        port.counters->dropped++;
+        return DROP;
+    }
+    port.counters->held++;
+    skb->mark = MARK_HELD;
+    return bpf_redirect(*hold_device, 0);
+}
+
+static __always_inline void note_received(const struct port *port, const struct xf_key *key,
+                                          enum kind kind, bool fin)
+{
+    struct xf_flow *flow = bpf_map_lookup_elem(&xf_flows, key);
+    struct xf_flow accepted = {.opener = XF_OPENER_PEER};
+
+    if (flow && flow->awaits_answer) {
+        flow->awaits_answer = false;
+        observe(port, key, kind == RESET ? XF_REFUSED : XF_ANSWERED);
+    } else if (kind == OPENING ||
+               (kind == DATAGRAM && (!flow || flow->opener == XF_OPENER_UNKNOWN))) {
+        /* A stray SYN must not turn a flow that the guest has open into an accepted one. */
+        if (flow && flow->opener == XF_OPENER_GUEST && !flow->guest_fin && !flow->peer_fin)
+            return;
+        accepted.credit = kind == DATAGRAM ? CREDIT_PER_DATAGRAM : 0;
+        bpf_map_update_elem(&xf_flows, key, &accepted, BPF_ANY);
+        return;
+    }
+    if (!flow)
+        return;
+    /* Under rules the entry stays for the guest's last ACK, which would be held without it. */
+    if (kind == RESET || (fin && flow->guest_fin && !port->control->has_rules))
+        bpf_map_delete_elem(&xf_flows, key);
+    else if (fin)
+        flow->peer_fin = true;
+    else if (kind == DATAGRAM && flow->opener == XF_OPENER_PEER && flow->credit < MAX_CREDIT)
+        flow->credit += CREDIT_PER_DATAGRAM;
+}
+
+/* Only watches: nothing on its way to the guest is ever dropped. */
+SEC("tc")
+int xf_to_guest(struct __sk_buff *skb)
+{
+    struct packet packet = {};
+    enum kind kind = parse(skb, &packet);
+    struct xf_key key;
+    struct port port;
+
+    if (kind != OPENING && kind != SYN_ACK && kind != RESET && kind != DATAGRAM && !packet.fin)
+        return PASS;
+    port = (struct port){only_entry(&xf_control), only_entry(&xf_counters)};
+    if (!port.control || !port.counters)
+        return PASS;
+    __builtin_memcpy(key.src, packet.key.dst, sizeof(key.src));
+    __builtin_memcpy(key.dst, packet.key.src, sizeof(key.dst));
+    key.src_port = packet.key.dst_port;
+    key.dst_port = packet.key.src_port;
+    key.proto = packet.key.proto;
+    note_received(&port, &key, kind, packet.fin);
+    return PASS;
+}
+
+/* On the hold device's egress. Whatever the host itself sends there must not reach the agent,
+ * which would release it as the guest's. */
+SEC("tc")
+int xf_to_agent(struct __sk_buff *skb)
+{
+    return skb->mark == MARK_HELD ? PASS : DROP;
+}
+
+/* On the hold device's ingress. The packet re-enters at the port, ahead of the host's own filters.
+ */
+SEC("tc")
+int xf_from_agent(struct __sk_buff *skb)
+{
+    skb->mark = MARK_RELEASED;
+    return bpf_redirect(port_ifindex, BPF_F_INGRESS);
+}

@@ -1,0 +1,164 @@
+//! The decision cache, which is also the record of who opened each flow.
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use bytemuck::{bytes_of, cast, pod_read_unaligned};
+use libbpf_rs::{MapCore, MapFlags, MapHandle};
+use xfilter_rules::{Flow, Proto, RuleId, Situation};
+
+use crate::shared::*;
+use crate::{Control, Doing, Error, Kind, Packet};
+
+pub(crate) fn address_number(address: IpAddr) -> u128 {
+    match address {
+        IpAddr::V4(v4) => v4.to_ipv6_mapped().into(),
+        IpAddr::V6(v6) => v6.into(),
+    }
+}
+
+pub(crate) fn address_words(address: IpAddr) -> [u32; 4] {
+    cast(address_number(address).to_be_bytes())
+}
+
+pub(crate) fn situation_number(situation: Option<Situation>) -> u32 {
+    match situation {
+        Some(Situation::Initiated) => XF_INITIATED,
+        Some(Situation::Accepted) => XF_ACCEPTED,
+        Some(Situation::Essential) => XF_ESSENTIAL,
+        None => XF_UNDETERMINED,
+    }
+}
+
+impl From<&Flow> for xf_key {
+    fn from(flow: &Flow) -> Self {
+        Self {
+            src: address_words(flow.src),
+            dst: address_words(flow.dst),
+            src_port: flow.src_port,
+            dst_port: flow.dst_port,
+            proto: flow.proto.number().into(),
+        }
+    }
+}
+
+impl From<&xf_key> for Flow {
+    fn from(key: &xf_key) -> Self {
+        let address = |words| Ipv6Addr::from(cast::<[u32; 4], [u8; 16]>(words)).to_canonical();
+        Self {
+            proto: Proto::new(byte(key.proto)),
+            src: address(key.src),
+            dst: address(key.dst),
+            src_port: key.src_port,
+            dst_port: key.dst_port,
+        }
+    }
+}
+
+/// The C enumerations are stored in single bytes.
+const fn byte(value: u32) -> u8 {
+    value.to_le_bytes()[0]
+}
+
+/// What the datapath knows about a held packet's flow.
+#[derive(Clone, Copy, Debug)]
+pub struct Known {
+    /// `None` for a TCP flow whose opening was not seen.
+    pub situation: Option<Situation>,
+    /// The packet starts a new flow.
+    pub opens: bool,
+    /// The guest opened the flow, and has had no answer.
+    pub unanswered: bool,
+    /// The flow has an entry, so it was seen before this packet.
+    pub seen: bool,
+    /// A verdict reached since the packet was held: the rule that denies it, if any.
+    pub verdict: Option<Option<RuleId>>,
+}
+
+/// How long a verdict is cached, unless the rules change first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lifetime {
+    Flow,
+    Epochs(u32),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Ruling {
+    pub denied_by: Option<RuleId>,
+    pub situation: Situation,
+    pub lifetime: Lifetime,
+    /// Report the peer's answer to this opening packet as an observation.
+    pub await_answer: bool,
+}
+
+pub struct Flows(pub(crate) MapHandle);
+
+impl Flows {
+    pub fn contains(&self, flow: &Flow) -> bool {
+        self.entry(flow).is_some()
+    }
+
+    fn entry(&self, flow: &Flow) -> Option<xf_flow> {
+        let value = self.0.lookup(bytes_of(&xf_key::from(flow)), MapFlags::ANY).ok()??;
+        Some(pod_read_unaligned(&value))
+    }
+
+    pub fn known(&self, packet: &Packet, control: &Control) -> Known {
+        let entry = if packet.kind == Kind::Opening { None } else { self.entry(&packet.flow) };
+        let state = entry.unwrap_or_default();
+        let situation = situation_of(packet.kind, &state);
+        let is_current = state.generation == control.generation()
+            && u32::from(state.situation) == situation_number(situation)
+            && control.epoch() <= state.last_epoch;
+        Known {
+            situation,
+            opens: opens(packet.kind, &state),
+            unanswered: state.awaits_answer != 0,
+            seen: entry.is_some(),
+            verdict: is_current.then_some((state.denied_by != 0).then_some(state.denied_by)),
+        }
+    }
+
+    /// Caches a verdict. Call it before releasing the packet, or the next one is held too.
+    pub fn record(&self, packet: &Packet, ruling: &Ruling, control: &Control) -> Result<(), Error> {
+        let key = xf_key::from(&packet.flow);
+        let mut state = match packet.kind {
+            Kind::Reset => return Ok(()),
+            // A SYN is judged afresh anyway, and a blocked scan must not flush the cache.
+            Kind::Opening if ruling.denied_by.is_some() => return Ok(()),
+            Kind::Opening => xf_flow::default(),
+            _ => self.entry(&packet.flow).unwrap_or_default(),
+        };
+        if opens(packet.kind, &state) && ruling.denied_by.is_none() {
+            state.opener = byte(XF_OPENER_GUEST);
+            state.awaits_answer = ruling.await_answer.into();
+        } else if ruling.situation == Situation::Accepted {
+            state.opener = byte(XF_OPENER_PEER);
+        }
+        state.denied_by = ruling.denied_by.unwrap_or(0);
+        state.situation = byte(situation_number(situation_of(packet.kind, &state)));
+        state.generation = control.generation();
+        state.last_epoch = match ruling.lifetime {
+            Lifetime::Flow => u32::MAX,
+            Lifetime::Epochs(epochs) => control.epoch().saturating_add(epochs),
+        };
+        self.0.update(bytes_of(&key), bytes_of(&state), MapFlags::ANY).doing("cache a verdict")
+    }
+}
+
+fn opens(kind: Kind, state: &xf_flow) -> bool {
+    kind == Kind::Opening
+        || (kind == Kind::Datagram && u32::from(state.opener) == XF_OPENER_UNKNOWN)
+}
+
+/// Mirrors `situation_of` in `bpf/port.bpf.c`.
+fn situation_of(kind: Kind, state: &xf_flow) -> Option<Situation> {
+    match (kind, state.opener.into()) {
+        (Kind::Dhcp, _) => Some(Situation::Essential),
+        (Kind::Datagram, XF_OPENER_PEER) if state.credit == 0 => Some(Situation::Initiated),
+        (_, XF_OPENER_PEER) => Some(Situation::Accepted),
+        (Kind::Opening | Kind::Datagram | Kind::Reset, _) | (_, XF_OPENER_GUEST) => {
+            Some(Situation::Initiated)
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,110 @@
+//! The tap through which held packets reach the agent and go back.
+
+use std::ffi::CStr;
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixDatagram;
+
+use crate::{Parsed, parse};
+
+/// A guest that outruns the agent by this many packets loses the rest.
+const QUEUE_PACKETS: i32 = 1024;
+const VIRTIO_HEADER_BYTES: usize = 10;
+const VIRTIO_NEEDS_CHECKSUM: u8 = 1;
+/// The kernel's largest GSO packet, with room for the headers before it.
+const MAX_FRAME_BYTES: usize = 9 << 16;
+
+/// A frame with its virtio header, which carries its offload state through the agent.
+pub struct Held(Box<[u8]>);
+
+impl Held {
+    pub fn frame(&self) -> &[u8] {
+        self.0.get(VIRTIO_HEADER_BYTES..).unwrap_or_default()
+    }
+
+    pub fn parse(&self) -> Parsed {
+        parse(self.frame())
+    }
+
+    /// Raw sockets fill in their own checksums, so this tells that the TCP or UDP stack made it.
+    pub fn checksum_is_offloaded(&self) -> bool {
+        self.0.first().is_some_and(|flags| flags & VIRTIO_NEEDS_CHECKSUM != 0)
+    }
+}
+
+/// The device lasts as long as this handle.
+pub struct HoldDevice {
+    tap: File,
+    pub(crate) ifindex: u32,
+    buffer: Vec<u8>,
+}
+
+impl HoldDevice {
+    pub(crate) fn create() -> io::Result<Self> {
+        let tap = OpenOptions::new()
+            .read(true)
+            .write(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open("/dev/net/tun")?;
+        // SAFETY: all zeroes is a valid `ifreq`.
+        let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+        for (to, from) in request.ifr_name.iter_mut().zip(b"xfhold%d") {
+            *to = from.cast_signed();
+        }
+        request.ifr_ifru.ifru_flags = flags(libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR);
+        ioctl(&tap, libc::TUNSETIFF, &mut request)?;
+        let offloads = libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_TSO_ECN;
+        // SAFETY: this request takes its argument by value.
+        nix::errno::Errno::result(unsafe {
+            libc::ioctl(tap.as_raw_fd(), libc::TUNSETOFFLOAD, libc::c_ulong::from(offloads))
+        })?;
+
+        // SAFETY: TUNSETIFF left the device's NUL-terminated name in the request.
+        let name =
+            unsafe { CStr::from_ptr(request.ifr_name.as_ptr()) }.to_string_lossy().into_owned();
+        // Only tidiness, as the device's own filter drops what the host sends; it fails without IPv6.
+        let _ = fs::write(format!("/proc/sys/net/ipv6/conf/{name}/disable_ipv6"), "1");
+        let socket = UnixDatagram::unbound()?;
+        // The kernel's `ifr_qlen` is this member under another name.
+        request.ifr_ifru.ifru_ifindex = QUEUE_PACKETS;
+        ioctl(&socket, libc::SIOCSIFTXQLEN, &mut request)?;
+        request.ifr_ifru.ifru_flags = flags(libc::IFF_UP | libc::IFF_NOARP);
+        ioctl(&socket, libc::SIOCSIFFLAGS, &mut request)?;
+        let ifindex = nix::net::if_::if_nametoindex(name.as_str())?;
+        Ok(Self { tap, ifindex, buffer: vec![0; MAX_FRAME_BYTES] })
+    }
+
+    /// The next held packet, if one is waiting.
+    pub fn receive(&mut self) -> io::Result<Option<Held>> {
+        match self.tap.read(&mut self.buffer) {
+            Ok(size) => Ok(Some(Held(self.buffer[..size.min(MAX_FRAME_BYTES)].into()))),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Sends the packet on from the guest's port. To drop a packet, do not release it.
+    pub fn release(&self, held: &Held) -> io::Result<()> {
+        (&self.tap).write(&held.0).map(drop)
+    }
+}
+
+impl AsFd for HoldDevice {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.tap.as_fd()
+    }
+}
+
+fn flags(flags: libc::c_int) -> libc::c_short {
+    flags.try_into().expect("these interface flags fit a short")
+}
+
+fn ioctl(fd: &impl AsRawFd, command: libc::Ioctl, request: &mut libc::ifreq) -> io::Result<()> {
+    // SAFETY: each command used here reads or writes one `ifreq` and follows no pointer in it.
+    nix::errno::Errno::result(unsafe {
+        libc::ioctl(fd.as_raw_fd(), command, std::ptr::from_mut(request))
+    })?;
+    Ok(())
+}

@@ -1,0 +1,47 @@
+//! The eBPF programs on a guest's port, and the agent's side of their maps.
+
+mod attach;
+mod classifier;
+mod control;
+mod datapath;
+mod flows;
+mod hold;
+mod observations;
+mod packet;
+mod pins;
+
+#[allow(non_camel_case_types, dead_code, clippy::all, clippy::undocumented_unsafe_blocks)]
+mod shared {
+    include!(concat!(env!("OUT_DIR"), "/shared.rs"));
+}
+
+#[allow(clippy::all, clippy::undocumented_unsafe_blocks, clippy::cast_possible_truncation)]
+mod skeleton {
+    include!(concat!(env!("OUT_DIR"), "/port.skel.rs"));
+}
+
+pub use attach::Hook;
+pub use control::{Control, now};
+pub use datapath::{Counters, Datapath, Direction};
+pub use flows::{Flows, Known, Lifetime, Ruling};
+pub use hold::{Held, HoldDevice};
+pub use observations::Observations;
+pub use packet::{Kind, Packet, Parsed, parse};
+pub use pins::{Pins, PortPins};
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action}: {cause}")]
+pub struct Error {
+    action: &'static str,
+    cause: String,
+}
+
+trait Doing<T> {
+    fn doing(self, action: &'static str) -> Result<T, Error>;
+}
+
+impl<T, E: std::fmt::Display> Doing<T> for Result<T, E> {
+    fn doing(self, action: &'static str) -> Result<T, Error> {
+        self.map_err(|cause| Error { action, cause: format!("{cause:#}") })
+    }
+}

@@ -1,0 +1,149 @@
+//! Reads a held frame's headers exactly as `bpf/parse.h` does. If the two disagreed about a frame, a
+//! guest could have one flow judged and another sent, so this follows it step by step.
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use xfilter_rules::{Flow, Proto};
+
+use crate::shared::{XF_MAX_EXTENSION_HEADERS, XF_MAX_VLAN_TAGS};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// TCP with neither ACK nor RST: a SYN, or a FIN, NULL or Xmas probe.
+    Opening,
+    SynAck,
+    Reset,
+    Stream,
+    Datagram,
+    Dhcp,
+    IcmpError,
+    NeighbourDiscovery,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Packet {
+    pub kind: Kind,
+    pub flow: Flow,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Parsed {
+    NotIp,
+    Malformed,
+    LaterFragment,
+    Packet(Packet),
+}
+
+pub fn parse(frame: &[u8]) -> Parsed {
+    ethernet(frame).unwrap_or(Parsed::Malformed)
+}
+
+fn bytes<const N: usize>(data: &[u8], offset: usize) -> Option<[u8; N]> {
+    data.get(offset..)?.first_chunk().copied()
+}
+
+fn word(data: &[u8], offset: usize) -> Option<u16> {
+    bytes(data, offset).map(u16::from_be_bytes)
+}
+
+/// Cuts off the padding. A length of 0 stands for a GSO packet above 64 KiB.
+fn limit(packet: &[u8], stated: u16, header_size: usize) -> &[u8] {
+    if stated == 0 {
+        packet
+    } else {
+        packet.get(..header_size + usize::from(stated)).unwrap_or(packet)
+    }
+}
+
+fn ethernet(frame: &[u8]) -> Option<Parsed> {
+    for offset in (12..).step_by(4).take(XF_MAX_VLAN_TAGS as usize + 1) {
+        match word(frame, offset)? {
+            0x8100 | 0x88a8 | 0x9100 => {}
+            0x0800 => return ipv4(&frame[offset + 2..]),
+            0x86dd => return ipv6(&frame[offset + 2..]),
+            _ => return Some(Parsed::NotIp),
+        }
+    }
+    None
+}
+
+fn ipv4(packet: &[u8]) -> Option<Parsed> {
+    let header: [u8; 20] = bytes(packet, 0)?;
+    let header_size = usize::from(header[0] & 0xf) * 4;
+    if header[0] >> 4 != 4 || header_size < header.len() {
+        return None;
+    }
+    let payload = limit(packet, word(&header, 2)?, 0).get(header_size..)?;
+    if word(&header, 6)? & 0x1fff != 0 {
+        return Some(Parsed::LaterFragment);
+    }
+    transport(header[9], bytes::<4>(&header, 12)?.into(), bytes::<4>(&header, 16)?.into(), payload)
+}
+
+fn ipv6(packet: &[u8]) -> Option<Parsed> {
+    const FRAGMENT: u8 = 44;
+    const AUTHENTICATION: u8 = 51;
+    let header: [u8; 40] = bytes(packet, 0)?;
+    let src = Ipv6Addr::from(bytes::<16>(&header, 8)?);
+    let dst = Ipv6Addr::from(bytes::<16>(&header, 24)?);
+    if header[0] >> 4 != 6 || src.to_ipv4_mapped().is_some() || dst.to_ipv4_mapped().is_some() {
+        return None;
+    }
+    let mut rest = &limit(packet, word(&header, 4)?, header.len())[header.len()..];
+    let mut next = header[6];
+    let mut fragmented = false;
+    for _ in 0..=XF_MAX_EXTENSION_HEADERS {
+        if !matches!(next, 0 | 43 | FRAGMENT | AUTHENTICATION | 60) {
+            return transport(next, src.into(), dst.into(), rest);
+        }
+        let extension: [u8; 8] = bytes(rest, 0)?;
+        let more = match next {
+            FRAGMENT if std::mem::replace(&mut fragmented, true) => return None,
+            FRAGMENT if word(&extension, 2)? & 0xfff8 != 0 => return Some(Parsed::LaterFragment),
+            FRAGMENT => 0,
+            AUTHENTICATION => usize::from(extension[1]) * 4,
+            _ => usize::from(extension[1]) * 8,
+        };
+        rest = rest.get(extension.len() + more..)?;
+        next = extension[0];
+    }
+    None
+}
+
+fn transport(number: u8, src: IpAddr, dst: IpAddr, data: &[u8]) -> Option<Parsed> {
+    let mut flow = Flow { proto: Proto::new(number), src, dst, src_port: 0, dst_port: 0 };
+    if flow.proto.has_ports() {
+        (flow.src_port, flow.dst_port) = (word(data, 0)?, word(data, 2)?);
+    }
+    let dhcp_ports = if dst.is_ipv6() { (546, 547) } else { (68, 67) };
+    let kind = match flow.proto {
+        Proto::TCP => tcp_kind(data.get(13).copied().unwrap_or(0)),
+        Proto::UDP if (flow.src_port, flow.dst_port) == dhcp_ports => Kind::Dhcp,
+        Proto::ICMP if dst.is_ipv6() == (number == 1) => return None,
+        Proto::ICMP => {
+            let id = word(data, 4)?;
+            match (dst.is_ipv6(), data[0]) {
+                (false, 8) | (true, 128) => flow.src_port = id,
+                (false, 0) | (true, 129) => flow.dst_port = id,
+                _ => {}
+            }
+            match (dst.is_ipv6(), data[0]) {
+                (false, 3 | 5 | 11 | 12) | (true, ..128) => Kind::IcmpError,
+                (true, 130..=137 | 143) => Kind::NeighbourDiscovery,
+                _ => Kind::Datagram,
+            }
+        }
+        _ => Kind::Datagram,
+    };
+    Some(Parsed::Packet(Packet { kind, flow }))
+}
+
+fn tcp_kind(flags: u8) -> Kind {
+    let [syn, rst, ack] = [0x02, 0x04, 0x10].map(|flag| flags & flag != 0);
+    match (rst, ack, syn) {
+        (true, ..) => Kind::Reset,
+        (_, false, _) => Kind::Opening,
+        (_, true, true) => Kind::SynAck,
+        (_, true, false) => Kind::Stream,
+    }
+}

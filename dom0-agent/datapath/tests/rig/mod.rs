@@ -1,0 +1,102 @@
+//! The real programs, run over frames without a guest. Needs root.
+#![allow(dead_code, reason = "each test program uses its own part")]
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use etherparse::{PacketBuilder, PacketBuilderStep};
+use nix::sched::{CloneFlags, unshare};
+use xfilter_datapath::{Datapath, Direction, Hook, now};
+use xfilter_rules::{Flow, Proto, Rule, RuleId, parse_file};
+
+pub const FIN: u8 = 0x01;
+pub const SYN: u8 = 0x02;
+pub const RST: u8 = 0x04;
+pub const ACK: u8 = 0x10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Pass,
+    Drop,
+    Hold,
+}
+
+pub struct Rig {
+    pub datapath: Datapath,
+}
+
+pub fn numbered(text: &str) -> Vec<(RuleId, Rule)> {
+    parse_file(text).unwrap().into_iter().map(|(line, rule)| (line as RuleId, rule)).collect()
+}
+
+impl Rig {
+    pub fn new(rules: &str) -> Self {
+        unshare(CloneFlags::CLONE_NEWNET).expect("these tests need root; run make check");
+        let rig = Self { datapath: Datapath::load(1, Hook::best(), None).unwrap() };
+        rig.datapath.control.beat(now() + Duration::from_secs(3600));
+        rig.set(rules);
+        rig
+    }
+
+    pub fn set(&self, rules: &str) {
+        self.datapath.set_rules(&numbered(rules)).unwrap();
+    }
+
+    pub fn send(&self, frame: &[u8]) -> Fate {
+        match self.datapath.dry_run(Direction::FromGuest, frame, 1).unwrap().0 {
+            -1 => Fate::Pass,
+            2 => Fate::Drop,
+            7 => Fate::Hold,
+            action => panic!("unexpected action {action}"),
+        }
+    }
+
+    /// Delivers the peer's packet on `flow`.
+    pub fn reply(&self, flow: &Flow, flags: u8) {
+        let back = Flow {
+            src: flow.dst,
+            dst: flow.src,
+            src_port: flow.dst_port,
+            dst_port: flow.src_port,
+            ..*flow
+        };
+        assert_eq!(
+            self.datapath.dry_run(Direction::ToGuest, &frame(&back, flags), 1).unwrap().0,
+            -1
+        );
+    }
+
+    /// Plays an agent that keeps up with the observations.
+    pub fn review(&self) {
+        self.datapath.control.reviewed(self.datapath.control.unanswered());
+    }
+}
+
+pub fn flow(proto: Proto, dst: &str, dst_port: u16) -> Flow {
+    let dst: IpAddr = dst.parse().unwrap();
+    let src = if dst.is_ipv4() { "192.0.2.200" } else { "2001:db8::200" }.parse().unwrap();
+    Flow { proto, src, dst, src_port: 40_000, dst_port }
+}
+
+pub fn frame(flow: &Flow, flags: u8) -> Vec<u8> {
+    let ethernet = PacketBuilder::ethernet2([2; 6], [4; 6]);
+    let ip: PacketBuilderStep<_> = match (flow.src, flow.dst) {
+        (IpAddr::V4(src), IpAddr::V4(dst)) => ethernet.ipv4(src.octets(), dst.octets(), 64),
+        (IpAddr::V6(src), IpAddr::V6(dst)) => ethernet.ipv6(src.octets(), dst.octets(), 64),
+        _ => panic!("mixed families"),
+    };
+    let mut bytes = Vec::new();
+    match flow.proto {
+        Proto::TCP => {
+            ip.tcp(flow.src_port, flow.dst_port, 1, 1000).write(&mut bytes, &[]).unwrap();
+            let at = bytes.len() - 7;
+            bytes[at] = flags;
+        }
+        Proto::UDP => ip.udp(flow.src_port, flow.dst_port).write(&mut bytes, &[0; 8]).unwrap(),
+        _ if flow.dst.is_ipv4() => {
+            ip.icmpv4_echo_request(flow.src_port, 1).write(&mut bytes, &[]).unwrap()
+        }
+        _ => ip.icmpv6_echo_request(flow.src_port, 1).write(&mut bytes, &[]).unwrap(),
+    }
+    bytes
+}

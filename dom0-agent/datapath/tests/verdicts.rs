@@ -1,0 +1,165 @@
+mod rig;
+
+use std::time::Duration;
+
+use rig::{Fate::*, *};
+use xfilter_datapath::{Lifetime, Parsed, Ruling, parse};
+use xfilter_detectors::{Aim, Happening, Symptom};
+use xfilter_rules::{Flow, Proto, Situation};
+
+fn tcp(port: u16) -> Flow {
+    flow(Proto::TCP, "192.0.2.1", port)
+}
+
+fn udp(port: u16) -> Flow {
+    flow(Proto::UDP, "192.0.2.1", port)
+}
+
+/// Records a verdict for a held frame, as the agent does.
+fn rule_on(rig: &Rig, frame: &[u8], denied_by: Option<u64>, lifetime: Lifetime) {
+    let Parsed::Packet(packet) = parse(frame) else { panic!("not a packet") };
+    let ruling =
+        Ruling { denied_by, situation: Situation::Initiated, lifetime, await_answer: true };
+    rig.datapath.flows.record(&packet, &ruling, &rig.datapath.control).unwrap();
+}
+
+#[test]
+fn a_flow_is_held_once_but_every_syn_is() {
+    let rig = Rig::new("deny uid 5");
+    let (syn, ack) = (frame(&tcp(80), SYN), frame(&tcp(80), ACK));
+    assert_eq!(rig.send(&syn), Hold);
+    rule_on(&rig, &syn, None, Lifetime::Flow);
+    assert_eq!((rig.send(&ack), rig.send(&syn)), (Pass, Hold));
+    rig.set("deny uid 6");
+    assert_eq!(rig.send(&ack), Hold);
+    rule_on(&rig, &ack, Some(1), Lifetime::Flow);
+    assert_eq!((rig.send(&ack), rig.send(&ack)), (Drop, Drop));
+    assert_eq!(rig.datapath.take_hits().unwrap(), [(1, 2)]);
+    assert_eq!(rig.datapath.take_hits().unwrap(), []);
+}
+
+#[test]
+fn a_closed_flow_leaves_the_cache_after_its_last_packet() {
+    // Each step is whether the guest sends it, and its flags.
+    let endings: [&[(bool, u8)]; 4] = [
+        &[(true, FIN | ACK), (false, FIN | ACK), (true, ACK)],
+        &[(false, FIN | ACK), (true, ACK), (true, FIN | ACK)],
+        &[(true, RST)],
+        &[(false, RST)],
+    ];
+    let rig = Rig::new("deny uid 5");
+    for ending in endings {
+        rule_on(&rig, &frame(&tcp(80), SYN), None, Lifetime::Flow);
+        rig.reply(&tcp(80), SYN | ACK);
+        for &(from_guest, flags) in ending {
+            assert!(rig.datapath.flows.contains(&tcp(80)), "{ending:?}");
+            match from_guest {
+                true => assert_eq!(rig.send(&frame(&tcp(80), flags)), Pass),
+                false => rig.reply(&tcp(80), flags),
+            }
+        }
+        assert!(!rig.datapath.flows.contains(&tcp(80)), "{ending:?}");
+    }
+}
+
+#[test]
+fn udp_verdicts_are_rechecked_but_outlast_a_hung_agent() {
+    let rig = Rig::new("deny uid 5");
+    let datagram = frame(&udp(53), 0);
+    rule_on(&rig, &datagram, None, Lifetime::Epochs(0));
+    rule_on(&rig, &datagram, Some(1), Lifetime::Epochs(0));
+    assert_eq!(rig.send(&datagram), Drop);
+    rig.datapath.control.beat(Duration::MAX);
+    assert_eq!(rig.send(&datagram), Hold);
+    rig.datapath.control.beat(Duration::ZERO);
+    assert_eq!((rig.send(&datagram), rig.send(&frame(&udp(54), 0))), (Drop, Pass));
+}
+
+#[test]
+fn initiated_spares_accepted_flows_and_bounds_udp_replies() {
+    let rig = Rig::new("deny initiated");
+    assert_eq!(rig.send(&frame(&tcp(80), SYN)), Drop);
+    assert_eq!(rig.send(&frame(&tcp(80), ACK)), Hold);
+    rig.reply(&tcp(80), SYN);
+    assert_eq!(
+        (rig.send(&frame(&tcp(80), SYN | ACK)), rig.send(&frame(&tcp(80), ACK))),
+        (Pass, Pass)
+    );
+    assert_eq!(rig.send(&frame(&tcp(80), SYN)), Drop);
+
+    let replies = || (0..200).filter(|_| rig.send(&frame(&udp(53), 0)) == Pass).count();
+    assert_eq!(replies(), 0);
+    for _ in 0..2 {
+        rig.reply(&udp(53), 0);
+        assert_eq!(replies(), 64);
+    }
+}
+
+#[test]
+fn generated_rules_spare_arp_neighbour_discovery_and_dhcp() {
+    let rig = Rig::new("deny vm web origin auto");
+    let dhcp = frame(&Flow { src_port: 68, ..udp(67) }, 0);
+    let mut solicitation = frame(&flow(Proto::ICMP, "2001:db8::1", 0), 0);
+    assert_eq!(rig.send(&solicitation), Drop);
+    solicitation[54] = 135;
+    let arp = [&[0xff; 12][..], &[8, 6], &[0; 28]].concat();
+    assert_eq!([&dhcp, &solicitation, &arp].map(|frame| rig.send(frame)), [Pass; 3]);
+    assert_eq!(rig.send(&frame(&udp(67), 0)), Drop);
+}
+
+#[test]
+fn later_fragments_share_the_first_ones_fate() {
+    let fragment = |port, id, offset| {
+        let mut bytes = frame(&udp(port), 0);
+        bytes[18..22].copy_from_slice(&[0, id, 0x20, offset]);
+        bytes
+    };
+    let rig = Rig::new("deny port 53\ndeny port 54 uid 5");
+    for (port, id, fate) in [(53, 1, Drop), (54, 2, Hold), (55, 3, Pass)] {
+        assert_eq!(rig.send(&fragment(0, id, 2)), Drop, "no first fragment yet");
+        assert_eq!((rig.send(&fragment(port, id, 0)), rig.send(&fragment(0, id, 2))), (fate, fate));
+    }
+}
+
+#[test]
+fn attempts_and_outcomes_are_reported_but_not_what_is_allowed() {
+    let rig = Rig::new("allow port 9");
+    for flow in [tcp(1), tcp(2), udp(3), udp(3), tcp(9)] {
+        assert_eq!(rig.send(&frame(&flow, SYN)), Pass);
+    }
+    rig.reply(&tcp(1), SYN | ACK);
+    rig.reply(&tcp(2), RST | ACK);
+    rig.reply(&udp(3), 0);
+    let seen: Vec<_> =
+        rig.datapath.observations.take().map(|seen| (seen.flow, seen.happening)).collect();
+    let attempts = [tcp(1), tcp(2), udp(3)].map(|flow| (flow, Happening::Attempt));
+    let outcomes = [
+        (tcp(1), Happening::Answered),
+        (tcp(2), Happening::Refused),
+        (udp(3), Happening::Answered),
+    ];
+    assert_eq!(seen, [attempts, outcomes].concat());
+}
+
+#[test]
+fn a_scan_cannot_outrun_the_agent() {
+    let rig = Rig::new("");
+    let passed = || (1..500).filter(|port| rig.send(&frame(&tcp(*port), SYN)) == Pass).count();
+    assert_eq!(passed(), 20);
+    rig.review();
+    assert_eq!(passed(), 20);
+    rig.datapath.control.beat(Duration::ZERO);
+    assert_eq!(passed(), 499);
+}
+
+#[test]
+fn only_attempts_that_fit_a_symptom_are_held() {
+    let rig = Rig::new("");
+    let symptom = |proto, aim| Symptom { proto, aim };
+    rig.datapath
+        .control
+        .watch(&[symptom(Proto::TCP, Aim::Host(tcp(1).dst)), symptom(Proto::UDP, Aim::Port(7))]);
+    let other_host = flow(Proto::TCP, "192.0.2.2", 7);
+    let fates = [tcp(1), udp(7), udp(8), other_host].map(|flow| rig.send(&frame(&flow, SYN)));
+    assert_eq!(fates, [Hold, Hold, Pass, Pass]);
+}

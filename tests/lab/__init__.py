@@ -1,0 +1,1 @@
+"""Real guests in private namespaces, for the tests, the demo and the benchmarks."""

@@ -1,0 +1,116 @@
+"""Debian kernels for guests: downloaded and unpacked once, never installed."""
+
+import contextlib
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from .paths import CACHE
+
+SUITES = {"5.10": "bullseye", "6.1": "bookworm", "6.12": "trixie", "backport": "trixie-backports"}
+KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
+META_PACKAGE = "linux-image-cloud-amd64"
+
+
+def output(*command, cwd=None):
+    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, check=False)
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+@dataclass(frozen=True)
+class Kernel:
+    root: Path
+
+    @property
+    def image(self):
+        return next(path for path in sorted(self.root.rglob("vmlinuz*")) if path.is_file())
+
+    @property
+    def release(self):
+        return next((self.root / "lib/modules").iterdir()).name
+
+    def modules(self, names):
+        """The files of these modules and of those they need, in loading order."""
+        command = ["modprobe", "-d", self.root, "-S", self.release, "-C", "/dev/null"]
+        lines = output(*command, "--show-depends", "-a", *names).splitlines()
+        return list(dict.fromkeys(Path(x.split()[1]) for x in lines if x.startswith("insmod")))
+
+
+def mirror():
+    """The Debian mirror that this machine already uses."""
+    targets = output("apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian")
+    if not targets:
+        raise RuntimeError("apt knows no Debian mirror; run apt-get update")
+    return targets.split()[0]
+
+
+class Archive:
+    """One Debian suite, reached without touching the machine's own apt state."""
+
+    def __init__(self, suite, folder):
+        self.folder = folder
+        (folder / "lists/partial").mkdir(parents=True)
+        (folder / "status").touch()
+        source = f"deb [arch=amd64 signed-by={KEYRING}] {mirror()} {suite} main\n"
+        (folder / "sources.list").write_text(source)
+        self.options = [
+            f"-oDir::Etc::SourceList={folder}/sources.list",
+            f"-oDir::Etc::SourceParts={folder}/none",
+            f"-oDir::State::Lists={folder}/lists",
+            f"-oDir::State::Status={folder}/status",
+            f"-oDir::Cache={folder}",
+            "-oAcquire::Languages=none",
+            "-oAcquire::Retries=3",
+            "-oAPT::Sandbox::User=root",
+        ]
+        output("apt-get", *self.options, "update", "--error-on=any")
+
+    def kernel_packages(self, package):
+        """Newer kernels are split over several packages, so follow the dependencies."""
+        depends = output("apt-cache", *self.options, "depends", package)
+        names = re.findall(r"Depends: (linux-(?:image|binary|modules|base)-\d\S+)", depends)
+        return {*names, *(more for name in names for more in self.kernel_packages(name))}
+
+    def unpack(self, packages, root):
+        output("apt-get", *self.options, "download", *packages, cwd=self.folder)
+        for deb in self.folder.glob("*.deb"):
+            output("dpkg", "-x", deb, root)
+            deb.unlink()
+
+
+@contextlib.contextmanager
+def staging(destination):
+    """Yields a work folder whose `root` becomes `destination` only if all goes well."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".partial-") as folder:
+        yield Path(folder)
+        if not destination.exists():
+            (Path(folder) / "root").rename(destination)
+
+
+def cached(name):
+    root = CACHE / "kernels" / name
+    if not root.exists():
+        raise RuntimeError(f"kernel {name} is not in {CACHE}; the lab has no network to fetch it")
+    return Kernel(root)
+
+
+def fetch(name):
+    destination = CACHE / "kernels" / name
+    if destination.exists():
+        return
+    print(f"Downloading Debian's {SUITES[name]} kernel for the guests", file=sys.stderr)
+    with staging(destination) as folder:
+        root = folder / "root"
+        archive = Archive(SUITES[name], folder)
+        archive.unpack(archive.kernel_packages(META_PACKAGE), root)
+        if (root / "usr/lib").exists():
+            shutil.copytree(root / "usr/lib", root / "lib", symlinks=True, dirs_exist_ok=True)
+            shutil.rmtree(root / "usr/lib")
+        output("depmod", "-b", root, Kernel(root).release)
