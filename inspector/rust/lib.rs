@@ -1,1 +1,16 @@
+//! A thin binding to the C inspector. `include/xf_inspector.h` describes its behaviour.
 
+mod inspector;
+mod memory;
+mod text;
+mod types;
+
+#[allow(non_camel_case_types, clippy::all, clippy::undocumented_unsafe_blocks)]
+pub mod sys {
+    include!(concat!(env!("OUT_DIR"), "/sys.rs"));
+}
+
+pub use inspector::{Error, Inspector, Method};
+pub use memory::{AddressSpace, Bytes, GuestPhys, GuestVirt, Mapping, Memory, Paging, Window};
+pub use text::printable;
+pub use types::{Details, Doubt, Filter, Found, Origin, Query, Socket, SocketKind, Task, Who};

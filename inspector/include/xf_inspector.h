@@ -1,0 +1,230 @@
+/* SPDX-License-Identifier: MIT */
+/* Finds the senders of flows in the memory of a running x86-64 Linux guest.
+ *
+ * The inspector uses no libc, allocates nothing and keeps no state of its own. It trusts nothing
+ * that it reads: every pointer is checked and every call ends within guest->max_steps. The guest
+ * may run meanwhile; a read that was overtaken is noticed and tried again. */
+#ifndef XF_INSPECTOR_H
+#define XF_INSPECTOR_H
+
+#include "xf_profile.h"
+
+#define XF_COMM_BYTES 16
+#define XF_PATH_BYTES 512
+#define XF_MAX_PARENTS 64
+#define XF_MAX_FITS 16
+#define XF_RECENT_SENDERS 8
+
+/* Guest RAM that can be read in place. Base and size are multiples of 4096. */
+struct xf_window {
+    uint64_t phys;
+    uint64_t size;
+    const uint8_t *bytes;
+};
+
+struct xf_memory {
+    const struct xf_window *windows;
+    uint32_t window_count;
+    /* Reads what no window covers, never across a page. May be NULL. */
+    bool (*read)(void *context, uint64_t phys, void *to, uint32_t size);
+    void *context;
+};
+
+/* What one call learns for the next. Zero it for each boot; it changes speed, never results. */
+struct xf_memo {
+    uint64_t recent_senders[XF_RECENT_SENDERS];
+    /* By family: which of the known TCP hash functions has been seen to hold, from 1. */
+    uint32_t tcp_formula[2];
+    uint64_t newest_module;
+    uint64_t conntrack_slots;
+    uint64_t conntrack_slot_count;
+};
+
+struct xf_guest {
+    struct xf_memory memory;
+    const struct xf_profile *profile;
+    struct xf_memo *memo;
+    uint64_t max_steps;
+};
+
+enum xf_status {
+    XF_OK,
+    /* Memory changed under the reader, or is not what the profile describes. */
+    XF_TORN,
+    XF_TOO_MANY_STEPS,
+    XF_WRONG_VERSION,
+    XF_NO_SUCH_PROCESS,
+};
+
+/* Network order, with IPv4 as ::ffff:a.b.c.d. */
+struct xf_address {
+    uint32_t word[4];
+};
+
+/* Ports are in host order. An ICMP echo request has its identifier as src_port. */
+struct xf_tuple {
+    struct xf_address src, dst;
+    uint16_t src_port, dst_port;
+};
+
+enum xf_flow_flag {
+    /* A TCP SYN, with its sequence number in `seq`. */
+    XF_FLOW_SYN = 1,
+    /* No TCP or UDP socket makes such a packet. */
+    XF_FLOW_ONLY_RAW = 2,
+    /* No raw or packet socket made it. */
+    XF_FLOW_NOT_RAW = 4,
+};
+
+struct xf_flow {
+    struct xf_tuple tuple;
+    uint32_t seq;
+    /* 1 stands for ICMPv6 too. */
+    uint8_t proto;
+    uint8_t flags;
+};
+
+enum xf_method {
+    /* Finds the socket in the guest's own hash tables, then its holder. */
+    XF_BY_TABLES,
+    /* Visits every socket of every process, once for the whole batch. */
+    XF_BY_TRAVERSAL,
+};
+
+/* The processes that the caller cares about. The traversal skips the sockets of all others. */
+struct xf_filter {
+    const uint32_t *pids;
+    uint32_t pid_count;
+    const uint32_t *uids;
+    uint32_t uid_count;
+};
+
+enum xf_sender_kind {
+    XF_SENDER_UNKNOWN,
+    XF_SENDER_PROCESS,
+    /* Named as the only active holder of a raw or packet socket that fits. */
+    XF_SENDER_RAW,
+    XF_SENDER_USER,
+    XF_SENDER_KERNEL,
+    /* None of the filter's processes. */
+    XF_SENDER_OTHER,
+};
+
+enum xf_doubt {
+    XF_DOUBT_NO_SOCKET,
+    XF_DOUBT_AMBIGUOUS,
+    XF_DOUBT_TORN,
+    XF_DOUBT_TOO_MANY_STEPS,
+};
+
+struct xf_task {
+    uint64_t start_ns;
+    uint32_t pid;
+    uint32_t uid;
+    /* Texts are the guest's bytes, NUL-terminated. */
+    char comm[XF_COMM_BYTES];
+};
+
+/* The inspector's notes on a socket that could have sent a flow. */
+struct xf_fit {
+    uint64_t sock;
+    uint64_t holder;
+    bool can_be_named;
+};
+
+struct xf_fits {
+    /* May exceed XF_MAX_FITS; the rest are not kept. */
+    uint32_t count;
+    struct xf_fit fit[XF_MAX_FITS];
+};
+
+/* Set `flow`; the rest is output, and only what `kind` calls for is written. */
+struct xf_lookup {
+    struct xf_flow flow;
+
+    enum xf_sender_kind kind;
+    enum xf_doubt doubt;
+    /* The socket came from a listener. */
+    bool accepted;
+    /* The flow may soon have another sender: it is not accepted yet, or nobody holds its socket. */
+    bool transient;
+    /* For a user, only the uid. */
+    struct xf_task task;
+    /* Empty if it cannot be read. */
+    char cgroup[XF_PATH_BYTES];
+    uint32_t parent_count;
+    struct xf_task parents[XF_MAX_PARENTS];
+    /* Holders of raw and packet sockets that could have sent it, whether or not one is named. */
+    uint32_t candidate_count;
+    struct xf_task candidates[XF_MAX_FITS];
+
+    /* Working space. */
+    struct xf_flow inside;
+    bool done;
+    uint32_t closeness;
+    struct xf_fits ordinary, raw;
+};
+
+/* `filter` may be NULL. Every lookup gets a kind, whatever the status. */
+enum xf_status xf_find_senders(const struct xf_guest *guest, enum xf_method method,
+                               const struct xf_filter *filter, struct xf_lookup *lookups,
+                               uint32_t count);
+
+/* Oldest first. On XF_TORN, discard what was reported and call again. */
+enum xf_status xf_list_processes(const struct xf_guest *guest,
+                                 void (*report)(void *context, const struct xf_task *process),
+                                 void *context);
+
+enum xf_socket_kind {
+    XF_SOCKET_OTHER,
+    XF_SOCKET_TCP,
+    XF_SOCKET_UDP,
+    XF_SOCKET_PING,
+    XF_SOCKET_RAW,
+    XF_SOCKET_PACKET,
+};
+
+struct xf_socket {
+    uint64_t inode;
+    enum xf_socket_kind kind;
+    /* The kernel's TCP_* number. */
+    uint8_t state;
+    /* A raw socket has its protocol as src_port, and a packet socket its ethertype. */
+    struct xf_tuple tuple;
+    struct xf_task holder;
+};
+
+/* Reports a socket once for each descriptor, oldest holder first. XF_TORN as above. */
+enum xf_status xf_list_sockets(const struct xf_guest *guest,
+                               void (*report)(void *context, const struct xf_socket *socket),
+                               void *context);
+
+struct xf_details {
+    /* Of the guest's youngest process. */
+    uint64_t youngest_start_ns;
+    /* Empty if it cannot be read. */
+    char executable[XF_PATH_BYTES];
+    /* NUL-separated, as far as it is resident. */
+    uint32_t command_line_size;
+    char command_line[4096];
+};
+
+/* Finds `process` by pid and start time. The command line is read only on request. */
+enum xf_status xf_process_details(const struct xf_guest *guest, const struct xf_task *process,
+                                  bool with_command_line, struct xf_details *details);
+
+struct xf_mapping {
+    uint64_t phys;
+    /* Bytes from the address to the end of its page, or of the hole that it lies in. */
+    uint64_t span;
+    bool writable;
+};
+
+/* Returns whether `virt` is mapped; sets `span` either way. */
+bool xf_translate(const struct xf_memory *memory, const struct xf_paging *paging, uint64_t virt,
+                  struct xf_mapping *mapping);
+
+bool xf_read_virtual(const struct xf_memory *memory, const struct xf_paging *paging, uint64_t virt,
+                     void *to, size_t size);
+
+#endif

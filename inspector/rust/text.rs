@@ -1,0 +1,41 @@
+//! Guest text, made safe to show.
+
+use std::ffi::c_char;
+use std::fmt::Write;
+
+/// Keeps letters, digits and printable ASCII, and writes every other byte as `\xNN`. So is the
+/// double quote, which lets the result stand between quotes in a rule.
+pub fn printable(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(bytes.len());
+    let escape = |text: &mut String, bytes: &[u8]| {
+        for byte in bytes {
+            write!(text, "\\x{byte:02x}").expect("writing to a string cannot fail");
+        }
+    };
+    for chunk in bytes.utf8_chunks() {
+        for c in chunk.valid().chars() {
+            if (matches!(c, ' '..='~') && c != '"') || c.is_alphanumeric() {
+                text.push(c);
+            } else {
+                escape(&mut text, c.encode_utf8(&mut [0; 4]).as_bytes());
+            }
+        }
+        escape(&mut text, chunk.invalid());
+    }
+    text
+}
+
+pub(crate) fn as_bytes(chars: &[c_char]) -> &[u8] {
+    // SAFETY: the two types differ only in sign.
+    unsafe { std::slice::from_raw_parts(chars.as_ptr().cast(), chars.len()) }
+}
+
+pub(crate) fn from_c(chars: &[c_char]) -> String {
+    printable(as_bytes(chars).split(|byte| *byte == 0).next().unwrap_or_default())
+}
+
+#[test]
+fn escapes_controls_quotes_and_broken_utf8() {
+    let text = printable("é a\x1b[2J\n\"\u{202e}".as_bytes()) + &printable(b"\xff");
+    assert_eq!(text, r"é a\x1b[2J\x0a\x22\xe2\x80\xae\xff");
+}

@@ -1,0 +1,205 @@
+//! The inspector's inputs and results, as Rust values. Texts have been through `printable`.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use crate::sys::{self, *};
+use crate::text::from_c;
+
+/// What a packet itself tells about the socket that made it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Any,
+    NotRaw,
+    OnlyRaw,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Query {
+    /// 1 stands for ICMPv6 too.
+    pub proto: u8,
+    pub src: SocketAddr,
+    pub dst: SocketAddr,
+    /// The sequence number, if the packet is a SYN.
+    pub syn: Option<u32>,
+    pub origin: Origin,
+}
+
+impl From<&Query> for xf_flow {
+    fn from(query: &Query) -> Self {
+        let address = |socket: SocketAddr| {
+            let v6 = match socket.ip() {
+                IpAddr::V4(v4) => v4.to_ipv6_mapped(),
+                IpAddr::V6(v6) => v6,
+            };
+            let octets = v6.octets();
+            xf_address {
+                word: std::array::from_fn(|i| u32::from_ne_bytes(octets.as_chunks().0[i])),
+            }
+        };
+        let flags = query.syn.map_or(0, |_| XF_FLOW_SYN)
+            | match query.origin {
+                Origin::Any => 0,
+                Origin::NotRaw => XF_FLOW_NOT_RAW,
+                Origin::OnlyRaw => XF_FLOW_ONLY_RAW,
+            };
+        let (src_port, dst_port) = (query.src.port(), query.dst.port());
+        Self {
+            tuple: xf_tuple {
+                src: address(query.src),
+                dst: address(query.dst),
+                src_port,
+                dst_port,
+            },
+            seq: query.syn.unwrap_or(0),
+            proto: query.proto,
+            flags: flags.to_le_bytes()[0],
+        }
+    }
+}
+
+/// A process passes if its pid or its uid is listed.
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    pub pids: Vec<u32>,
+    pub uids: Vec<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Task {
+    pub pid: u32,
+    pub uid: u32,
+    pub comm: String,
+    pub start_ns: u64,
+}
+
+impl From<&xf_task> for Task {
+    fn from(task: &xf_task) -> Self {
+        Self { pid: task.pid, uid: task.uid, comm: from_c(&task.comm), start_ns: task.start_ns }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Doubt {
+    NoSocket,
+    Ambiguous,
+    Torn,
+    TooManySteps,
+}
+
+impl fmt::Display for Doubt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::NoSocket => "no socket fits",
+            Self::Ambiguous => "no single process fits",
+            Self::Torn => "guest memory is inconsistent",
+            Self::TooManySteps => "the step limit was reached",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Who {
+    Process {
+        task: Task,
+        parents: Vec<Task>,
+        cgroup: Option<String>,
+        raw: bool,
+    },
+    User {
+        uid: u32,
+        cgroup: Option<String>,
+    },
+    Kernel,
+    /// None of the filter's processes.
+    Other,
+    Unknown(Doubt),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Found {
+    pub who: Who,
+    pub accepted: bool,
+    pub transient: bool,
+    pub candidates: Vec<Task>,
+}
+
+impl From<&xf_lookup> for Found {
+    fn from(lookup: &xf_lookup) -> Self {
+        let tasks = |tasks: &[xf_task], count: u32| {
+            tasks.iter().take(count as usize).map(Task::from).collect()
+        };
+        let cgroup = Some(from_c(&lookup.cgroup)).filter(|path| !path.is_empty());
+        let who = match (lookup.kind, lookup.doubt) {
+            (XF_SENDER_PROCESS | XF_SENDER_RAW, _) => Who::Process {
+                task: (&lookup.task).into(),
+                parents: tasks(&lookup.parents, lookup.parent_count),
+                cgroup,
+                raw: lookup.kind == XF_SENDER_RAW,
+            },
+            (XF_SENDER_USER, _) => Who::User { uid: lookup.task.uid, cgroup },
+            (XF_SENDER_KERNEL, _) => Who::Kernel,
+            (XF_SENDER_OTHER, _) => Who::Other,
+            (_, XF_DOUBT_NO_SOCKET) => Who::Unknown(Doubt::NoSocket),
+            (_, XF_DOUBT_AMBIGUOUS) => Who::Unknown(Doubt::Ambiguous),
+            (_, XF_DOUBT_TOO_MANY_STEPS) => Who::Unknown(Doubt::TooManySteps),
+            _ => Who::Unknown(Doubt::Torn),
+        };
+        let candidates = tasks(&lookup.candidates, lookup.candidate_count);
+        Self { who, accepted: lookup.accepted, transient: lookup.transient, candidates }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SocketKind {
+    Tcp,
+    Udp,
+    Ping,
+    Raw,
+    Packet,
+}
+
+#[derive(Clone, Debug)]
+pub struct Socket {
+    pub inode: u64,
+    pub kind: SocketKind,
+    /// The kernel's `TCP_*` number.
+    pub state: u8,
+    /// A raw socket has its protocol as the port, and a packet socket its ethertype.
+    pub local: SocketAddr,
+    pub remote: SocketAddr,
+    pub holder: Task,
+}
+
+impl From<&sys::xf_socket> for Socket {
+    fn from(socket: &sys::xf_socket) -> Self {
+        let address = |address: xf_address, port| {
+            let words = address.word.map(u32::to_ne_bytes);
+            let octets: [u8; 16] = std::array::from_fn(|i| words.as_flattened()[i]);
+            SocketAddr::new(Ipv6Addr::from(octets).to_canonical(), port)
+        };
+        Self {
+            inode: socket.inode,
+            kind: match socket.kind {
+                XF_SOCKET_TCP => SocketKind::Tcp,
+                XF_SOCKET_UDP => SocketKind::Udp,
+                XF_SOCKET_PING => SocketKind::Ping,
+                XF_SOCKET_RAW => SocketKind::Raw,
+                _ => SocketKind::Packet,
+            },
+            state: socket.state,
+            local: address(socket.tuple.src, socket.tuple.src_port),
+            remote: address(socket.tuple.dst, socket.tuple.dst_port),
+            holder: (&socket.holder).into(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Details {
+    /// When the guest's youngest process started.
+    pub youngest_start_ns: u64,
+    /// Absent once the process has gone, like the command line.
+    pub executable: Option<String>,
+    pub command_line: Option<Vec<String>>,
+}

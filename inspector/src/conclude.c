@@ -1,0 +1,176 @@
+/* SPDX-License-Identifier: MIT */
+/* From the sockets that fit a flow to its sender. Wherever two remain, the answer is "unknown". */
+#include "descriptors.h"
+#include "socket.h"
+
+static uint64_t file_of(struct xf_walk *w, uint64_t sock)
+{
+    uint64_t socket = xf_get64(w, sock, XF_SOCK_SOCKET);
+
+    return socket ? xf_get64(w, socket, XF_SOCKET_FILE) : 0;
+}
+
+static uint64_t holder_of(struct xf_walk *w, struct xf_fit *fit)
+{
+    uint64_t file;
+
+    if (fit->holder || !(file = file_of(w, fit->sock)))
+        return fit->holder;
+    fit->holder = xf_holder_of(w, file);
+    /* The socket may have been closed, and its file's memory reused by whoever was found. */
+    if (file_of(w, fit->sock) != file)
+        xf_tear(w);
+    return fit->holder;
+}
+
+static void doubt(struct xf_lookup *lookup, enum xf_doubt reason)
+{
+    lookup->kind = XF_SENDER_UNKNOWN;
+    lookup->doubt = reason;
+}
+
+static void name(struct xf_walk *w, struct xf_lookup *lookup, enum xf_sender_kind kind,
+                 uint64_t process)
+{
+    lookup->kind = kind;
+    xf_describe(w, process, lookup);
+}
+
+/* Records the holders of raw sockets. Returns how many of them are both active and fit to be named.
+ */
+static uint32_t raw_suspects(struct xf_walk *w, struct xf_lookup *lookup, uint64_t *suspect)
+{
+    uint32_t suspects = 0;
+
+    for (uint32_t i = 0; i < lookup->raw.count && i < XF_MAX_FITS; i++) {
+        uint64_t holder = holder_of(w, &lookup->raw.fit[i]);
+        bool is_new = holder != 0;
+
+        for (uint32_t earlier = 0; earlier < i; earlier++)
+            is_new &= lookup->raw.fit[earlier].holder != holder;
+        if (is_new)
+            xf_read_task(w, holder, &lookup->candidates[lookup->candidate_count++]);
+        if (holder && holder != *suspect && lookup->raw.fit[i].can_be_named &&
+            xf_is_active(w, holder)) {
+            *suspect = holder;
+            suspects++;
+        }
+    }
+    return lookup->raw.count > XF_MAX_FITS ? XF_MAX_FITS : suspects;
+}
+
+static void name_unheld(struct xf_walk *w, struct xf_lookup *lookup, uint64_t sock)
+{
+    uint64_t cgroup = xf_has(w, XF_SOCK_CGROUP) ? xf_get64(w, sock, XF_SOCK_CGROUP) : 0;
+
+    if (xf_get_bit(w, sock, XF_SOCK_KERNEL_BIT) && !file_of(w, sock)) {
+        lookup->kind = XF_SENDER_KERNEL;
+        return;
+    }
+    lookup->kind = XF_SENDER_USER;
+    lookup->transient = true;
+    lookup->task.uid = xf_get32(w, sock, XF_SOCK_UID);
+    /* Before Linux 5.15 the word has two flag bits, and holds class ids instead if the first is
+     * set. */
+    if (cgroup && !(cgroup & 1))
+        xf_cgroup_path(w, cgroup & ~3ULL, lookup->cgroup);
+}
+
+static void name_socket(struct xf_walk *w, struct xf_lookup *lookup, struct xf_fit *fit)
+{
+    if (holder_of(w, fit))
+        name(w, lookup, XF_SENDER_PROCESS, fit->holder);
+    else
+        name_unheld(w, lookup, fit->sock);
+}
+
+static void conclude_tcp(struct xf_walk *w, struct xf_lookup *lookup)
+{
+    struct xf_fit fit = lookup->ordinary.fit[0];
+    uint8_t state = xf_get8(w, fit.sock, XF_SOCK_STATE);
+
+    if (state == XF_TCP_NEW_SYN_RECV) {
+        fit.sock = xf_get64(w, fit.sock, XF_SOCK_LISTENER);
+        lookup->transient = true;
+    }
+    if (state == XF_TCP_TIME_WAIT || !fit.sock) {
+        lookup->kind = XF_SENDER_KERNEL;
+        lookup->transient = true;
+        return;
+    }
+    /* Only listen() sets the limit, and a connection inherits its listener's. */
+    lookup->accepted =
+        !(lookup->flow.flags & XF_FLOW_SYN) && xf_get32(w, fit.sock, XF_SOCK_BACKLOG_LIMIT);
+    name_socket(w, lookup, &fit);
+}
+
+/* Several sockets share the port. A process is named if it alone has run lately; failing that, the
+ * user, if the sockets all have the same one. */
+static void conclude_shared(struct xf_walk *w, struct xf_lookup *lookup)
+{
+    struct xf_fits *fits = &lookup->ordinary;
+    uint64_t suspect = 0;
+    bool one_process = fits->count <= XF_MAX_FITS, one_user = true;
+    uint32_t uid = 0;
+
+    for (uint32_t i = 0; i < fits->count && i < XF_MAX_FITS; i++) {
+        uint64_t holder = holder_of(w, &fits->fit[i]);
+        uint32_t its_uid = holder ? xf_uid(w, holder) : xf_get32(w, fits->fit[i].sock, XF_SOCK_UID);
+
+        one_user &= i == 0 || its_uid == uid;
+        uid = its_uid;
+        if (holder && (holder == suspect || !xf_is_active(w, holder)))
+            continue;
+        one_process &= holder && !suspect;
+        suspect = holder;
+    }
+    if (one_process && suspect) {
+        name(w, lookup, XF_SENDER_PROCESS, suspect);
+    } else if (one_user && fits->count <= XF_MAX_FITS) {
+        lookup->kind = XF_SENDER_USER;
+        lookup->task.uid = uid;
+    } else {
+        doubt(lookup, XF_DOUBT_AMBIGUOUS);
+    }
+}
+
+/* Whether an ordinary socket's owner could be the sender rather than a raw socket's. */
+static bool has_ordinary_suspect(struct xf_walk *w, struct xf_lookup *lookup, uint64_t except)
+{
+    for (uint32_t i = 0; i < lookup->ordinary.count; i++) {
+        uint64_t holder = i < XF_MAX_FITS ? holder_of(w, &lookup->ordinary.fit[i]) : 0;
+
+        if (!holder || (holder != except && xf_is_active(w, holder)))
+            return true;
+    }
+    return false;
+}
+
+void xf_conclude(struct xf_walk *w, struct xf_lookup *lookup)
+{
+    uint64_t raw_suspect = 0;
+    uint32_t suspects = xf_may_be_raw(lookup) ? raw_suspects(w, lookup, &raw_suspect) : 0;
+    uint8_t proto = lookup->inside.proto;
+
+    if (suspects == 1 && !has_ordinary_suspect(w, lookup, raw_suspect))
+        name(w, lookup, XF_SENDER_RAW, raw_suspect);
+    else if (suspects || !lookup->ordinary.count)
+        doubt(lookup, lookup->candidate_count ? XF_DOUBT_AMBIGUOUS : XF_DOUBT_NO_SOCKET);
+    else if (lookup->ordinary.count > 1)
+        proto == XF_TCP ? doubt(lookup, XF_DOUBT_AMBIGUOUS) : conclude_shared(w, lookup);
+    else if (proto == XF_TCP)
+        conclude_tcp(w, lookup);
+    else
+        name_socket(w, lookup, &lookup->ordinary.fit[0]);
+
+    /* Socket memory is reused at once, so what was read counts only if the sockets still fit. */
+    for (uint32_t i = 0; i < lookup->ordinary.count && i < XF_MAX_FITS; i++) {
+        enum xf_socket_kind kind = proto == XF_TCP   ? XF_SOCKET_TCP
+                                   : proto == XF_UDP ? XF_SOCKET_UDP
+                                                     : XF_SOCKET_PING;
+
+        if (xf_closeness(w, &lookup->inside, lookup->ordinary.fit[i].sock, kind) !=
+            lookup->closeness)
+            xf_tear(w);
+    }
+}

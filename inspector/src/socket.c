@@ -1,0 +1,184 @@
+/* SPDX-License-Identifier: MIT */
+/* Whether a socket could have sent a flow. */
+#include "process.h"
+#include "socket.h"
+
+#define SOCK_STREAM 1
+#define SOCK_DGRAM 2
+#define SOCK_RAW 3
+#define IPPROTO_RAW 255
+#define IPPROTO_MPTCP 262
+#define ETH_P_ALL 0x0003
+#define ETH_P_IP 0x0800
+#define ETH_P_IPV6 0x86dd
+
+enum xf_socket_kind xf_kind_of(struct xf_walk *w, uint64_t sock)
+{
+    uint16_t family = xf_get16(w, sock, XF_SOCK_FAMILY), type, protocol;
+
+    if (family == XF_AF_PACKET)
+        return XF_SOCKET_PACKET;
+    if (family != XF_AF_INET && family != XF_AF_INET6)
+        return XF_SOCKET_OTHER;
+    type = xf_get16(w, sock, XF_SOCK_TYPE);
+    protocol = xf_get16(w, sock, XF_SOCK_PROTOCOL);
+    if (type == SOCK_RAW)
+        return XF_SOCKET_RAW;
+    if (type == SOCK_STREAM && (protocol == XF_TCP || protocol == IPPROTO_MPTCP))
+        return XF_SOCKET_TCP;
+    if (type == SOCK_DGRAM && protocol == XF_UDP)
+        return XF_SOCKET_UDP;
+    if (type == SOCK_DGRAM && (protocol == XF_ICMP || protocol == XF_ICMPV6))
+        return XF_SOCKET_PING;
+    return XF_SOCKET_OTHER;
+}
+
+uint64_t xf_wire_socket(struct xf_walk *w, uint64_t sock)
+{
+    uint64_t first = 0;
+
+    if (xf_has(w, XF_MPTCP_FIRST) && xf_get16(w, sock, XF_SOCK_PROTOCOL) == IPPROTO_MPTCP)
+        first = xf_get64(w, sock, XF_MPTCP_FIRST);
+    return first ? first : sock;
+}
+
+struct xf_tuple xf_tuple_of(struct xf_walk *w, uint64_t sock, enum xf_socket_kind kind)
+{
+    bool is_ipv4 = xf_get16(w, sock, XF_SOCK_FAMILY) == XF_AF_INET;
+    struct xf_tuple tuple = {0};
+
+    if (kind == XF_SOCKET_PACKET) {
+        if (xf_has(w, XF_PACKET_ETHERTYPE))
+            tuple.src_port = __builtin_bswap16(xf_get16(w, sock, XF_PACKET_ETHERTYPE));
+        return tuple;
+    }
+    tuple.src = xf_get_address(w, sock, is_ipv4 ? XF_SOCK_SRC4 : XF_SOCK_SRC6, is_ipv4);
+    tuple.dst = xf_get_address(w, sock, is_ipv4 ? XF_SOCK_DST4 : XF_SOCK_DST6, is_ipv4);
+    tuple.src_port = xf_get16(w, sock, XF_SOCK_SRC_PORT);
+    tuple.dst_port = __builtin_bswap16(xf_get16(w, sock, XF_SOCK_DST_PORT));
+    return tuple;
+}
+
+static bool owns_source(struct xf_walk *w, const struct xf_flow *flow, uint64_t sock)
+{
+    uint64_t net = xf_get64(w, sock, XF_SOCK_NET);
+
+    /* Before DHCP has given it an address, a guest sends from none. */
+    if (xf_is_any(&flow->tuple.src))
+        return net == w->symbol[XF_INIT_NET];
+    return xf_net_has_address(w, net, &flow->tuple.src);
+}
+
+static bool fits_tcp(struct xf_walk *w, const struct xf_flow *flow, uint64_t sock)
+{
+    uint8_t state = xf_get8(w, sock, XF_SOCK_STATE);
+
+    if (state == XF_TCP_LISTEN || state == XF_TCP_CLOSE)
+        return false;
+    if (!(flow->flags & XF_FLOW_SYN))
+        return true;
+    /* The sequence number tells the socket that sent this SYN from a later one with its tuple. */
+    return state != XF_TCP_TIME_WAIT && state != XF_TCP_NEW_SYN_RECV &&
+           xf_get32(w, sock, XF_TCP_UNACKED) - flow->seq <= 1;
+}
+
+static bool fits_binding(struct xf_walk *w, const struct xf_flow *flow, uint64_t sock,
+                         const struct xf_address *bound)
+{
+    if (!xf_is_any(bound))
+        return xf_same_address(bound, &flow->tuple.src);
+    if (xf_is_ipv4(bound) != xf_is_ipv4(&flow->tuple.src) &&
+        (xf_is_ipv4(bound) || xf_get_bit(w, sock, XF_SOCK_V6ONLY_BIT)))
+        return false;
+    /* Otherwise a forwarded packet, or another namespace's, would fit by its port alone. */
+    return owns_source(w, flow, sock);
+}
+
+enum xf_closeness xf_closeness(struct xf_walk *w, const struct xf_flow *flow, uint64_t sock,
+                               enum xf_socket_kind kind)
+{
+    uint8_t proto = kind == XF_SOCKET_TCP ? XF_TCP : kind == XF_SOCKET_UDP ? XF_UDP : XF_ICMP;
+    struct xf_tuple tuple;
+
+    if (flow->proto != proto || flow->flags & XF_FLOW_ONLY_RAW || !flow->tuple.src_port ||
+        xf_get16(w, sock, XF_SOCK_SRC_PORT) != flow->tuple.src_port)
+        return XF_UNRELATED;
+    tuple = xf_tuple_of(w, sock, kind);
+    if (kind == XF_SOCKET_TCP)
+        return xf_same_tuple(&tuple, &flow->tuple) && fits_tcp(w, flow, sock) ? XF_CONNECTED
+                                                                              : XF_UNRELATED;
+    if (xf_same_tuple(&tuple, &flow->tuple))
+        return XF_CONNECTED;
+    /* Even a connected datagram socket can send elsewhere. */
+    return fits_binding(w, flow, sock, &tuple.src) ? XF_BOUND : XF_UNRELATED;
+}
+
+static bool fits_raw(struct xf_walk *w, const struct xf_flow *flow, uint64_t sock,
+                     enum xf_socket_kind kind)
+{
+    bool is_ipv4 = xf_is_ipv4(&flow->tuple.dst);
+    struct xf_tuple tuple = xf_tuple_of(w, sock, kind);
+    uint16_t proto = flow->proto == XF_ICMP && !is_ipv4 ? XF_ICMPV6 : flow->proto;
+
+    if (kind == XF_SOCKET_PACKET)
+        return !tuple.src_port || tuple.src_port == ETH_P_ALL ||
+               tuple.src_port == (is_ipv4 ? ETH_P_IP : ETH_P_IPV6);
+    return xf_is_ipv4(&tuple.src) == is_ipv4 &&
+           (tuple.src_port == proto || tuple.src_port == IPPROTO_RAW) &&
+           (xf_is_any(&tuple.src) || xf_same_address(&tuple.src, &flow->tuple.src));
+}
+
+static bool can_be_named(struct xf_walk *w, const struct xf_flow *flow, uint64_t sock,
+                         enum xf_socket_kind kind)
+{
+    /* Sniffers and DHCP clients have a filter or a receive ring. They wake for the packets that
+     * others send, so their activity proves nothing. */
+    if (kind == XF_SOCKET_PACKET &&
+        (xf_get64(w, sock, XF_SOCK_FILTER) || !xf_has(w, XF_PACKET_RX_RING) ||
+         xf_get64(w, sock, XF_PACKET_RX_RING)))
+        return false;
+    /* Other protocols are mostly the kernel's own tunnels, so a socket must ask for one by number.
+     */
+    if (flow->proto != XF_TCP && flow->proto != XF_UDP && flow->proto != XF_ICMP &&
+        (kind == XF_SOCKET_PACKET || xf_get16(w, sock, XF_SOCK_SRC_PORT) != flow->proto))
+        return false;
+    /* A foreign source is spoofed, unless the guest is a router. */
+    return owns_source(w, flow, sock) ||
+           (xf_get64(w, sock, XF_SOCK_NET) == w->symbol[XF_INIT_NET] &&
+            !xf_forwards(w, &flow->tuple.src));
+}
+
+static void note(struct xf_walk *w, struct xf_fits *fits, struct xf_fit fit)
+{
+    for (uint32_t i = 0; i < fits->count && i < XF_MAX_FITS; i++) {
+        if (fits->fit[i].sock != fit.sock)
+            continue;
+        /* Holders come oldest first, and only pid 1 gives way to a younger one. */
+        if (fits->fit[i].holder && xf_pid(w, fits->fit[i].holder) == 1)
+            fits->fit[i] = fit;
+        return;
+    }
+    if (fits->count < XF_MAX_FITS)
+        fits->fit[fits->count] = fit;
+    fits->count++;
+}
+
+void xf_consider(struct xf_walk *w, struct xf_lookup *lookup, uint64_t sock,
+                 enum xf_socket_kind kind, uint64_t holder)
+{
+    const struct xf_flow *flow = &lookup->inside;
+    enum xf_closeness closeness;
+
+    if (kind == XF_SOCKET_RAW || kind == XF_SOCKET_PACKET) {
+        if (xf_may_be_raw(lookup) && fits_raw(w, flow, sock, kind))
+            note(w, &lookup->raw, (struct xf_fit){sock, holder, can_be_named(w, flow, sock, kind)});
+        return;
+    }
+    closeness = xf_closeness(w, flow, sock, kind);
+    if (closeness > lookup->closeness) {
+        lookup->closeness = closeness;
+        lookup->ordinary.count = 0;
+    }
+    if (closeness != XF_UNRELATED && closeness == lookup->closeness)
+        note(w, &lookup->ordinary, (struct xf_fit){sock, holder, true});
+}
