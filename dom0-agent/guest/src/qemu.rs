@@ -1,0 +1,99 @@
+//! What QEMU tells about its machine.
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::json;
+use uuid::Uuid;
+use xfilter_inspector::{GuestPhys, Paging};
+
+use crate::Error;
+use crate::qmp::Qmp;
+use crate::ram::{Bank, Ram};
+
+const MAX_BANKS: usize = 1024;
+const CR0_PAGING: u64 = 1 << 31;
+const CR4_FIVE_LEVELS: u64 = 1 << 12;
+const EFER_LONG_MODE: u64 = 1 << 10;
+
+/// Occupies QEMU's monitor until it is dropped.
+pub struct Qemu(Qmp);
+
+impl Qemu {
+    pub fn connect(qmp: &Path) -> Result<Self, Error> {
+        Qmp::connect(qmp).map(Self)
+    }
+
+    pub fn uuid(&mut self) -> Result<Option<Uuid>, Error> {
+        let reply = self.0.execute("query-uuid", &json!({}))?;
+        Ok(reply["UUID"]
+            .as_str()
+            .and_then(|text| Uuid::try_parse(text).ok())
+            .filter(|uuid| !uuid.is_nil()))
+    }
+
+    /// The taps that this QEMU has open.
+    pub fn taps(&self) -> Result<Vec<String>, Error> {
+        let descriptors =
+            fs::read_dir(format!("/proc/{}/fdinfo", self.0.pid)).map_err(Error::Unreadable)?;
+        let tap = |entry: fs::DirEntry| {
+            let info = fs::read_to_string(entry.path()).ok()?;
+            info.lines()
+                .find_map(|line| line.strip_prefix("iff:"))
+                .map(|name| name.trim().to_owned())
+        };
+        Ok(descriptors.flatten().filter_map(tap).collect())
+    }
+
+    pub(crate) fn ram(&mut self) -> Result<Ram, Error> {
+        let ranges = ram_ranges(&self.0.human("info mtree -f")?);
+        if ranges.is_empty() || ranges.len() > MAX_BANKS {
+            return Err(Error::Monitor(format!(
+                "the memory map has {} ranges of RAM",
+                ranges.len()
+            )));
+        }
+        let mut banks = Vec::new();
+        for (start, size) in ranges {
+            let reply = self.0.human(&format!("gpa2hva {:#x}", start.0))?;
+            // Firmware may have unmapped the range meanwhile.
+            if let Some(host_address) =
+                reply.rsplit_once(" is 0x").and_then(|(_, address)| hex(address))
+            {
+                banks.push(Bank { start, size, host_address });
+            }
+        }
+        Ram::open(self.0.pid, banks).map_err(Error::Unreadable)
+    }
+
+    /// The page tables of each vCPU that is in 64-bit mode.
+    pub(crate) fn page_tables(&mut self) -> Result<Vec<Paging>, Error> {
+        Ok(page_tables(&self.0.human("info registers -a")?))
+    }
+}
+
+fn hex(text: &str) -> Option<u64> {
+    u64::from_str_radix(text.split_whitespace().next()?, 16).ok()
+}
+
+fn ram_ranges(mtree: &str) -> Vec<(GuestPhys, u64)> {
+    let view =
+        mtree.split("FlatView #").find(|view| view.contains("AS \"memory\",")).unwrap_or_default();
+    let range = |line: &str| {
+        let (first, last) = line.split_once('-').filter(|_| line.contains(", ram): "))?;
+        let first = hex(first)?;
+        Some((GuestPhys(first), hex(last)?.checked_sub(first)?.checked_add(1)?))
+    };
+    view.lines().filter_map(range).collect()
+}
+
+fn page_tables(registers: &str) -> Vec<Paging> {
+    let of_cpu = |cpu: &str| {
+        let register = |name| hex(cpu.split_once(name)?.1);
+        let is_64_bit =
+            register("CR0=")? & CR0_PAGING != 0 && register("EFER=")? & EFER_LONG_MODE != 0;
+        let levels = if register("CR4=")? & CR4_FIVE_LEVELS == 0 { 4 } else { 5 };
+        is_64_bit.then_some(Paging { root: register("CR3=")?, levels })
+    };
+    registers.split("CPU#").filter_map(of_cpu).collect()
+}

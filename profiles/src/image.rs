@@ -1,0 +1,82 @@
+//! The running kernel's image, found through a vCPU's page tables.
+//!
+//! RAM is never searched. That would take long on a large guest and touch pages that the guest has
+//! not, and it would turn up what an earlier boot left or what a user put in a file. Only pages that
+//! the running kernel maps read-only in its own image count, and no user can write those.
+
+use xfilter_inspector::{AddressSpace, GuestPhys, GuestVirt, Memory, Paging};
+
+use crate::{Error, Region};
+
+/// KASLR places the image somewhere in this gigabyte.
+const WINDOW: std::ops::Range<u64> = 0xffff_ffff_8000_0000..0xffff_ffff_c000_0000;
+const MAX_READ_ONLY_BYTES: u64 = 256 << 20;
+/// Under page-table isolation, this bit of CR3 selects the half that user code runs on.
+const USER_HALF: u64 = 0x1000;
+
+pub struct Image<'a> {
+    pub(crate) space: AddressSpace<'a>,
+    pub(crate) start: GuestVirt,
+    pub(crate) start_phys: GuestPhys,
+    /// Start and size.
+    read_only: Vec<(GuestVirt, u64)>,
+}
+
+impl<'a> Image<'a> {
+    /// `paging` has a vCPU's CR3 as its root.
+    pub fn locate(memory: &'a dyn Memory, paging: Paging) -> Result<Self, Error> {
+        // The user half maps some of the image, but none of its data. The root that the vCPU really
+        // has comes first: without isolation, the page before it could be anyone's.
+        let roots = [paging.root, paging.root & !USER_HALF];
+        let image = roots
+            .into_iter()
+            .find_map(|root| Self::map(AddressSpace { memory, paging: Paging { root, ..paging } }));
+        image.ok_or(Error::NoKernel)
+    }
+
+    fn map(space: AddressSpace<'a>) -> Option<Self> {
+        let (mut first, mut has_data, mut read_only) =
+            (None, false, Vec::<(GuestVirt, u64)>::new());
+        let mut at = GuestVirt(WINDOW.start);
+        while WINDOW.contains(&at.0) {
+            let mapping = space.translate(at);
+            if let Some(phys) = mapping.phys {
+                first = first.or(Some((at, phys)));
+                has_data |= mapping.writable;
+                match read_only.last_mut() {
+                    _ if mapping.writable => {}
+                    Some((start, size)) if *start + *size == at => *size += mapping.span,
+                    _ => read_only.push((at, mapping.span)),
+                }
+            }
+            at = at + mapping.span;
+        }
+        let (start, start_phys) = first.filter(|_| has_data)?;
+        Some(Self { space, start, start_phys, read_only })
+    }
+
+    pub(crate) fn is_read_only(&self, at: GuestVirt, size: u64) -> bool {
+        self.read_only.iter().any(|(start, run)| {
+            at.0.checked_sub(start.0).is_some_and(|skip| skip.saturating_add(size) <= *run)
+        })
+    }
+
+    pub(crate) fn require_sealed(&self) -> Result<(), Error> {
+        if self.is_read_only(self.start, 1) { Ok(()) } else { Err(Error::NotSealed) }
+    }
+
+    /// Copies bytes that must all be read-only.
+    pub(crate) fn constants(&self, start: GuestVirt, size: u64) -> Option<Region> {
+        if size > MAX_READ_ONLY_BYTES || !self.is_read_only(start, size) {
+            return None;
+        }
+        let mut bytes = vec![0; size.try_into().ok()?];
+        self.space.read(start, &mut bytes).then_some(Region { start, bytes })
+    }
+
+    /// The stretches that could hold a symbol table, one at a time. Data follows code, so the last is first.
+    pub(crate) fn regions(&self) -> impl Iterator<Item = Region> {
+        let large = self.read_only.iter().rev().filter(|(_, size)| *size >= 64 << 10);
+        large.take(4).filter_map(|(start, size)| self.constants(*start, *size))
+    }
+}

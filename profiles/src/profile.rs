@@ -1,0 +1,265 @@
+//! What is known of one kernel build, and its placement in one boot.
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde::{Deserialize, Serialize};
+use xfilter_inspector::sys::{self, xf_profile};
+use xfilter_inspector::{AddressSpace, GuestPhys, GuestVirt, Inspector, Paging, printable};
+
+use crate::btf::MAX_BTF_BYTES;
+use crate::schema::{self, Need, name};
+use crate::{Btf, Error, Image, u32_at};
+
+pub(crate) const MAX_BANNER_BYTES: usize = 512;
+const MAX_NOTES_BYTES: u64 = 64 << 10;
+/// No kernel struct comes near this.
+const MAX_OFFSET_BITS: u64 = 8 << 20;
+
+/// Keyed by the kernel's own names, so that it holds whatever the inspector makes of them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Profile {
+    pub banner: String,
+    pub build_id: Option<String>,
+    /// Bytes from the start of the image.
+    pub symbols: BTreeMap<String, u64>,
+    /// In bits: offsets of members, and sizes of structs.
+    pub layout: BTreeMap<String, u64>,
+}
+
+/// Picks the symbols that a profile needs out of a kernel's many.
+pub(crate) struct Symbols(HashMap<&'static [u8], Option<(bool, GuestVirt)>>);
+
+impl Symbols {
+    pub fn new() -> Self {
+        Self(schema::symbol_names().map(|name| (name.as_bytes(), None)).collect())
+    }
+
+    /// Compilers add a dotted part to the name of a local variable, before or after it. Such a name
+    /// counts only for data, and gives way to an exact one.
+    pub fn offer(&mut self, is_code: bool, name: &[u8], address: GuestVirt) {
+        if is_code && name != name::TEXT.as_bytes() {
+            return;
+        }
+        for part in name.split(|byte| *byte == b'.') {
+            let exact = part.len() == name.len();
+            if let Some(slot) = self.0.get_mut(part)
+                && slot.is_none_or(|(was_exact, _)| exact && !was_exact)
+            {
+                *slot = Some((exact, address));
+            }
+        }
+    }
+
+    pub fn get(&self, name: &str) -> Option<GuestVirt> {
+        self.0.get(name.as_bytes()).copied().flatten().map(|(_, address)| address)
+    }
+}
+
+/// A profile fitted to a running kernel.
+#[derive(Clone, Copy)]
+pub struct Placed {
+    pub inspector: xf_profile,
+    image: (GuestVirt, GuestPhys),
+    pub jiffies: GuestVirt,
+    pub system_state: GuestVirt,
+    pub last_page: GuestVirt,
+}
+
+impl Placed {
+    /// Whether a vCPU's page tables still lead to this kernel.
+    pub fn is_at(&self, image: &Image<'_>) -> bool {
+        self.image == (image.start, image.start_phys)
+    }
+}
+
+impl Profile {
+    /// Reads the profile from the kernel's own kallsyms and BTF.
+    pub fn discover(image: &Image<'_>) -> Result<Self, Error> {
+        image.require_sealed()?;
+        let mut symbols = Symbols::new();
+        let found = image.regions().any(|region| {
+            region.symbols(|letter, name, address| {
+                symbols.offer(b"tTwW".contains(&letter), name, address)
+            })
+        });
+        if !found {
+            return Err(Error::NoSymbols);
+        }
+        let between = |[start, stop]: [&str; 2], limit| {
+            let start = symbols.get(start)?;
+            let size = symbols.get(stop)?.0.checked_sub(start.0).filter(|size| *size <= limit)?;
+            image.constants(start, size).map(|region| region.bytes)
+        };
+        let btf = between(name::BTF, MAX_BTF_BYTES as u64).ok_or(Error::NoBtf)?;
+        let banner = symbols
+            .get(name::BANNER)
+            .and_then(|at| banner_at(image, at))
+            .ok_or(Error::NoSymbols)?;
+        let build_id = between(name::NOTES, MAX_NOTES_BYTES).and_then(|notes| build_id(&notes));
+        Self::assemble(banner, build_id, &symbols, &Btf::parse(&btf)?)
+    }
+
+    pub(crate) fn assemble(
+        banner: String,
+        build_id: Option<String>,
+        symbols: &Symbols,
+        btf: &Btf<'_>,
+    ) -> Result<Self, Error> {
+        let text = symbols.get(name::TEXT).ok_or(Error::Lacks(name::TEXT))?;
+        let symbol =
+            |name: &str| Some((name.to_owned(), symbols.get(name)?.0.checked_sub(text.0)?));
+        let bits = |path: &str| {
+            let bits = if path.contains('.') {
+                btf.bit_offset(path)?
+            } else {
+                8 * u64::from(btf.size(path)?)
+            };
+            Some((path.to_owned(), bits))
+        };
+        let symbols = schema::symbol_names().filter_map(symbol).collect();
+        let profile = Self {
+            banner,
+            build_id,
+            symbols,
+            layout: schema::type_paths().filter_map(bits).collect(),
+        };
+        profile.resolve(text)?;
+        Ok(profile)
+    }
+
+    /// The kernel's release, as `uname -r` prints it.
+    pub fn release(&self) -> &str {
+        self.banner.split(' ').nth(2).unwrap_or_default()
+    }
+
+    fn bits(&self, path: &str) -> Option<u64> {
+        self.layout.get(path).copied().filter(|bits| *bits < MAX_OFFSET_BITS)
+    }
+
+    fn address(&self, text: GuestVirt, choices: &'static str) -> Result<GuestVirt, Error> {
+        let choose = |(name, member): (&str, Option<&str>)| {
+            Some(
+                text + *self.symbols.get(name)?
+                    + member.map_or(Some(0), |member| self.bits(member))? / 8,
+            )
+        };
+        schema::symbol_choices(choices).find_map(choose).ok_or(Error::Lacks(choices))
+    }
+
+    /// The inspector's profile, all but its paging, for an image that starts at `text`.
+    pub(crate) fn resolve(&self, text: GuestVirt) -> Result<xf_profile, Error> {
+        let mut resolved = xf_profile { version: sys::XF_PROFILE_VERSION, ..xf_profile::default() };
+        for (symbol, need, choices) in schema::SYMBOLS {
+            resolved.symbol[symbol as usize] = match self.address(text, choices) {
+                Err(error) if need == Need::Required => return Err(error),
+                address => address.map_or(0, |address| address.0),
+            };
+        }
+        for (field, need, choices) in schema::FIELDS {
+            let unit = if schema::IN_BITS.contains(&field) { 1 } else { 8 };
+            let bits =
+                choices.split('|').find_map(|path| self.bits(path)).filter(|bits| bits % unit == 0);
+            resolved.field[field as usize] =
+                match bits.and_then(|bits| u32::try_from(bits / unit).ok()) {
+                    None if need == Need::Required => return Err(Error::Lacks(choices)),
+                    offset => offset.unwrap_or(sys::XF_ABSENT),
+                };
+        }
+        Ok(resolved)
+    }
+
+    /// Whether this is the build that runs: by build id where both have one, and by banner.
+    pub fn identifies(&self, image: &Image<'_>) -> bool {
+        let at = |name| self.address(image.start, name).ok();
+        let running_id = || {
+            let (start, stop) = (at(name::NOTES[0])?, at(name::NOTES[1])?);
+            build_id(
+                &image.constants(start, stop.0.checked_sub(start.0)?.min(MAX_NOTES_BYTES))?.bytes,
+            )
+        };
+        at(name::BANNER)
+            .and_then(|at| banner_at(image, at))
+            .is_some_and(|banner| banner == self.banner)
+            && self
+                .build_id
+                .as_ref()
+                .is_none_or(|id| running_id().is_none_or(|running| running == *id))
+    }
+
+    /// Fits the profile to the running kernel, and checks that it reads sense there.
+    pub fn place(&self, image: &Image<'_>, ram_end: GuestPhys) -> Result<Placed, Error> {
+        image.require_sealed()?;
+        if !self.identifies(image) {
+            return Err(Error::Misfit("it is for another build"));
+        }
+        let mut inspector = self.resolve(image.start)?;
+        // A vCPU's root belongs to a process and goes with it. The kernel's own stays.
+        let root = image.space.translate(self.address(image.start, name::PAGE_ROOT)?).phys;
+        inspector.paging = Paging { root: root.map_or(0, |root| root.0), ..image.space.paging };
+        let space = AddressSpace { memory: image.space.memory, paging: inspector.paging };
+        if space.translate(image.start).phys != Some(image.start_phys) {
+            return Err(Error::Misfit("its page tables do not map the kernel"));
+        }
+
+        let member = |symbol: u32, field: u32| {
+            GuestVirt(inspector.symbol[symbol as usize]) + inspector.field[field as usize].into()
+        };
+        if space.array(member(sys::XF_INIT_TASK, sys::XF_TASK_COMM)) != Some(*b"swapper") {
+            return Err(Error::Misfit("the idle task is not where it says"));
+        }
+        let first_namespace =
+            space.word(GuestVirt(inspector.symbol[sys::XF_NET_NAMESPACES as usize]));
+        if first_namespace != Some(member(sys::XF_INIT_NET, sys::XF_NET_LIST).0) {
+            return Err(Error::Misfit("the first network namespace is not where it says"));
+        }
+        // Tasks come from the slab, which lies in the direct map.
+        let first_task = space.word(member(sys::XF_INIT_TASK, sys::XF_TASK_TASKS)).unwrap_or(0);
+        let phys = space
+            .translate(GuestVirt(first_task))
+            .phys
+            .ok_or(Error::Misfit("the process list leads nowhere"))?;
+        (inspector.direct_map, inspector.direct_map_size) =
+            (first_task.wrapping_sub(phys.0), ram_end.0);
+        check_processes(inspector, space)?;
+
+        Ok(Placed {
+            inspector,
+            image: (image.start, image.start_phys),
+            jiffies: self.address(image.start, name::JIFFIES)?,
+            system_state: self.address(image.start, name::SYSTEM_STATE)?,
+            last_page: self.address(image.start, name::LAST_PAGE)?,
+        })
+    }
+}
+
+fn check_processes(profile: xf_profile, space: AddressSpace<'_>) -> Result<(), Error> {
+    let processes = Inspector::new(profile).processes(space.memory);
+    match processes.as_deref() {
+        Ok([init, kthreadd, ..]) if (init.pid, kthreadd.pid, kthreadd.uid) == (1, 2, 0) => Ok(()),
+        _ => Err(Error::Misfit("the process list does not read as one")),
+    }
+}
+
+fn banner_at(image: &Image<'_>, at: GuestVirt) -> Option<String> {
+    banner(&image.constants(at, MAX_BANNER_BYTES as u64)?.bytes)
+}
+
+pub(crate) fn banner(bytes: &[u8]) -> Option<String> {
+    let line = bytes[..bytes.len().min(MAX_BANNER_BYTES)]
+        .split(|byte| matches!(byte, 0 | b'\n'))
+        .next()?;
+    line.starts_with(b"Linux version ").then(|| printable(line))
+}
+
+/// The GNU build id among ELF notes, in hexadecimal.
+pub(crate) fn build_id(mut notes: &[u8]) -> Option<String> {
+    const GNU_BUILD_ID: u32 = 3;
+    loop {
+        let (name_size, size) = (u32_at(notes, 0)? as usize, u32_at(notes, 4)? as usize);
+        let (name, rest) = notes.get(12..)?.split_at_checked(name_size.next_multiple_of(4))?;
+        if name == b"GNU\0" && u32_at(notes, 8)? == GNU_BUILD_ID && size <= 64 {
+            return Some(rest.get(..size)?.iter().map(|byte| format!("{byte:02x}")).collect());
+        }
+        notes = rest.get(size.next_multiple_of(4)..)?;
+    }
+}
