@@ -15,7 +15,7 @@ use libbpf_rs::ProgramInput;
 use libbpf_rs::skel::{OpenSkel, SkelBuilder};
 use rig::*;
 use xfilter_datapath::{Direction, Lifetime, Parsed, Ruling, parse};
-use xfilter_rules::{Proto, Situation};
+use xfilter_rules::Proto;
 
 const REPEAT: i32 = 200_000;
 const ROUNDS: usize = 31;
@@ -31,7 +31,7 @@ fn main() {
         let Parsed::Packet(packet) = parse(bytes) else { panic!("not a packet") };
         let ruling = Ruling {
             denied_by: None,
-            situation: Situation::Initiated,
+            accepted: false,
             lifetime: Lifetime::Flow,
             await_answer: false,
         };

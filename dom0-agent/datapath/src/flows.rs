@@ -84,7 +84,8 @@ pub enum Lifetime {
 #[derive(Clone, Copy, Debug)]
 pub struct Ruling {
     pub denied_by: Option<RuleId>,
-    pub situation: Situation,
+    /// The guest's own socket shows that the flow was opened from outside.
+    pub accepted: bool,
     pub lifetime: Lifetime,
     /// Report the peer's answer to this opening packet as an observation.
     pub await_answer: bool,
@@ -131,7 +132,7 @@ impl Flows {
         if opens(packet.kind, &state) && ruling.denied_by.is_none() {
             state.opener = byte(XF_OPENER_GUEST);
             state.awaits_answer = ruling.await_answer.into();
-        } else if ruling.situation == Situation::Accepted {
+        } else if ruling.accepted && u32::from(state.opener) == XF_OPENER_UNKNOWN {
             state.opener = byte(XF_OPENER_PEER);
         }
         state.denied_by = ruling.denied_by.unwrap_or(0);

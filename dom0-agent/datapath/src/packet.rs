@@ -24,6 +24,8 @@ pub enum Kind {
 pub struct Packet {
     pub kind: Kind,
     pub flow: Flow,
+    /// The sequence number, if this is a plain SYN.
+    pub syn: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -135,7 +137,10 @@ fn transport(number: u8, src: IpAddr, dst: IpAddr, data: &[u8]) -> Option<Parsed
         }
         _ => Kind::Datagram,
     };
-    Some(Parsed::Packet(Packet { kind, flow }))
+    // Of FIN, SYN, PSH and URG, the TCP stack opens with SYN, and with PSH too in Fast Open.
+    let is_syn = kind == Kind::Opening && data.get(13).is_some_and(|flags| flags & 0x23 == 0x02);
+    let syn = bytes(data, 4).filter(|_| is_syn).map(u32::from_be_bytes);
+    Some(Parsed::Packet(Packet { kind, flow, syn }))
 }
 
 fn tcp_kind(flags: u8) -> Kind {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rig::{Fate::*, *};
 use xfilter_datapath::{Lifetime, Parsed, Ruling, parse};
 use xfilter_detectors::{Aim, Happening, Symptom};
-use xfilter_rules::{Flow, Proto, Situation};
+use xfilter_rules::{Flow, Proto};
 
 fn tcp(port: u16) -> Flow {
     flow(Proto::TCP, "192.0.2.1", port)
@@ -18,8 +18,7 @@ fn udp(port: u16) -> Flow {
 /// Records a verdict for a held frame, as the agent does.
 fn rule_on(rig: &Rig, frame: &[u8], denied_by: Option<u64>, lifetime: Lifetime) {
     let Parsed::Packet(packet) = parse(frame) else { panic!("not a packet") };
-    let ruling =
-        Ruling { denied_by, situation: Situation::Initiated, lifetime, await_answer: true };
+    let ruling = Ruling { denied_by, accepted: false, lifetime, await_answer: true };
     rig.datapath.flows.record(&packet, &ruling, &rig.datapath.control).unwrap();
 }
 

@@ -1,0 +1,157 @@
+//! Changes to the rules that come from the operator or from the clock. Each is in force on every
+//! port before it returns.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::fmt::Write;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use xfilter_rules::{
+    EXPORT_HEADER, Entry, Full, Rule, RuleId, VmId, VmRef, parse_file, parse_rule,
+};
+
+use super::{Host, Refusal, lock};
+use crate::api::model;
+use crate::worker::Worker;
+
+const SAVE_HITS_EVERY: Duration = Duration::from_secs(30);
+
+/// Rules are stored by UUID, and shown by name.
+pub fn shown(mut entry: Entry, vms: &[VmId]) -> model::Rule {
+    if let Some(vm) = entry.rule.vm.as_ref().and_then(|named| vms.iter().find(|vm| vm.is(named))) {
+        entry.rule.vm = Some(VmRef::Name(vm.name.clone()));
+    }
+    entry.into()
+}
+
+impl Host {
+    pub fn rules(&self) -> Result<Vec<model::Rule>> {
+        self.on_all(Worker::report_hits)?;
+        let vms = self.ids();
+        let entries: Vec<Entry> = self.shared.rules.read(|book| book.entries().cloned().collect());
+        Ok(entries.into_iter().map(|entry| shown(entry, &vms)).collect())
+    }
+
+    pub fn export_rules(&self) -> String {
+        self.shared.rules.read(|book| {
+            book.entries().fold(format!("{EXPORT_HEADER}\n"), |mut text, entry| {
+                writeln!(text, "{}", Full(&entry.rule)).expect("writing to a string cannot fail");
+                text
+            })
+        })
+    }
+
+    pub fn add_rule(&self, request: &model::AddRule) -> Result<model::Added> {
+        let mut rule = parse_rule(&request.rule)?;
+        if let Some(secs) = request.ttl_secs {
+            let expires = Timestamp::now().checked_add(Duration::from_secs(secs));
+            rule.expires =
+                Some(expires.map_err(|_| Refusal::Invalid("the ttl is too long".into()))?);
+        }
+        let added = self.add(vec![(1, rule)])?;
+        added.rules.iter().for_each(|rule| self.announce("rule-added", rule));
+        Ok(added)
+    }
+
+    pub fn import_rules(&self, text: &str) -> Result<model::Added> {
+        let added = self.add(parse_file(text)?)?;
+        self.shared.events.emit(
+            "rules-imported",
+            None,
+            format!("{} rules", added.rules.len()),
+            Value::Null,
+        );
+        Ok(added)
+    }
+
+    fn add(&self, lines: Vec<(usize, Rule)>) -> Result<model::Added> {
+        let (vms, now) = (self.ids(), Timestamp::now());
+        let mut warnings = BTreeSet::new();
+        let mut rules = Vec::new();
+        for (line, mut rule) in lines {
+            if let Some(named) = &rule.vm {
+                match (vms.iter().find(|vm| vm.is(named)), named) {
+                    (Some(vm), _) => rule.vm = Some(vm.reference()),
+                    (None, VmRef::Number(number)) => {
+                        bail!(Refusal::Invalid(format!(
+                            "line {line}: no running domain has the number {number}; use the VM's name"
+                        )))
+                    }
+                    (None, _) => {
+                        drop(warnings.insert(format!(
+                            "{named} is not protected; its rules apply once it is"
+                        )))
+                    }
+                }
+            }
+            if rule.expires.is_some_and(|expires| expires <= now) {
+                warnings.insert("rules that have already expired were left out".into());
+            } else {
+                rules.push(rule);
+            }
+        }
+        let change = self.shared.rules.commit(|book| book.add(rules, now))?;
+        self.enforce()?;
+        let rules = change.added.into_iter().map(|entry| shown(entry, &vms)).collect();
+        Ok(model::Added { rules, warnings: warnings.into_iter().collect() })
+    }
+
+    pub fn delete_rule(&self, id: RuleId) -> Result<model::Rule> {
+        let mut change = self.shared.rules.commit(|book| book.remove(id))?;
+        self.enforce()?;
+        let rule = shown(change.removed.remove(0), &self.ids());
+        self.announce("rule-deleted", &rule);
+        Ok(rule)
+    }
+
+    fn enforce(&self) -> Result<()> {
+        self.on_all(Worker::sync_rules)
+            .map(drop)
+            .context("the change is stored, but not yet in force")
+    }
+
+    fn announce(&self, kind: &str, rule: &model::Rule) {
+        self.shared.events.emit(
+            kind,
+            rule.vm.as_deref(),
+            format!("rule {}: {}", rule.id, rule.text),
+            json!({"rule": rule}),
+        );
+    }
+
+    /// Expires rules and saves hit counts. Call it about once a second.
+    pub fn keep_house(&self) {
+        if let Err(error) = self.expire().and_then(|any| self.save(any)) {
+            self.shared.events.error(None, &error);
+        }
+    }
+
+    fn expire(&self) -> Result<bool> {
+        let now = Timestamp::now();
+        if self.shared.rules.read(|book| book.expire(now).removed.is_empty()) {
+            return Ok(false);
+        }
+        // A rule that looks idle may have hits that are still in the kernel.
+        self.on_all(Worker::report_hits)?;
+        let Ok(change) = self.shared.rules.impose(|book| Ok::<_, Infallible>(book.expire(now)));
+        self.enforce()?;
+        let vms = self.ids();
+        change
+            .removed
+            .into_iter()
+            .for_each(|entry| self.announce("rule-expired", &shown(entry, &vms)));
+        Ok(true)
+    }
+
+    fn save(&self, at_once: bool) -> Result<()> {
+        let mut last_saved = lock(&self.last_saved);
+        if !at_once && last_saved.elapsed() < SAVE_HITS_EVERY {
+            return Ok(());
+        }
+        *last_saved = Instant::now();
+        self.shared.rules.save()
+    }
+}

@@ -1,0 +1,33 @@
+//! Where the agent keeps things.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+const SOCKET: &str = "agent.sock";
+
+fn folder(variable: &str, default: &str) -> PathBuf {
+    std::env::var_os(variable)
+        .filter(|value| !value.is_empty())
+        .map_or_else(|| default.into(), Into::into)
+}
+
+/// Holds the socket and the BPF pins.
+pub fn run_dir() -> PathBuf {
+    folder("XFILTER_RUN_DIR", "/run/xfilter")
+}
+
+pub fn state_dir() -> PathBuf {
+    folder("XFILTER_STATE_DIR", "/var/lib/xfilter")
+}
+
+pub fn socket() -> PathBuf {
+    run_dir().join(SOCKET)
+}
+
+/// A socket's address holds only 108 bytes, so it is reached through a descriptor for its folder.
+pub fn with_socket_address<T>(action: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    let folder = File::open(run_dir())?;
+    action(Path::new(&format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd())))
+}

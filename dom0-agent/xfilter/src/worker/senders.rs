@@ -1,0 +1,112 @@
+//! Between held packets and the inspector.
+
+use std::net::SocketAddr;
+
+use xfilter_datapath::{Held, Kind, Known, Packet};
+use xfilter_inspector::{Filter, Found, Origin, Query, Task, Who};
+use xfilter_rules::{Parent, Process, Proto, Question, Rule, Sender};
+
+/// What a lookup told about a packet.
+#[derive(Clone, Debug)]
+pub struct Attribution {
+    pub sender: Sender,
+    pub accepted: bool,
+    /// The flow will have this sender for as long as it lasts.
+    pub lasting: bool,
+    /// Why the sender is unknown.
+    pub doubt: Option<String>,
+    pub candidates: Vec<Task>,
+}
+
+impl Attribution {
+    pub fn only(sender: Sender) -> Self {
+        Self { sender, accepted: false, lasting: false, doubt: None, candidates: Vec::new() }
+    }
+
+    pub fn new(found: Found, proto: Proto, boot: u64) -> Self {
+        let lasting = proto == Proto::TCP
+            && !found.transient
+            && matches!(found.who, Who::Process { raw: false, .. } | Who::Other);
+        let mut doubt = None;
+        let sender = match found.who {
+            Who::Process { task: Task { pid, uid, comm, start_ns }, parents, cgroup, .. } => {
+                let parent = |Task { pid, comm, start_ns, .. }| Parent { pid, comm, start_ns };
+                Sender::Process(Process {
+                    pid,
+                    uid,
+                    comm,
+                    boot,
+                    start_ns,
+                    cgroup,
+                    parents: parents.into_iter().map(parent).collect(),
+                })
+            }
+            Who::User { uid, cgroup } => Sender::User { uid, cgroup },
+            // Neither matches a rule that names a sender, and neither is suspect as an unknown one is.
+            Who::Kernel | Who::Other => Sender::Kernel,
+            Who::Unknown(reason) => {
+                doubt = Some(reason.to_string());
+                Sender::Unknown
+            }
+        };
+        Self { sender, accepted: found.accepted, lasting, doubt, candidates: found.candidates }
+    }
+
+    pub fn describe(&self) -> String {
+        let sender = match &self.sender {
+            Sender::Process(Process { pid, uid, comm, .. }) => {
+                format!("process pid={pid} uid={uid} comm=\"{comm}\"")
+            }
+            Sender::User { uid, .. } => format!("user uid={uid}"),
+            Sender::Kernel => "kernel".into(),
+            Sender::Unknown => format!(
+                "unknown reason=\"{}\"",
+                self.doubt.as_deref().unwrap_or("the kernel is not recognised")
+            ),
+        };
+        let cgroup =
+            self.sender.cgroup().map(|cgroup| format!(" cgroup=\"{cgroup}\"")).unwrap_or_default();
+        let pids: Vec<String> = self.candidates.iter().map(|task| task.pid.to_string()).collect();
+        if pids.is_empty() {
+            sender + &cgroup
+        } else {
+            format!("{sender}{cgroup} candidates={}", pids.join(","))
+        }
+    }
+}
+
+pub fn query(held: &Held, packet: &Packet, known: &Known) -> Query {
+    let flow = &packet.flow;
+    // A socket may be gone by now, and its last packets must not fall to whoever holds a raw one.
+    let ends_a_flow = packet.kind == Kind::Reset
+        || (flow.proto == Proto::TCP && known.seen && known.situation.is_some());
+    let origin = if packet.kind == Kind::Opening && packet.syn.is_none() {
+        Origin::OnlyRaw
+    } else if ends_a_flow || held.checksum_is_offloaded() {
+        Origin::NotRaw
+    } else {
+        Origin::Any
+    };
+    let (src, dst) =
+        (SocketAddr::new(flow.src, flow.src_port), SocketAddr::new(flow.dst, flow.dst_port));
+    Query { proto: flow.proto.number(), src, dst, syn: packet.syn, origin }
+}
+
+/// The only processes whose sockets can change the verdicts, if the rules allow saying so.
+pub fn filter<'a>(questions: &[Question], rules: impl Iterator<Item = &'a Rule>) -> Option<Filter> {
+    let mut filter = Filter::default();
+    for rule in rules.filter(|rule| {
+        rule.names_sender() && questions.iter().any(|question| question.concerns(rule))
+    }) {
+        // A filter cannot tell an unknown sender from a bystander.
+        if questions.iter().any(|question| question.suspects_unknown(rule)) {
+            return None;
+        }
+        // A generated rule covers children too, whatever their pids.
+        match rule.sender.pid.filter(|_| rule.identity().is_none()) {
+            Some(pid) => filter.pids.push(pid),
+            None => filter.uids.push(rule.sender.uid?),
+        }
+    }
+    Some(filter)
+}

@@ -1,0 +1,227 @@
+//! Keeps a current view of the guest's kernel, through boots and restarts of its QEMU.
+//!
+//! Searching talks to QEMU's monitor, which may be slow or taken, so it runs on a thread of its own.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use nix::sys::eventfd::EventFd;
+use serde_json::{Value, json};
+use xfilter_datapath::now;
+use xfilter_guest::{Error, Guest, Health, Qemu};
+use xfilter_profiles::Profile;
+
+use super::{Scene, ifindex_of};
+
+/// A kernel's clock moves before it sends. One that has stood still for longer sent nothing lately,
+/// and may be what a reboot left in RAM.
+const TRUSTED_WHILE_STILL: Duration = Duration::from_secs(1);
+/// An idle guest's clock stands still too, so vCPUs are asked only after this long.
+const CONFIRM_WHEN_STILL: Duration = Duration::from_secs(2);
+/// How long a held packet waits for a search.
+const PATIENCE: Duration = Duration::from_secs(1);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+/// One attempt to recognise the guest.
+pub struct Search {
+    qmp: PathBuf,
+    tap: String,
+    known: Vec<Arc<Profile>>,
+}
+
+pub struct Sighting {
+    /// The tap's index, if that QEMU holds it.
+    tap: Option<u32>,
+    pub guest: Result<Guest>,
+}
+
+impl Search {
+    pub fn run(self) -> Sighting {
+        let mut tap = None;
+        let mut search = || {
+            let mut qemu = Qemu::connect(&self.qmp)?;
+            if !qemu.taps()?.contains(&self.tap) {
+                return Err(anyhow!("the QEMU at {:?} does not hold {}", self.qmp, self.tap));
+            }
+            tap = ifindex_of(&self.tap);
+            Ok(Guest::recognise(&mut qemu, &self.known)?)
+        };
+        let guest = search();
+        Sighting { tap, guest }
+    }
+}
+
+pub struct Sight {
+    scene: Arc<Scene>,
+    bell: Arc<EventFd>,
+    guest: Option<Guest>,
+    reason: String,
+    tap: Option<u32>,
+    /// This guest's own. One guest's word about a kernel build is never taken for another's.
+    last_profile: Option<Arc<Profile>>,
+    searching: Option<Receiver<Sighting>>,
+    last_search: Duration,
+    /// Grows while searches bring nothing new.
+    pause: Duration,
+    /// The last search failed in a way that waiting is unlikely to cure.
+    hopeless: bool,
+}
+
+impl Sight {
+    pub(super) fn new(scene: Arc<Scene>, bell: Arc<EventFd>) -> Self {
+        Self {
+            scene,
+            bell,
+            guest: None,
+            reason: "the guest has not been looked at yet".into(),
+            tap: None,
+            last_profile: None,
+            searching: None,
+            last_search: Duration::ZERO,
+            pause: Duration::ZERO,
+            hopeless: false,
+        }
+    }
+
+    pub fn guest(&self) -> Option<&Guest> {
+        self.guest.as_ref()
+    }
+
+    pub fn reason(&self) -> &str {
+        &self.reason
+    }
+
+    pub fn tap(&self) -> Option<u32> {
+        self.tap
+    }
+
+    pub fn search(&self) -> Search {
+        let vm = &self.scene.vm;
+        Search {
+            qmp: vm.qmp.clone(),
+            tap: vm.tap.clone(),
+            known: self.last_profile.iter().cloned().collect(),
+        }
+    }
+
+    /// How long the guest's clock has stood still, or `None` if the view is of no use.
+    fn still_for(&mut self) -> Option<Duration> {
+        match self.guest.as_mut()?.check(now()) {
+            Health::Running { still_for } => return Some(still_for),
+            Health::Outgrown => self.pause = Duration::ZERO,
+            Health::Ended => self.lose("the kernel has stopped or rebooted".into()),
+        }
+        None
+    }
+
+    pub fn tick(&mut self) {
+        match self.still_for() {
+            Some(still) if still < CONFIRM_WHEN_STILL => self.pause = SHORTEST_PAUSE,
+            _ => self.search_after(self.pause),
+        }
+    }
+
+    /// The guest, if it can be trusted to be the one that has just sent a packet.
+    pub fn current(&mut self) -> Option<&mut Guest> {
+        let is_current =
+            |sight: &mut Self| sight.still_for().is_some_and(|still| still < TRUSTED_WHILE_STILL);
+        if !is_current(self) {
+            if self.hopeless {
+                return None;
+            }
+            self.search_after(SHORTEST_PAUSE);
+            self.collect(PATIENCE.saturating_sub(now() - self.last_search));
+            if !is_current(self) {
+                return None;
+            }
+        }
+        self.guest.as_mut()
+    }
+
+    /// Memory did not read as it should, so the map of RAM may be out of date.
+    pub fn doubt(&mut self) {
+        self.search_after(CONFIRM_WHEN_STILL);
+    }
+
+    pub fn await_recognition(&mut self) {
+        self.collect(LONGEST_PAUSE);
+        if self.guest.is_none() {
+            self.search_after(Duration::ZERO);
+            self.collect(LONGEST_PAUSE);
+        }
+    }
+
+    fn search_after(&mut self, pause: Duration) {
+        if self.searching.is_some() || now() < self.last_search + pause {
+            return;
+        }
+        let (search, bell, (report, reports)) = (self.search(), Arc::clone(&self.bell), channel());
+        self.last_search = now();
+        self.searching = Some(reports);
+        // If no thread can be had, the channel closes and `collect` says so.
+        let _ = std::thread::Builder::new().spawn(move || {
+            let _ = report.send(search.run());
+            let _ = bell.write(1);
+        });
+    }
+
+    /// Takes the result of a search, if one comes within `patience`.
+    pub fn collect(&mut self, patience: Duration) {
+        let sighting = match self.searching.as_ref().map(|reports| reports.recv_timeout(patience)) {
+            None | Some(Err(RecvTimeoutError::Timeout)) => return,
+            Some(Err(RecvTimeoutError::Disconnected)) => {
+                Sighting { tap: None, guest: Err(anyhow!("the search for the kernel failed")) }
+            }
+            Some(Ok(sighting)) => sighting,
+        };
+        self.searching = None;
+        self.tap = sighting.tap;
+        self.pause = (2 * self.pause).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        match sighting.guest {
+            Ok(guest) => self.see(guest),
+            Err(error) => self.miss(&error),
+        }
+    }
+
+    fn see(&mut self, guest: Guest) {
+        if self.guest.as_ref().is_none_or(|old| old.kernel.boot != guest.kernel.boot) {
+            let release = guest.kernel.profile.release();
+            self.scene.emit(
+                "kernel-recognised",
+                format!("Linux {release}"),
+                json!({"kernel": release}),
+            );
+        }
+        self.hopeless = false;
+        self.last_profile = Some(Arc::clone(&guest.kernel.profile));
+        self.guest = Some(guest);
+    }
+
+    fn miss(&mut self, error: &anyhow::Error) {
+        let cause = error.downcast_ref();
+        // A monitor that is taken says nothing about the kernel.
+        if matches!(cause, Some(Error::Busy(_))) && self.guest.is_some() {
+            return;
+        }
+        let pause = self.pause;
+        self.lose(format!("{error:#}"));
+        self.hopeless = matches!(cause, Some(Error::Kernel(cause)) if !cause.may_be_booting());
+        self.pause = if self.hopeless { pause } else { pause.min(CONFIRM_WHEN_STILL) };
+    }
+
+    fn lose(&mut self, reason: String) {
+        if self.guest.take().is_some() {
+            self.scene.emit(
+                "kernel-lost",
+                format!("{reason}; only header rules apply"),
+                Value::Null,
+            );
+        }
+        self.pause = Duration::ZERO;
+        self.reason = reason;
+    }
+}
