@@ -74,6 +74,8 @@ enum xf_flow_flag {
     XF_FLOW_ONLY_RAW = 2,
     /* No raw or packet socket made it. */
     XF_FLOW_NOT_RAW = 4,
+    /* It does not look like the work of the guest's own TCP. */
+    XF_FLOW_CRAFTED = 8,
 };
 
 struct xf_flow {
@@ -125,11 +127,23 @@ struct xf_task {
     char comm[XF_COMM_BYTES];
 };
 
+enum xf_role {
+    XF_ROLE_SENDER,
+    /* A packet socket with a filter or a receive ring, as sniffers and DHCP clients have. It wakes
+     * for the packets that others send, so its holder's activity alone proves nothing. */
+    XF_ROLE_LISTENER,
+    /* A raw socket that can only send, but of the other family. It shows what its holder is up to.
+     */
+    XF_ROLE_TELLTALE,
+    /* Recorded, but never named. */
+    XF_ROLE_BYSTANDER,
+};
+
 /* The inspector's notes on a socket that could have sent a flow. */
 struct xf_fit {
     uint64_t sock;
     uint64_t holder;
-    bool can_be_named;
+    enum xf_role role;
 };
 
 struct xf_fits {

@@ -28,6 +28,7 @@ pub enum Method<'a> {
     Traversal(Option<&'a Filter>),
 }
 
+#[derive(Clone)]
 pub struct Inspector {
     profile: Box<xf_profile>,
     memo: xf_memo,

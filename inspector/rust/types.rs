@@ -11,6 +11,8 @@ use crate::text::from_c;
 pub enum Origin {
     Any,
     NotRaw,
+    /// Probably raw, though an oddly tuned TCP socket could have made it.
+    Crafted,
     OnlyRaw,
 }
 
@@ -41,7 +43,8 @@ impl From<&Query> for xf_flow {
             | match query.origin {
                 Origin::Any => 0,
                 Origin::NotRaw => XF_FLOW_NOT_RAW,
-                Origin::OnlyRaw => XF_FLOW_ONLY_RAW,
+                Origin::Crafted => XF_FLOW_CRAFTED,
+                Origin::OnlyRaw => XF_FLOW_ONLY_RAW | XF_FLOW_CRAFTED,
             };
         let (src_port, dst_port) = (query.src.port(), query.dst.port());
         Self {

@@ -36,27 +36,54 @@ static void name(struct xf_walk *w, struct xf_lookup *lookup, enum xf_sender_kin
     xf_describe(w, process, lookup);
 }
 
-/* Records the holders of raw sockets. Returns how many of them are both active and fit to be named.
- */
+#define ROLE(role) (1U << XF_ROLE_##role)
+
+/* The roles of all the raw sockets that one's holder has, or 0 if an earlier socket covers them. */
+static uint32_t roles_of(const struct xf_fits *raw, uint32_t index, uint32_t count)
+{
+    uint32_t roles = 0;
+
+    for (uint32_t i = 0; i < count; i++) {
+        if (raw->fit[i].holder != raw->fit[index].holder)
+            continue;
+        if (i < index)
+            return 0;
+        roles |= 1U << raw->fit[i].role;
+    }
+    return roles;
+}
+
+/* Records the holders of raw sockets, and returns how many remain under suspicion. */
 static uint32_t raw_suspects(struct xf_walk *w, struct xf_lookup *lookup, uint64_t *suspect)
 {
-    uint32_t suspects = 0;
+    uint32_t count = lookup->raw.count < XF_MAX_FITS ? lookup->raw.count : XF_MAX_FITS;
+    uint32_t senders = 0, listeners = 0;
 
-    for (uint32_t i = 0; i < lookup->raw.count && i < XF_MAX_FITS; i++) {
-        uint64_t holder = holder_of(w, &lookup->raw.fit[i]);
-        bool is_new = holder != 0;
+    for (uint32_t i = 0; i < count; i++)
+        holder_of(w, &lookup->raw.fit[i]);
+    for (uint32_t i = 0; i < count; i++) {
+        uint64_t holder = lookup->raw.fit[i].holder;
+        uint32_t roles = holder ? roles_of(&lookup->raw, i, count) : 0;
 
-        for (uint32_t earlier = 0; earlier < i; earlier++)
-            is_new &= lookup->raw.fit[earlier].holder != holder;
-        if (is_new)
-            xf_read_task(w, holder, &lookup->candidates[lookup->candidate_count++]);
-        if (holder && holder != *suspect && lookup->raw.fit[i].can_be_named &&
-            xf_is_active(w, holder)) {
+        if (!(roles & ~ROLE(TELLTALE)))
+            continue;
+        xf_read_task(w, holder, &lookup->candidates[lookup->candidate_count++]);
+        if (!(roles & (ROLE(SENDER) | ROLE(LISTENER))) || !xf_is_active(w, holder))
+            continue;
+        /* nmap opens a socket for each IPv6 packet, and keeps only its sniffer and its IPv4 socket.
+         */
+        if (roles & (ROLE(SENDER) | ROLE(TELLTALE))) {
             *suspect = holder;
-            suspects++;
+            senders++;
+        } else if (lookup->flow.flags & XF_FLOW_CRAFTED) {
+            /* No ordinary socket that has since been closed can have made it. */
+            *suspect = senders ? *suspect : holder;
+            listeners++;
         }
     }
-    return lookup->raw.count > XF_MAX_FITS ? XF_MAX_FITS : suspects;
+    if (lookup->raw.count > XF_MAX_FITS)
+        return XF_MAX_FITS;
+    return senders ? senders : listeners;
 }
 
 static void name_unheld(struct xf_walk *w, struct xf_lookup *lookup, uint64_t sock)

@@ -113,39 +113,40 @@ enum xf_closeness xf_closeness(struct xf_walk *w, const struct xf_flow *flow, ui
     return fits_binding(w, flow, sock, &tuple.src) ? XF_BOUND : XF_UNRELATED;
 }
 
-static bool fits_raw(struct xf_walk *w, const struct xf_flow *flow, uint64_t sock,
+/* Returns whether a raw or packet socket is a candidate at all. */
+static bool fits_raw(struct xf_walk *w, const struct xf_flow *flow, struct xf_fit *fit,
                      enum xf_socket_kind kind)
 {
     bool is_ipv4 = xf_is_ipv4(&flow->tuple.dst);
-    struct xf_tuple tuple = xf_tuple_of(w, sock, kind);
-    uint16_t proto = flow->proto == XF_ICMP && !is_ipv4 ? XF_ICMPV6 : flow->proto;
+    struct xf_tuple bound = xf_tuple_of(w, fit->sock, kind);
+    uint16_t wanted = bound.src_port,
+             proto = flow->proto == XF_ICMP && !is_ipv4 ? XF_ICMPV6 : flow->proto;
 
-    if (kind == XF_SOCKET_PACKET)
-        return !tuple.src_port || tuple.src_port == ETH_P_ALL ||
-               tuple.src_port == (is_ipv4 ? ETH_P_IP : ETH_P_IPV6);
-    return xf_is_ipv4(&tuple.src) == is_ipv4 &&
-           (tuple.src_port == proto || tuple.src_port == IPPROTO_RAW) &&
-           (xf_is_any(&tuple.src) || xf_same_address(&tuple.src, &flow->tuple.src));
-}
-
-static bool can_be_named(struct xf_walk *w, const struct xf_flow *flow, uint64_t sock,
-                         enum xf_socket_kind kind)
-{
-    /* Sniffers and DHCP clients have a filter or a receive ring. They wake for the packets that
-     * others send, so their activity proves nothing. */
-    if (kind == XF_SOCKET_PACKET &&
-        (xf_get64(w, sock, XF_SOCK_FILTER) || !xf_has(w, XF_PACKET_RX_RING) ||
-         xf_get64(w, sock, XF_PACKET_RX_RING)))
+    fit->role = XF_ROLE_SENDER;
+    if (kind == XF_SOCKET_PACKET) {
+        if (wanted && wanted != ETH_P_ALL && wanted != (is_ipv4 ? ETH_P_IP : ETH_P_IPV6))
+            return false;
+        if (xf_get64(w, fit->sock, XF_SOCK_FILTER) || !xf_has(w, XF_PACKET_RX_RING) ||
+            xf_get64(w, fit->sock, XF_PACKET_RX_RING))
+            fit->role = XF_ROLE_LISTENER;
+    } else if (xf_is_ipv4(&bound.src) != is_ipv4) {
+        fit->role = XF_ROLE_TELLTALE;
+        return wanted == IPPROTO_RAW;
+    } else if ((wanted != proto && wanted != IPPROTO_RAW) ||
+               !(xf_is_any(&bound.src) || xf_same_address(&bound.src, &flow->tuple.src))) {
         return false;
+    }
     /* Other protocols are mostly the kernel's own tunnels, so a socket must ask for one by number.
      */
     if (flow->proto != XF_TCP && flow->proto != XF_UDP && flow->proto != XF_ICMP &&
-        (kind == XF_SOCKET_PACKET || xf_get16(w, sock, XF_SOCK_SRC_PORT) != flow->proto))
-        return false;
+        (kind == XF_SOCKET_PACKET || wanted != proto))
+        fit->role = XF_ROLE_BYSTANDER;
     /* A foreign source is spoofed, unless the guest is a router. */
-    return owns_source(w, flow, sock) ||
-           (xf_get64(w, sock, XF_SOCK_NET) == w->symbol[XF_INIT_NET] &&
-            !xf_forwards(w, &flow->tuple.src));
+    if (!owns_source(w, flow, fit->sock) &&
+        (xf_get64(w, fit->sock, XF_SOCK_NET) != w->symbol[XF_INIT_NET] ||
+         xf_forwards(w, &flow->tuple.src)))
+        fit->role = XF_ROLE_BYSTANDER;
+    return true;
 }
 
 static void note(struct xf_walk *w, struct xf_fits *fits, struct xf_fit fit)
@@ -167,11 +168,12 @@ void xf_consider(struct xf_walk *w, struct xf_lookup *lookup, uint64_t sock,
                  enum xf_socket_kind kind, uint64_t holder)
 {
     const struct xf_flow *flow = &lookup->inside;
+    struct xf_fit fit = {.sock = sock, .holder = holder};
     enum xf_closeness closeness;
 
     if (kind == XF_SOCKET_RAW || kind == XF_SOCKET_PACKET) {
-        if (xf_may_be_raw(lookup) && fits_raw(w, flow, sock, kind))
-            note(w, &lookup->raw, (struct xf_fit){sock, holder, can_be_named(w, flow, sock, kind)});
+        if (xf_may_be_raw(lookup) && fits_raw(w, flow, &fit, kind))
+            note(w, &lookup->raw, fit);
         return;
     }
     closeness = xf_closeness(w, flow, sock, kind);
@@ -180,5 +182,5 @@ void xf_consider(struct xf_walk *w, struct xf_lookup *lookup, uint64_t sock,
         lookup->ordinary.count = 0;
     }
     if (closeness != XF_UNRELATED && closeness == lookup->closeness)
-        note(w, &lookup->ordinary, (struct xf_fit){sock, holder, true});
+        note(w, &lookup->ordinary, fit);
 }

@@ -43,12 +43,11 @@ static bool search_raw_chain(struct xf_walk *w, uint64_t node, uint64_t slot, vo
 
 void xf_search_raw_tables(struct xf_walk *w, struct xf_lookup *lookup)
 {
-    uint64_t slots =
-        w->symbol[xf_is_ipv4(&lookup->inside.tuple.dst) ? XF_RAW4_SLOTS : XF_RAW6_SLOTS];
     struct xf_list nets = xf_namespaces(w);
 
-    if (slots)
-        xf_each_chain(w, slots, RAW_SLOTS, search_raw_chain, lookup);
+    xf_each_chain(w, w->symbol[XF_RAW4_SLOTS], RAW_SLOTS, search_raw_chain, lookup);
+    if (w->symbol[XF_RAW6_SLOTS])
+        xf_each_chain(w, w->symbol[XF_RAW6_SLOTS], RAW_SLOTS, search_raw_chain, lookup);
     for (uint64_t net; (net = xf_next(w, &nets));)
         search_chain(w, lookup, xf_get64(w, net, XF_NET_PACKET_SOCKETS), XF_SOCKET_PACKET);
 }

@@ -35,9 +35,9 @@ impl Symbols {
     }
 
     /// Compilers add a dotted part to the name of a local variable, before or after it. Such a name
-    /// counts only for data, and gives way to an exact one.
+    /// gives way to an exact one, and counts only for data. Some kernels list global data as code.
     pub fn offer(&mut self, is_code: bool, name: &[u8], address: GuestVirt) {
-        if is_code && name != name::TEXT.as_bytes() {
+        if is_code && name.contains(&b'.') {
             return;
         }
         for part in name.split(|byte| *byte == b'.') {

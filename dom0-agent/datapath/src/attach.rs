@@ -46,8 +46,8 @@ impl Side {
 
     pub fn pin_name(self) -> &'static str {
         match self {
-            Self::Ingress => "ingress_link",
-            Self::Egress => "egress_link",
+            Self::Ingress => "ingress",
+            Self::Egress => "egress",
         }
     }
 }
@@ -88,6 +88,8 @@ pub(crate) fn attach(
 }
 
 /// Attaches past the agent's end. An earlier agent's program is replaced with no packet in between.
+///
+/// `pin` becomes the tcx link, or for clsact, which has none, an empty folder.
 pub(crate) fn attach_pinned(
     hook: Hook,
     program: BorrowedFd<'_>,
@@ -95,35 +97,34 @@ pub(crate) fn attach_pinned(
     side: Side,
     pin: &Path,
 ) -> Result<(), Error> {
-    if let Ok(link) = Link::open(pin) {
+    if pin.is_file() {
+        let link = Link::open(pin).doing("open the pinned attachment")?;
         // SAFETY: both descriptors are open, and the options may be null.
         let status = unsafe {
             sys::bpf_link_update(link.as_fd().as_raw_fd(), program.as_raw_fd(), std::ptr::null())
         };
         return checked(status).map(drop).doing("replace the attached program");
     }
-    let Some(link) = attach(hook, program, ifindex, side)? else { return Ok(()) };
+    let hook = if pin.is_dir() { Hook::Clsact } else { hook };
+    let Some(link) = attach(hook, program, ifindex, side)? else {
+        return std::fs::create_dir_all(pin).doing("record the attachment");
+    };
     let path = CString::new(pin.as_os_str().as_bytes()).doing("pin the attachment")?;
     // SAFETY: the descriptor is open and the path is NUL-terminated.
     checked(unsafe { sys::bpf_obj_pin(link.as_raw_fd(), path.as_ptr()) })
-        .doing("pin the attachment")?;
-    // An earlier agent may have used clsact here.
-    detach_clsact(ifindex, side);
-    Ok(())
+        .map(drop)
+        .doing("pin the attachment")
 }
 
 /// Removes whatever [`attach_pinned`] put there. The clsact qdisc stays, as others may use it by now.
 pub(crate) fn detach(ifindex: u32, side: Side, pin: &Path) {
-    // Each step fails only if there is nothing to remove.
-    if let Ok(link) = Link::open(pin) {
-        let _ = link.detach();
+    // Either fails only if the interface or the filter has gone already.
+    if pin.is_file() {
+        let _ = Link::open(pin).and_then(|link| link.detach());
+    } else if pin.is_dir() {
+        // Detaching ignores the program, but the type wants a descriptor.
+        let _ = filter(io::stderr().as_fd(), ifindex, side).detach();
     }
-    detach_clsact(ifindex, side);
-}
-
-fn detach_clsact(ifindex: u32, side: Side) {
-    // Detaching ignores the program, but the type wants a descriptor.
-    let _ = filter(io::stderr().as_fd(), ifindex, side).detach();
 }
 
 fn filter(program: BorrowedFd<'_>, ifindex: u32, side: Side) -> TcHook {

@@ -26,6 +26,8 @@ pub struct Packet {
     pub flow: Flow,
     /// The sequence number, if this is a plain SYN.
     pub syn: Option<u32>,
+    /// It is a SYN with no option but the segment size. Linux offers several.
+    pub is_bare_syn: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -140,7 +142,8 @@ fn transport(number: u8, src: IpAddr, dst: IpAddr, data: &[u8]) -> Option<Parsed
     // Of FIN, SYN, PSH and URG, the TCP stack opens with SYN, and with PSH too in Fast Open.
     let is_syn = kind == Kind::Opening && data.get(13).is_some_and(|flags| flags & 0x23 == 0x02);
     let syn = bytes(data, 4).filter(|_| is_syn).map(u32::from_be_bytes);
-    Some(Parsed::Packet(Packet { kind, flow, syn }))
+    let is_bare_syn = is_syn && data[12] >> 4 <= 6;
+    Some(Parsed::Packet(Packet { kind, flow, syn, is_bare_syn }))
 }
 
 fn tcp_kind(flags: u8) -> Kind {

@@ -42,6 +42,9 @@ fn dressed(mut frame: Vec<u8>, tags: usize, extensions: &[u8]) -> Vec<u8> {
     frame
 }
 
+/// A flow, its TCP flags, VLAN tags, extension headers, bytes to overwrite, and bytes to cut off.
+type Damaged = (Flow, u8, usize, Vec<u8>, Vec<(usize, u8)>, usize);
+
 fn flows() -> impl Strategy<Value = Flow> {
     let proto = prop::sample::select(vec![Proto::TCP, Proto::UDP]);
     (proto, prop::sample::select(vec!["192.0.2.1", "2001:db8::1"]), 52..55_u16)
@@ -72,14 +75,8 @@ fn both_parsers_read_damaged_frames_alike_and_none_slips_past_a_deny() {
     let extensions = prop::collection::vec(prop::sample::select(vec![0, 43, 44, 51, 60]), 0..10);
     let damage = prop::collection::vec((12..140_usize, prop_oneof![0..64_u8, any::<u8>()]), 0..4);
     let cases = (flows(), any::<u8>(), 0..4_usize, extensions, damage, 0..40_usize);
-    let check = |(flow, flags, tags, extensions, damage, cut): (
-        Flow,
-        u8,
-        usize,
-        Vec<u8>,
-        Vec<(usize, u8)>,
-        usize,
-    )| {
+    let check = |case: Damaged| {
+        let (flow, flags, tags, extensions, damage, cut) = case;
         let mut bytes = dressed(frame(&flow, flags), tags, &extensions);
         for (at, value) in damage {
             bytes.get_mut(at).into_iter().for_each(|byte| *byte = value);

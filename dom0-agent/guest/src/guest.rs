@@ -35,9 +35,11 @@ pub enum Health {
     Ended,
 }
 
+/// A clone reads the same guest, and can do so on another thread.
+#[derive(Clone)]
 pub struct Guest {
     pub kernel: Kernel,
-    ram: Ram,
+    ram: Arc<Ram>,
     placed: Placed,
     inspector: Inspector,
     first_vitals: Vitals,
@@ -76,7 +78,7 @@ impl Guest {
         Ok(Self {
             kernel: Kernel { profile, boot: boot_id(&placed, &first_vitals) },
             inspector: Inspector::new(placed.inspector),
-            ram,
+            ram: Arc::new(ram),
             placed,
             first_vitals,
             jiffies: first_vitals.jiffies,
@@ -110,15 +112,15 @@ impl Guest {
     }
 
     pub fn senders(&mut self, method: Method<'_>, queries: &[Query]) -> Vec<Found> {
-        self.inspector.senders(&self.ram, method, queries)
+        self.inspector.senders(&*self.ram, method, queries)
     }
 
     pub fn processes(&mut self) -> Result<Vec<Task>, xfilter_inspector::Error> {
-        self.inspector.processes(&self.ram)
+        self.inspector.processes(&*self.ram)
     }
 
     pub fn sockets(&mut self) -> Result<Vec<Socket>, xfilter_inspector::Error> {
-        self.inspector.sockets(&self.ram)
+        self.inspector.sockets(&*self.ram)
     }
 
     pub fn details(
@@ -127,7 +129,7 @@ impl Guest {
         start_ns: u64,
         with_command_line: bool,
     ) -> Result<Details, xfilter_inspector::Error> {
-        self.inspector.details(&self.ram, (pid, start_ns), with_command_line)
+        self.inspector.details(&*self.ram, (pid, start_ns), with_command_line)
     }
 }
 

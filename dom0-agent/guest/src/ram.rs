@@ -28,6 +28,8 @@ pub(crate) struct Ram {
 
 // SAFETY: the windows point into mappings that move with them, and are only read.
 unsafe impl Send for Ram {}
+// SAFETY: as above.
+unsafe impl Sync for Ram {}
 
 impl Ram {
     pub fn open(pid: i32, mut banks: Vec<Bank>) -> io::Result<Self> {

@@ -114,7 +114,7 @@ impl Host {
         self.read_guest(name, Guest::sockets)
     }
 
-    /// A listing takes a view of its own, so that it is never stale and never delays a verdict.
+    /// A listing runs on the caller's thread, so that it delays no verdict.
     fn read_guest<T, U: From<T>>(
         &self,
         name: &str,
@@ -122,7 +122,7 @@ impl Host {
     ) -> Result<Vec<U>> {
         let handle = self.find(name)?;
         let list = || {
-            let mut guest = handle.call(|worker| Ok(worker.search()))?.run().guest?;
+            let mut guest = handle.call(|worker| Ok(worker.view()))?()?;
             anyhow::Ok(read(&mut guest)?.into_iter().map(U::from).collect())
         };
         list().with_context(|| handle.vm.id.name.clone())

@@ -81,9 +81,9 @@ impl Host {
                         )))
                     }
                     (None, _) => {
-                        drop(warnings.insert(format!(
+                        warnings.insert(format!(
                             "{named} is not protected; its rules apply once it is"
-                        )))
+                        ));
                     }
                 }
             }

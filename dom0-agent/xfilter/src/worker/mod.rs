@@ -16,11 +16,12 @@ use anyhow::{Context, Result, anyhow};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::EventFd;
 use xfilter_datapath::{Datapath, Hook, PortPins, now};
+use xfilter_guest::Guest;
 
 pub use self::handle::Handle;
 use self::handle::Task;
 use self::judge::Judge;
-use self::sight::{Search, Sight};
+use self::sight::Sight;
 use crate::agent::{Shared, StoredVm};
 use crate::api::model;
 
@@ -200,8 +201,8 @@ impl Worker {
         self.sight.await_recognition();
     }
 
-    pub fn search(&self) -> Search {
-        self.sight.search()
+    pub fn view(&mut self) -> impl FnOnce() -> Result<Guest> + use<> {
+        self.sight.view()
     }
 
     pub fn status(&mut self) -> Result<model::Vm> {

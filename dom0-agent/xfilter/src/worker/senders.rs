@@ -84,6 +84,8 @@ pub fn query(held: &Held, packet: &Packet, known: &Known) -> Query {
         Origin::OnlyRaw
     } else if ends_a_flow || held.checksum_is_offloaded() {
         Origin::NotRaw
+    } else if packet.is_bare_syn {
+        Origin::Crafted
     } else {
         Origin::Any
     };

@@ -27,20 +27,20 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 /// One attempt to recognise the guest.
-pub struct Search {
+struct Search {
     qmp: PathBuf,
     tap: String,
     known: Vec<Arc<Profile>>,
 }
 
-pub struct Sighting {
+struct Sighting {
     /// The tap's index, if that QEMU holds it.
     tap: Option<u32>,
-    pub guest: Result<Guest>,
+    guest: Result<Guest>,
 }
 
 impl Search {
-    pub fn run(self) -> Sighting {
+    fn run(self) -> Sighting {
         let mut tap = None;
         let mut search = || {
             let mut qemu = Qemu::connect(&self.qmp)?;
@@ -99,7 +99,21 @@ impl Sight {
         self.tap
     }
 
-    pub fn search(&self) -> Search {
+    /// A way for another thread to get a view that is not stale.
+    pub fn view(&mut self) -> impl FnOnce() -> Result<Guest> + use<> {
+        let is_current = self.is_current();
+        let (guest, search) = (self.guest.clone(), self.search());
+        move || match guest {
+            Some(guest) if is_current => Ok(guest),
+            _ => search.run().guest.or_else(|error| guest.filter(|_| is_busy(&error)).ok_or(error)),
+        }
+    }
+
+    fn is_current(&mut self) -> bool {
+        self.still_for().is_some_and(|still| still < TRUSTED_WHILE_STILL)
+    }
+
+    fn search(&self) -> Search {
         let vm = &self.scene.vm;
         Search {
             qmp: vm.qmp.clone(),
@@ -127,15 +141,13 @@ impl Sight {
 
     /// The guest, if it can be trusted to be the one that has just sent a packet.
     pub fn current(&mut self) -> Option<&mut Guest> {
-        let is_current =
-            |sight: &mut Self| sight.still_for().is_some_and(|still| still < TRUSTED_WHILE_STILL);
-        if !is_current(self) {
+        if !self.is_current() {
             if self.hopeless {
                 return None;
             }
             self.search_after(SHORTEST_PAUSE);
             self.collect(PATIENCE.saturating_sub(now() - self.last_search));
-            if !is_current(self) {
+            if !self.is_current() {
                 return None;
             }
         }
@@ -202,14 +214,13 @@ impl Sight {
     }
 
     fn miss(&mut self, error: &anyhow::Error) {
-        let cause = error.downcast_ref();
-        // A monitor that is taken says nothing about the kernel.
-        if matches!(cause, Some(Error::Busy(_))) && self.guest.is_some() {
+        if is_busy(error) && self.guest.is_some() {
             return;
         }
         let pause = self.pause;
         self.lose(format!("{error:#}"));
-        self.hopeless = matches!(cause, Some(Error::Kernel(cause)) if !cause.may_be_booting());
+        self.hopeless =
+            matches!(error.downcast_ref(), Some(Error::Kernel(cause)) if !cause.may_be_booting());
         self.pause = if self.hopeless { pause } else { pause.min(CONFIRM_WHEN_STILL) };
     }
 
@@ -224,4 +235,9 @@ impl Sight {
         self.pause = Duration::ZERO;
         self.reason = reason;
     }
+}
+
+/// A monitor that is taken says nothing about the kernel.
+fn is_busy(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(Error::Busy(_)))
 }

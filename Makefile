@@ -1,0 +1,70 @@
+# Every target installs what it needs. Builds run as you; only the lab and the BPF tests use sudo.
+
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+CARGO := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="env $(SUDO)" cargo
+CARGO_FLAGS := --release --locked
+VENV := target/lint-venv
+
+BUILD_PACKAGES := rust build-essential ca-certificates clang libclang-dev libelf-dev libsqlite3-dev \
+	pkg-config zlib1g-dev
+LAB_PACKAGES := bpftool busybox cpio debian-archive-keyring iproute2 kmod netcat-openbsd nftables nmap \
+	python3-pytest qemu-system-x86 xz-utils
+LINT_PACKAGES := clang-format python3-venv shellcheck
+
+# Guest tests run on the first kernel, and those marked every_kernel on all.
+KERNELS := 6.1,6.12
+PYTHON := /usr/bin/python3 -B
+lab = $(SUDO) env PATH="$$PATH:/usr/sbin:/sbin" PYTHONPATH=tests CI="$(CI)" $(PYTHON) -m lab $(1) $(PYTHON)
+
+C_FILES := $(wildcard inspector/*/*.[ch] dom0-agent/datapath/bpf/* tests/guest/*.[ch])
+SHELL_FILES := .ci/run $(wildcard scripts/*) tests/guest/init
+
+.PHONY: all toolchain lab demo lint format check test test-all bench clean
+.NOTPARALLEL:
+
+all: toolchain
+	cargo build $(CARGO_FLAGS) --bins --examples
+
+toolchain:
+	@scripts/install-packages $(BUILD_PACKAGES)
+
+lab: all
+	@scripts/install-packages $(LAB_PACKAGES)
+
+demo: lab
+	@$(call lab,6.1) tests/demo.py
+
+$(VENV)/installed: tests/requirements-lint.txt
+	@scripts/install-packages $(LINT_PACKAGES)
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --requirement $<
+	touch $@
+
+lint: toolchain $(VENV)/installed
+	cargo fmt --check
+	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
+	clang-format --dry-run --Werror $(C_FILES)
+	shellcheck $(SHELL_FILES)
+	$(VENV)/bin/ruff format --no-cache --check tests
+	$(VENV)/bin/ruff check --no-cache tests
+
+format: toolchain $(VENV)/installed
+	cargo fmt
+	clang-format -i $(C_FILES)
+	$(VENV)/bin/ruff format --no-cache tests
+
+check: lint
+	$(CARGO) test $(CARGO_FLAGS)
+
+test: check lab
+	$(call lab,$(KERNELS)) -m pytest $(PYTEST_FLAGS)
+
+test-all: check lab
+	$(call lab,$(KERNELS)) -m pytest --matrix $(PYTEST_FLAGS)
+
+bench: lab
+	@$(CARGO) bench --quiet --locked --bench per_packet
+	@$(call lab,6.1) tests/bench.py
+
+clean:
+	rm -rf target

@@ -1,0 +1,42 @@
+/* console: the guest's pid 1. Runs each line of its input in a shell, prints "@done STATUS" after
+ * it, and reaps orphans. A shell cannot do this, because an orphan's end interrupts its `read`. */
+#include "net.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <sys/wait.h>
+
+static volatile pid_t shell;
+
+static void reap(int signal)
+{
+    int saved = errno, status;
+    pid_t pid;
+
+    (void)signal;
+    while ((pid = waitpid(-1, &status, WNOHANG)) > 0)
+        if (pid == shell)
+            dprintf(1, "\n@done %d\n", status);
+    errno = saved;
+}
+
+int main(void)
+{
+    char *line = NULL;
+    size_t size = 0;
+    sigset_t children, none;
+
+    sigemptyset(&none);
+    sigemptyset(&children);
+    sigaddset(&children, SIGCHLD);
+    sigaction(SIGCHLD, &(struct sigaction){.sa_handler = reap, .sa_flags = SA_RESTART}, NULL);
+    dprintf(1, "\n@ready\n");
+    while (getline(&line, &size, stdin) > 0) {
+        sigprocmask(SIG_SETMASK, &children, NULL);
+        shell = MUST(fork());
+        sigprocmask(SIG_SETMASK, &none, NULL);
+        if (!shell && freopen("/dev/null", "r", stdin))
+            MUST(execlp("sh", "sh", "-c", line, NULL));
+    }
+    return 1;
+}

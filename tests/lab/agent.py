@@ -1,0 +1,87 @@
+"""The real agent, driven through its command line."""
+
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from .paths import XFILTER
+from .waiting import wait_for
+
+
+class Agent:
+    def __init__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="agent-"))
+        self.run_dir, self.state_dir = self.folder / "run", self.folder / "state"
+        self.log = self.folder / "log"
+        folders = {"XFILTER_RUN_DIR": str(self.run_dir), "XFILTER_STATE_DIR": str(self.state_dir)}
+        self.environment = os.environ | folders
+        self.process = None
+
+    def start(self, *flags):
+        with self.log.open("a") as log:
+            command = [XFILTER, "agent", *flags]
+            self.process = subprocess.Popen(command, env=self.environment, stderr=log)
+
+        def answers():
+            assert self.process.poll() is None, self.log.read_text()
+            return self.attempt("vm", "list").returncode == 0
+
+        wait_for(answers, "the agent to start")
+        return self
+
+    def stop(self, kill=False):
+        self.process.kill() if kill else self.process.terminate()
+        return self.process.wait(timeout=30)
+
+    def restart(self, *flags):
+        self.stop()
+        return self.start(*flags)
+
+    def close(self):
+        """Takes the filters off every port, and ends the agent."""
+        if self.process.poll() is not None:
+            self.start()
+        for vm in self.json("vm", "list"):
+            self("vm", "unprotect", vm["name"])
+        assert self.stop() == 0
+
+    def attempt(self, *arguments, **options):
+        command = [XFILTER, *map(str, arguments)]
+        return subprocess.run(
+            command, env=self.environment, capture_output=True, text=True, timeout=120, **options
+        )
+
+    def __call__(self, *arguments, **options):
+        done = self.attempt(*arguments, **options)
+        assert done.returncode == 0, f"xfilter {arguments}: {done.stderr}"
+        return done.stdout
+
+    def json(self, *arguments):
+        return json.loads(self(*arguments, "--json"))
+
+    def protect(self, guest, name="web"):
+        return self.json("vm", "protect", name, "--qmp", guest.qmp, "--tap", guest.tap)
+
+    def vm(self, name="web"):
+        return self.json("vm", "show", name)
+
+    def counters(self, name="web"):
+        return self.vm(name)["counters"]
+
+    def rules(self):
+        return self.json("rule", "list")
+
+    def add_rule(self, text):
+        return self.json("rule", "add", text)["id"]
+
+    def events(self, kind=None):
+        events = map(json.loads, self("events", "--json").splitlines())
+        return [event for event in events if kind in (None, event["kind"])]
+
+    def await_rule(self, matching=lambda rule: True, timeout=60):
+        def found():
+            return next((r for r in self.rules() if r["origin"] == "auto" and matching(r)), None)
+
+        return wait_for(found, "a generated rule", timeout)

@@ -1,0 +1,67 @@
+"""A guest's whole file system: busybox, real nmap and nc, and the programs of tests/guest."""
+
+import functools
+import lzma
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from .kernels import output
+from .paths import REPO, SCRATCH
+
+PROGRAMS = {"nmap": "nmap", "nc": "nc.openbsd"}
+NMAP_DATA = ["nmap-services", "nmap-protocols", "nmap-service-probes"]
+MODULES = ["virtio_pci", "virtio_net"]
+
+
+def add(root, source, destination=None):
+    destination = root / str(destination or source).lstrip("/")
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(source, destination)
+
+
+def add_program(root, name, program):
+    path = shutil.which(program)
+    if not path:
+        raise RuntimeError(f"{program} is not installed; run make lab")
+    add(root, path, f"opt/{name}")
+    libraries = subprocess.run(["ldd", path], capture_output=True, text=True).stdout
+    for library in re.findall(r"(/\S+) \(0x", libraries):
+        add(root, library)
+
+
+def archive(root):
+    names = "\n".join(str(path.relative_to(root)) for path in sorted(root.rglob("*")))
+    command = ["cpio", "--create", "--format=newc", "--quiet"]
+    done = subprocess.run(command, input=names.encode(), cwd=root, capture_output=True, check=True)
+    shutil.rmtree(root)
+    return done.stdout
+
+
+@functools.cache
+def programs():
+    root = SCRATCH / "programs"
+    for name, program in {**PROGRAMS, "busybox": "busybox"}.items():
+        add_program(root, name, program)
+    for name in NMAP_DATA:
+        add(root, Path("/usr/share/nmap") / name)
+    add(root, REPO / "tests/guest/init", "init")
+    for source in sorted((REPO / "tests/guest").glob("*.c")):
+        flags = ["-O1", "-Wall", "-Wextra", "-Werror", "-static", "-pthread"]
+        output("cc", *flags, "-o", root / "opt" / source.stem, source)
+    return archive(root)
+
+
+@functools.cache
+def build(kernel):
+    """The kernel unpacks several archives in a row, so its modules are simply appended."""
+    root = SCRATCH / "modules"
+    (root / "modules").mkdir(parents=True)
+    for order, module in enumerate(kernel.modules(MODULES)):
+        content = module.read_bytes()
+        content = lzma.decompress(content) if module.suffix == ".xz" else content
+        (root / f"modules/{order:02}.ko").write_bytes(content)
+    path = SCRATCH / f"{kernel.release}.cpio"
+    path.write_bytes(programs() + archive(root))
+    return path

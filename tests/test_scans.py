@@ -1,0 +1,144 @@
+"""A scan is stopped at its sender, and nothing else is."""
+
+import json
+import socket
+
+import pytest
+from lab.guest import Shape
+from lab.network import HOST, HOST6, OPEN_PORT, SILENT_HOST, SILENT_HOST6
+from lab.scans import nmap, scan_until_blocked
+from lab.waiting import wait_for
+
+
+def assert_stopped_with_bystanders_unharmed(agent, guest, network, kind, uid, target):
+    bystanders = [guest.spawn(f"client {target} {OPEN_PORT} 5000 20", who) for who in (uid, 502)]
+    scanner, rule = scan_until_blocked(agent, guest, nmap(kind, target), uid)
+    assert (rule["pid"], rule["uid"], rule["ip"], rule["vm"]) == (scanner.pid, uid, target, "web")
+
+    # The scanner keeps trying, and so do the others.
+    probed, lookups = network.probed(), agent.counters()["lookups"]
+    wait_for(lambda: agent.counters()["lookups"] > lookups + 60, "traffic under the rule")
+    reports = [json.loads(job.stop()) for job in bystanders]
+    assert network.probed() == probed
+    assert 0 < len(probed) <= 100
+    assert all(r["opened"] > 10 and r["lost"] == r["refused"] == 0 for r in reports), reports
+    assert len(agent.rules()) == 1
+    print(f"{len(probed)} ports were probed")
+
+
+@pytest.mark.every_kernel
+@pytest.mark.parametrize("target", [HOST, SILENT_HOST])
+@pytest.mark.parametrize(("kind", "uid"), [("-sT", 501), ("-sS", 0)])
+def test_nmap_is_stopped_and_bystanders_lose_nothing(agent, guest, network, kind, uid, target):
+    assert_stopped_with_bystanders_unharmed(agent, guest, network, kind, uid, target)
+
+
+@pytest.mark.parametrize(
+    ("kind", "uid", "target"),
+    [
+        ("-sF", 0, HOST),
+        ("-sN", 0, HOST),
+        ("-sX", 0, HOST),
+        ("-sU --min-rate 200", 0, HOST),
+        ("-sS -f", 0, HOST),
+        ("-sS --min-rate 50000", 0, SILENT_HOST),
+        ("-sT", 501, HOST6),
+        ("-sS", 0, SILENT_HOST6),
+        ("-sU --min-rate 200", 0, HOST6),
+        ("-sS --send-eth", 0, HOST),
+    ],
+)
+def test_other_kinds_of_scan_are_stopped(agent, guest, network, kind, uid, target):
+    scanner, rule = scan_until_blocked(agent, guest, nmap(kind, target), uid)
+    assert (rule["pid"], rule["uid"], rule["ip"]) == (scanner.pid, uid, target)
+    assert 0 < len(network.probed()) <= 100
+
+
+@pytest.mark.parametrize(("kind", "uid"), [("-sT", 501), ("-sS", 0)])
+@pytest.mark.parametrize("flags", [("--lookup", "traversal"), ("--attach", "clsact")])
+def test_the_traversal_and_clsact_stop_a_scan_too(agent, unprotected, network, flags, kind, uid):
+    agent.restart(*flags).protect(unprotected)
+    assert_stopped_with_bystanders_unharmed(agent, unprotected, network, kind, uid, HOST)
+
+
+def test_a_sweep_of_one_port_gets_a_rule_for_that_port(agent, guest, network):
+    scanner, rule = scan_until_blocked(agent, guest, nmap("-sT", "198.51.100.1-250", "22"), 501)
+    assert (rule["pid"], rule["ip"], rule["port"]) == (scanner.pid, None, 22)
+    assert 100 <= len(network.probed()) <= 180
+
+
+def test_a_loop_with_one_process_per_port_is_stopped_at_its_user(agent, guest, network):
+    loop = f"sh -c 'for port in $(seq 1000); do /opt/nc -n -z -w 1 {HOST} $port; done'"
+    _, rule = scan_until_blocked(agent, guest, loop, 501)
+    assert (rule["pid"], rule["uid"], rule["initiated"]) == (None, 501, True)
+    assert len(network.probed()) <= 100
+    assert json.loads(guest.run(f"client {HOST} {OPEN_PORT} 5 0", 502))["opened"] == 5
+
+
+@pytest.mark.parametrize(
+    "targets", [[HOST] * 6, [f"198.51.100.{n}" for n in range(1, 7)]], ids=["one", "six"]
+)
+def test_five_scans_by_a_user_become_one_rule_that_spares_the_rest(agent, guest, network, targets):
+    guest.spawn("httpd -f -p 8000 -h /www", 501)
+    for target in targets[:5]:
+        scan_until_blocked(agent, guest, nmap("-sT", target), 501)[0].stop("KILL")
+    (rule,) = agent.rules()
+    assert (rule["pid"], rule["uid"]) == (None, 501)
+    assert rule["ip"] == (HOST if targets[1] == HOST else None)
+
+    network.forget()
+    guest.spawn(nmap("-sT", targets[5]), 501)
+    agent.await_rule(lambda later: later["hits"] >= rule["hits"] + 15)
+    assert network.probed() == set()
+    assert json.loads(guest.run(f"client {targets[5]} {OPEN_PORT} 5 0", 502))["opened"] == 5
+    assert network.fetch_page(guest, 8000) == "Still here.\n"
+
+
+def test_scans_by_five_users_become_one_rule_for_the_vm(agent, guest, network):
+    guest.spawn("httpd -f -p 8000 -h /www", 501)
+    for n in range(1, 6):
+        scan_until_blocked(agent, guest, nmap("-sT", f"198.51.100.{n}"), 500 + n)[0].stop("KILL")
+    assert [rule["text"] for rule in agent.rules()] == [
+        "deny ip * port * vm web pid * uid * initiated"
+    ]
+    assert json.loads(guest.run(f"client {HOST} {OPEN_PORT} 1 0", 600))["lost"] == 1
+    # The guest must still be able to find its neighbours, to answer them.
+    guest.run("ip neigh flush all")
+    assert network.fetch_page(guest, 8000) == "Still here.\n"
+    with network.at_target():
+        socket.create_connection((guest.address6, 8000), timeout=10).close()
+
+
+def test_busy_and_retrying_clients_make_no_rule(agent, guest):
+    assert json.loads(guest.run(f"client {HOST} {OPEN_PORT} 2000 0", 501))["opened"] == 2000
+    assert json.loads(guest.run(f"client {HOST} 81 500 0", 501))["refused"] == 500
+    assert agent.rules() == []
+    assert agent.events("attack-suspected") == []
+    assert agent.counters()["lookups"] == 0
+
+
+def test_a_guest_that_is_scanned_is_not_taken_for_the_scanner(agent, guest, shared_guest, kernel):
+    neighbour = shared_guest(Shape(kernel, shared_memory=False))
+    assert agent.protect(neighbour, "db")["memory"] == "process"
+    assert agent.vm()["memory"] == "mapped"
+    for attacker, name, victim in [(guest, "web", neighbour), (neighbour, "db", guest)]:
+        resets_sent = "awk '/^Tcp: [0-9]/ { print $15 }' /proc/net/snmp"
+        before = int(victim.run(resets_sent))
+        scanner, rule = scan_until_blocked(agent, attacker, nmap("-sT", victim.address), 501)
+        assert (rule["vm"], rule["pid"], rule["ip"]) == (name, scanner.pid, victim.address)
+        assert 0 < int(victim.run(resets_sent)) - before <= 100
+    assert len(agent.rules()) == 2
+
+
+def test_an_allowed_user_may_scan(agent, guest, network):
+    agent.add_rule(f"allow ip {HOST} vm web uid 998")
+    guest.run(nmap("-sT", HOST, "1-300"), 998)
+    assert len(network.probed()) == 300
+    assert agent.events("attack-suspected") == []
+
+
+def test_a_scan_that_stops_short_raises_an_alert_and_makes_no_rule(agent, guest):
+    guest.run(nmap("-sT", HOST, "1-24"), 501)
+    assert wait_for(lambda: agent.vm()["phase"] == "inspection", "the inspection phase")
+    wait_for(lambda: agent.events("attack-unconfirmed"), "the alert")
+    assert (agent.rules(), agent.vm()["phase"]) == ([], "detection")
