@@ -7,8 +7,9 @@ VENV := target/lint-venv
 
 BUILD_PACKAGES := rust build-essential ca-certificates clang libclang-dev libelf-dev libsqlite3-dev \
 	pkg-config zlib1g-dev
-LAB_PACKAGES := bpftool busybox cpio debian-archive-keyring iproute2 kmod netcat-openbsd nftables nmap \
-	python3-pytest qemu-system-x86 xz-utils
+# Either of Debian's two busybox packages will do, and installing one removes the other.
+LAB_PACKAGES := bpftool $(if $(wildcard /bin/busybox),,busybox) cpio debian-archive-keyring iproute2 \
+	kmod netcat-openbsd nftables nmap python3-pytest qemu-system-x86 xz-utils
 LINT_PACKAGES := clang-format python3-venv shellcheck
 
 # Guest tests run on the first kernel, and those marked every_kernel on all.
