@@ -1,5 +1,6 @@
 """A scan is stopped at its sender, and nothing else is."""
 
+import contextlib
 import json
 import socket
 
@@ -61,6 +62,14 @@ def test_the_traversal_and_clsact_stop_a_scan_too(agent, unprotected, network, f
     assert_stopped_with_bystanders_unharmed(agent, unprotected, network, kind, uid, HOST)
 
 
+def test_a_bystander_that_starts_during_a_fast_scan_loses_nothing(agent, guest):
+    guest.spawn(nmap("-sS --min-rate 2000", SILENT_HOST, "1-8000"))
+    wait_for(lambda: agent.events("attack-suspected"), "the inspection phase")
+    report = json.loads(guest.run(f"client {SILENT_HOST} {OPEN_PORT} 100 20"))
+    assert report == {"opened": 100, "refused": 0, "lost": 0}
+    assert agent.await_rule()["hits"] > 100
+
+
 def test_a_sweep_of_one_port_gets_a_rule_for_that_port(agent, guest, network):
     scanner, rule = scan_until_blocked(agent, guest, nmap("-sT", "198.51.100.1-250", "22"), 501)
     assert (rule["pid"], rule["ip"], rule["port"]) == (scanner.pid, None, 22)
@@ -109,8 +118,12 @@ def test_scans_by_five_users_become_one_rule_for_the_vm(agent, guest, network):
         socket.create_connection((guest.address6, 8000), timeout=10).close()
 
 
-def test_busy_and_retrying_clients_make_no_rule(agent, guest):
-    assert json.loads(guest.run(f"client {HOST} {OPEN_PORT} 2000 0", 501))["opened"] == 2000
+def test_busy_and_retrying_clients_make_no_rule(agent, guest, network):
+    # Many ports on one host and one port on many hosts: a scan in all but its success.
+    with network.at_target(), contextlib.ExitStack() as servers:
+        for port in range(OPEN_PORT + 1, OPEN_PORT + 200):
+            servers.enter_context(socket.create_server(("", port)))
+        assert json.loads(guest.run(f"client {HOST} {OPEN_PORT} 2000 0 200", 501))["opened"] == 2000
     assert json.loads(guest.run(f"client {HOST} 81 500 0", 501))["refused"] == 500
     assert agent.rules() == []
     assert agent.events("attack-suspected") == []

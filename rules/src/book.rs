@@ -73,20 +73,23 @@ impl Rulebook {
         self.entries().filter(|entry| entry.rule.applies_to(vm))
     }
 
-    /// Plans adding rules. One that is already there keeps its id and takes the new expiry.
+    /// Plans adding rules. One that is already there keeps its id, and the later expiry.
     pub fn add(&self, rules: Vec<Rule>, now: Timestamp) -> Result<Change, BookError> {
         let timeless = |rule: &Rule| Rule { expires: None, ..rule.clone() };
         let mut ids: HashMap<Rule, RuleId> =
             self.entries().map(|entry| (timeless(&entry.rule), entry.id)).collect();
         let mut last_id = self.last_id;
-        let mut added = BTreeMap::new();
+        let mut added = BTreeMap::<RuleId, Entry>::new();
         for rule in rules {
             let id = *ids.entry(timeless(&rule)).or_insert_with(|| {
                 last_id += 1;
                 last_id
             });
-            let entry = match self.entries.get(&id) {
-                Some(old) => Entry { rule, ..old.clone() },
+            let entry = match added.get(&id).or(self.entries.get(&id)) {
+                Some(old) => {
+                    let expires = old.rule.expires.zip(rule.expires).map(|(old, new)| old.max(new));
+                    Entry { rule: Rule { expires, ..rule }, ..old.clone() }
+                }
                 None => Entry { id, rule, created: now, hits: 0, last_hit: None },
             };
             added.insert(id, entry);
@@ -107,12 +110,21 @@ impl Rulebook {
         Change { added: Vec::new(), removed: self.entries().filter(is_due).cloned().collect() }
     }
 
+    /// Keeps other changes from taking the ids of one that is yet to be applied.
+    pub fn reserve(&mut self, change: &Change) {
+        self.last_id = change.added.iter().map(|entry| entry.id).fold(self.last_id, RuleId::max);
+    }
+
+    pub fn get(&self, id: RuleId) -> Option<&Entry> {
+        self.entries.get(&id)
+    }
+
     pub fn apply(&mut self, change: &Change) {
+        self.reserve(change);
         for entry in &change.removed {
             self.entries.remove(&entry.id);
         }
         for entry in &change.added {
-            self.last_id = self.last_id.max(entry.id);
             self.entries.insert(entry.id, entry.clone());
         }
     }

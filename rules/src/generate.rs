@@ -7,8 +7,8 @@ use jiff::Timestamp;
 
 use crate::sender::service_of;
 use crate::{
-    Action, Change, Entry, Generated, Identity, Process, Rule, RuleId, Rulebook, Selector, Sender,
-    Target, VmId,
+    Action, Change, Entry, Full, Generated, Identity, Process, Rule, RuleId, Rulebook, Selector,
+    Sender, Target, VmId, parse_rule,
 };
 
 /// This many rules, processes or users merge into one rule.
@@ -57,6 +57,8 @@ pub enum GenerateError {
     TooWide,
     #[error("the VM already has {MAX_GENERATED_PER_VM} generated rules")]
     TooMany,
+    #[error("the guest describes its sender in a way that no rule can express")]
+    Inexpressible,
 }
 
 impl Rulebook {
@@ -117,6 +119,10 @@ impl Rulebook {
         }
         if kept.len() >= MAX_GENERATED_PER_VM {
             return Err(GenerateError::TooMany);
+        }
+        // The sender's fields are the guest's word, and the store must be able to read them back.
+        if parse_rule(&Full(&rule).to_string()).as_ref() != Ok(&rule) {
+            return Err(GenerateError::Inexpressible);
         }
         let hits = removed.iter().fold(0, |hits: u64, entry| hits.saturating_add(entry.hits));
         let entry = Entry { id: self.next_id(), rule, created: now, hits, last_hit: None };

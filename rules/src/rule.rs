@@ -187,7 +187,7 @@ impl Rule {
         match situation {
             Situation::Initiated => true,
             Situation::Accepted => !self.initiated,
-            Situation::Essential => self.generated.is_none(),
+            Situation::Essential => self.generated.is_none() && !self.initiated,
         }
     }
 

@@ -200,3 +200,21 @@ fn adding_twice_keeps_one_rule_and_ids_are_not_reused() {
         host.book.add(rules, T0).unwrap().added.iter().map(|entry| entry.id).collect();
     assert_eq!(ids, [1, 3]);
 }
+
+#[test]
+fn adding_a_rule_again_never_shortens_its_life() {
+    let host = Host::with("deny port 25\ndeny port 25 expires 2001-01-01T00:00:00Z");
+    assert_eq!(host.book.entries().map(|entry| entry.rule.expires).collect::<Vec<_>>(), [None]);
+}
+
+#[test]
+fn a_lying_guest_cannot_make_a_rule_that_would_not_load() {
+    let outcome = Host::default().convict(Culprit::Process(process(0, 501)), 1);
+    assert_eq!(outcome, Err(GenerateError::Inexpressible));
+}
+
+#[test]
+fn initiated_spares_what_accepted_flows_depend_on() {
+    assert!(!Host::with("deny initiated").denies_in(Situation::Essential, false, &Sender::Kernel));
+    assert!(Host::with("deny").denies_in(Situation::Essential, false, &Sender::Kernel));
+}

@@ -1,5 +1,6 @@
-/* client IP PORT COUNT PAUSE_MS: opens one connection after another until COUNT or SIGTERM, and
- * prints how many were opened, refused, and lost. One that needed a second SYN counts as lost. */
+/* client IP PORT COUNT PAUSE_MS [SPREAD]: opens one connection after another until COUNT or
+ * SIGTERM, and prints how many were opened, refused, and lost. One that needed a second SYN counts
+ * as lost. With SPREAD it goes round that many IPv4 hosts, and that many ports. */
 #include "net.h"
 
 #include <errno.h>
@@ -12,8 +13,8 @@ int main(int argc, char **argv)
     union address to;
     sigset_t stop, pending;
 
-    if (argc != 5)
-        errx(2, "usage: client IP PORT COUNT PAUSE_MS");
+    if (argc != 5 && argc != 6)
+        errx(2, "usage: client IP PORT COUNT PAUSE_MS [SPREAD]");
     to = address(argv[1], atoi(argv[2]));
     sigemptyset(&stop);
     sigaddset(&stop, SIGTERM);
@@ -24,6 +25,10 @@ int main(int argc, char **argv)
         struct tcp_info info;
         socklen_t size = sizeof(info);
 
+        if (argc == 6) {
+            to = address(argv[1], atoi(argv[2]) + left % 2 * (left / 2 % atoi(argv[5])));
+            to.v4.sin_addr.s_addr += htonl(!(left % 2) * (left / 2 % atoi(argv[5])));
+        }
         MUST(setsockopt(fd, IPPROTO_TCP, TCP_SYNCNT, &retries, sizeof(retries)));
         error = connect(fd, &to.any, sizeof(to)) ? errno : 0;
         MUST(getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size));

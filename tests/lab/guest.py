@@ -39,7 +39,7 @@ class Shape:
 
 class Guest:
     def __init__(self, network, shape):
-        self.shape = shape
+        self.network, self.shape = network, shape
         self.tap, self.number = network.add_tap()
         self.address, self.address6 = f"192.0.2.{self.number}", f"2001:db8::{self.number}"
         self.folder = Path(tempfile.mkdtemp(prefix="guest-"))
@@ -123,6 +123,24 @@ class Guest:
         self._jobs += 1
         log = f"/tmp/job{self._jobs}"
         return Job(self, int(self.run(f"as {uid} {command} >{log} 2>&1 & echo $!")), log)
+
+    def pipe(self, command, data=b""):
+        """Runs a command on `data` and returns its output, both over the network."""
+        self.spawn(f"busybox nc -l -p 7999 -e sh -c {shlex.quote(command)}")
+        with self.network.connect(self, 7999, timeout=120) as connection:
+            connection.sendall(data)
+            connection.shutdown(socket.SHUT_WR)
+            return connection.makefile("rb").read()
+
+    def install(self, name, path):
+        """Copies one of the host's programs, with its libraries, to /opt."""
+        self.pipe("cd /; cpio -id; cat >/dev/null", initramfs.program(name, path))
+
+    def load_modules(self, *names):
+        archive = initramfs.modules(kernels.cached(self.shape.kernel), names)
+        self.pipe("cd /; rm -r modules; cpio -id; cat >/dev/null", archive)
+        loaded = self.run("for m in /modules/*; do insmod $m; done", check=False).splitlines()
+        assert all("File exists" in line for line in loaded), loaded
 
     def end_jobs(self):
         self.run("kill -KILL -1", check=False)

@@ -53,15 +53,26 @@ def programs():
     return archive(root)
 
 
+def modules(kernel, names):
+    """An archive of these modules and those they need, named in loading order."""
+    root = SCRATCH / "modules"
+    (root / "modules").mkdir(parents=True)
+    for order, module in enumerate(kernel.modules(names)):
+        content = module.read_bytes()
+        content = lzma.decompress(content) if module.suffix == ".xz" else content
+        (root / f"modules/{order:02}-{module.name.split('.')[0]}.ko").write_bytes(content)
+    return archive(root)
+
+
+def program(name, path):
+    root = SCRATCH / "program"
+    add_program(root, name, path)
+    return archive(root)
+
+
 @functools.cache
 def build(kernel):
     """The kernel unpacks several archives in a row, so its modules are simply appended."""
-    root = SCRATCH / "modules"
-    (root / "modules").mkdir(parents=True)
-    for order, module in enumerate(kernel.modules(MODULES)):
-        content = module.read_bytes()
-        content = lzma.decompress(content) if module.suffix == ".xz" else content
-        (root / f"modules/{order:02}.ko").write_bytes(content)
     path = SCRATCH / f"{kernel.release}.cpio"
-    path.write_bytes(programs() + archive(root))
+    path.write_bytes(programs() + modules(kernel, MODULES))
     return path

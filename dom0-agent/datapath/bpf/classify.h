@@ -6,15 +6,18 @@
 
 #include "maps.h"
 
-static __always_inline const struct xf_cell *search(void *cells, const struct xf_cell *list,
-                                                    __u64 high, __u64 low)
+static __noinline const struct xf_cell *search(void *cells, const struct xf_cell *list, __u64 high,
+                                               __u64 low)
 {
     __u32 first = list->next_first, count = list->next_count;
 
-    for (int i = 0; i < XF_SEARCH_STEPS && count > 1; i++) {
+    REPEAT (i, XF_SEARCH_STEPS) {
         __u32 half = count / 2, middle = first + half;
-        const struct xf_cell *cell = bpf_map_lookup_elem(cells, &middle);
+        const struct xf_cell *cell;
 
+        if (!half)
+            break;
+        cell = bpf_map_lookup_elem(cells, &middle);
         if (!cell)
             return NULL;
         if (cell->start_high < high || (cell->start_high == high && cell->start_low <= low))
@@ -31,8 +34,8 @@ __noinline __u64 xf_classify(__u64 high, __u64 low, __u32 service)
     const struct xf_cell *cell = cells ? only_entry(cells) : NULL;
     __u64 outcome = 0;
 
-    for (int level = 0; level <= XF_MAX_NESTING && cell && cell->next_count; level++) {
-        cell = search(cells, cell, high, low);
+    REPEAT (level, XF_MAX_NESTING + 1) {
+        cell = cell && cell->next_count ? search(cells, cell, high, low) : NULL;
         if (!cell)
             break;
         if (cell->outcome & XF_ALLOW)

@@ -6,6 +6,7 @@
 #include <bpf/bpf_helpers.h>
 
 #include "shared.h"
+#include "unroll.h"
 
 struct {
     __uint(type, BPF_MAP_TYPE_ARRAY);
@@ -28,6 +29,15 @@ struct {
     __type(key, struct xf_key);
     __type(value, struct xf_flow);
 } xf_flows SEC(".maps");
+
+/* The guest's latest attempts, again. A flood from outside can flush xf_flows, and the guest would
+ * pass for a scanner if the answers that it gets were then missed. */
+struct {
+    __uint(type, BPF_MAP_TYPE_LRU_HASH);
+    __uint(max_entries, 2048);
+    __type(key, struct xf_key);
+    __type(value, __u8);
+} xf_attempts SEC(".maps");
 
 /* The action taken on a datagram's first fragment. The key has the IP id in place of the ports. */
 struct {

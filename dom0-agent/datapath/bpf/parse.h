@@ -14,6 +14,7 @@
 #include <bpf/bpf_helpers.h>
 
 #include "shared.h"
+#include "unroll.h"
 
 enum kind {
     NOT_IP,
@@ -186,14 +187,16 @@ static __always_inline enum kind parse_ipv6(struct cursor *at, struct packet *pa
         return MALFORMED;
     key->proto = ip.nexthdr;
 
-    for (int i = 0; is_extension(key->proto); i++) {
+    REPEAT (i, XF_MAX_EXTENSION_HEADERS) {
         struct {
             __u8 next, length;
             __be16 fragment_offset;
             __u32 fragment_id;
         } header;
 
-        if (i == XF_MAX_EXTENSION_HEADERS || !peek(at, &header, sizeof(header)))
+        if (!is_extension(key->proto))
+            break;
+        if (!peek(at, &header, sizeof(header)))
             return MALFORMED;
         if (key->proto == IPPROTO_FRAGMENT) {
             if (packet->fragmented)
@@ -208,7 +211,9 @@ static __always_inline enum kind parse_ipv6(struct cursor *at, struct packet *pa
         }
         key->proto = header.next;
     }
-    return at->offset > at->end ? MALFORMED : parse_transport(at, packet, true);
+    if (is_extension(key->proto) || at->offset > at->end)
+        return MALFORMED;
+    return parse_transport(at, packet, true);
 }
 
 static __always_inline bool is_vlan(__be16 type)
@@ -225,9 +230,11 @@ static __always_inline enum kind parse(struct __sk_buff *skb, struct packet *pac
 
     if (!peek(&at, &type, sizeof(type)))
         return MALFORMED;
-    for (int i = 0; is_vlan(type); i++) {
+    REPEAT (i, XF_MAX_VLAN_TAGS) {
+        if (!is_vlan(type))
+            break;
         at.offset += 4;
-        if (i == XF_MAX_VLAN_TAGS || !peek(&at, &type, sizeof(type)))
+        if (!peek(&at, &type, sizeof(type)))
             return MALFORMED;
     }
     at.offset += sizeof(type);
@@ -235,5 +242,5 @@ static __always_inline enum kind parse(struct __sk_buff *skb, struct packet *pac
         return parse_ipv4(&at, packet);
     if (type == bpf_htons(ETH_P_IPV6))
         return parse_ipv6(&at, packet);
-    return NOT_IP;
+    return is_vlan(type) ? MALFORMED : NOT_IP;
 }

@@ -93,13 +93,17 @@ static __noinline bool agent_is_there(const struct port *port)
 
 static __always_inline bool is_watched(const struct xf_control *control, const struct xf_key *key)
 {
-    for (__u32 i = 0; i < XF_MAX_WATCHES && i < control->watch_count; i++) {
+    REPEAT (i, XF_MAX_WATCHES) {
         const struct xf_watch *watch = &control->watches[i];
         __u32 difference = (watch->dst[0] ^ key->dst[0]) | (watch->dst[1] ^ key->dst[1]) |
                            (watch->dst[2] ^ key->dst[2]) | (watch->dst[3] ^ key->dst[3]);
 
+        if (i >= control->watch_count)
+            break;
         if (watch->proto == key->proto &&
-            (watch->by_port ? watch->dst_port == key->dst_port : !difference))
+            (watch->aim == XF_AIM_HOST
+                 ? !difference
+                 : watch->aim == XF_AIM_ANYWHERE || watch->dst_port == key->dst_port))
             return true;
     }
     return false;
@@ -112,11 +116,28 @@ static __always_inline bool needs_sender(__u64 outcome)
     return outcome & (outcome & XF_DENY ? XF_ALLOW_BY_SENDER : XF_DENY_BY_SENDER);
 }
 
-/* The first packet of a flow that the guest opens. It never uses a cached verdict. */
-static __noinline int judge_opening(const struct port *port, const struct xf_key *key)
+/* Read this before the rules: a verdict may carry an older generation than its rules, never a
+ * newer. */
+static __always_inline __u32 current_generation(const struct port *port)
+{
+    __u32 generation = *(volatile __u32 *)&port->control->generation;
+
+    asm volatile("" ::: "memory");
+    return generation;
+}
+
+static __always_inline void note_attempt(const struct xf_key *key)
+{
+    bpf_map_update_elem(&xf_attempts, key, &(__u8){0}, BPF_ANY);
+}
+
+/* The first packet of a flow that the guest opens. A stale verdict counts only without the agent.
+ */
+static __noinline int judge_opening(const struct port *port, const struct xf_key *key,
+                                    __u64 was_denied_by)
 {
     struct xf_flow flow = {
-        .generation = port->control->generation,
+        .generation = current_generation(port),
         .last_epoch = ~0U,
         .situation = XF_INITIATED,
         .opener = XF_OPENER_GUEST,
@@ -132,6 +153,8 @@ static __noinline int judge_opening(const struct port *port, const struct xf_key
                                 is_watched(port->control, key)))) {
         if (agent_is_there(port))
             return HOLD;
+        if (ask && was_denied_by)
+            return enforce(was_denied_by);
     }
     if (outcome & XF_DENY)
         return enforce(denying_rule(outcome));
@@ -141,8 +164,10 @@ static __noinline int judge_opening(const struct port *port, const struct xf_key
     if (ask)
         flow.generation = 0;
     bpf_map_update_elem(&xf_flows, key, &flow, BPF_ANY);
-    if (flow.awaits_answer)
+    if (flow.awaits_answer) {
+        note_attempt(key);
         observe(port, key, XF_ATTEMPT);
+    }
     return PASS;
 }
 
@@ -150,9 +175,7 @@ static __noinline int judge_opening(const struct port *port, const struct xf_key
 static __noinline int judge_again(const struct port *port, const struct xf_key *key,
                                   struct xf_flow *flow, enum xf_situation situation)
 {
-    /* Read before the rules: a verdict may carry an older generation than its rules, never a newer.
-     */
-    __u32 generation = *(volatile __u32 *)&port->control->generation;
+    __u32 generation = current_generation(port);
     __u64 outcome = classify(key, situation == XF_UNDETERMINED ? XF_ACCEPTED : situation);
     struct xf_flow fresh = {};
     bool ask = needs_sender(outcome);
@@ -224,7 +247,7 @@ static __always_inline int judge_flow(const struct port *port, const struct xf_k
         return enforce(flow->denied_by);
     }
     if (kind == DATAGRAM && (!flow || flow->opener == XF_OPENER_UNKNOWN))
-        return judge_opening(port, key);
+        return judge_opening(port, key, flow ? flow->denied_by : 0);
     if (!control->has_rules)
         return PASS;
     if (kind == SYN_ACK && situation == XF_ACCEPTED) {
@@ -256,6 +279,8 @@ static __always_inline int judge(const struct port *port, const struct packet *p
 
     if (kind == STREAM && !packet->fin && !port->control->has_rules)
         return PASS;
+    if (released && (kind == OPENING || kind == DATAGRAM))
+        note_attempt(key);
     if (kind == STREAM || kind == SYN_ACK || kind == DATAGRAM || kind == DHCP) {
         flow = bpf_map_lookup_elem(&xf_flows, key);
         if (!released)
@@ -267,7 +292,7 @@ static __always_inline int judge(const struct port *port, const struct packet *p
     if (released || kind == NOT_IP)
         return PASS;
     if (kind == OPENING)
-        return judge_opening(port, key);
+        return judge_opening(port, key, 0);
     if (kind == RESET)
         return judge_reset(port, key);
     if (kind == MALFORMED) {
@@ -343,6 +368,8 @@ int xf_from_guest(struct __sk_buff *skb)
         return DROP;
     }
     port.counters->held++;
+    if (!port.control->held_since_ns)
+        port.control->held_since_ns = bpf_ktime_get_ns();
     skb->mark = MARK_HELD;
     return bpf_redirect(*hold_device, 0);
 }
@@ -355,6 +382,10 @@ static __always_inline void note_received(const struct port *port, const struct 
 
     if (flow && flow->awaits_answer) {
         flow->awaits_answer = false;
+        observe(port, key, kind == RESET ? XF_REFUSED : XF_ANSWERED);
+        bpf_map_delete_elem(&xf_attempts, key);
+    } else if (!flow && kind != OPENING && bpf_map_lookup_elem(&xf_attempts, key)) {
+        bpf_map_delete_elem(&xf_attempts, key);
         observe(port, key, kind == RESET ? XF_REFUSED : XF_ANSWERED);
     } else if (kind == OPENING ||
                (kind == DATAGRAM && (!flow || flow->opener == XF_OPENER_UNKNOWN))) {

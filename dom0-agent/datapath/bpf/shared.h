@@ -56,12 +56,18 @@ struct xf_flow {
     __u8 unused;
 };
 
-/* A symptom under inspection: attempts to this host, or if by_port to this port, are held. */
+enum xf_aim {
+    XF_AIM_HOST,
+    XF_AIM_PORT,
+    XF_AIM_ANYWHERE,
+};
+
+/* A symptom under inspection. Attempts that fit it are held. */
 struct xf_watch {
     __u32 dst[4];
     __u16 dst_port;
     __u8 proto;
-    __u8 by_port;
+    __u8 aim;
 };
 
 struct xf_control {
@@ -76,6 +82,8 @@ struct xf_control {
     /* Attempts minus answers, and its value when the agent last caught up. */
     __u64 unanswered;
     __u64 reviewed;
+    /* When the first packet was held since the agent last cleared this. */
+    __u64 held_since_ns;
     __u32 watch_count;
     struct xf_watch watches[XF_MAX_WATCHES];
     __u32 unused;

@@ -65,7 +65,10 @@ pub(crate) fn attach(
 ) -> Result<Option<OwnedFd>, Error> {
     if hook == Hook::Clsact {
         let mut filter = filter(program, ifindex, side);
-        filter.create().doing("add a clsact qdisc")?;
+        // Callers do egress first, and the two sides share the qdisc.
+        if matches!(side, Side::Egress) {
+            filter.create().doing("add a clsact qdisc")?;
+        }
         filter.attach().doing("add a clsact filter")?;
         return Ok(None);
     }

@@ -9,8 +9,8 @@ use memmap2::{MmapOptions, MmapRaw};
 use nix::time::{ClockId, clock_gettime};
 use xfilter_detectors::{Aim, Symptom};
 
-use crate::flows::address_words;
-use crate::shared::{XF_MAX_WATCHES, xf_control, xf_watch};
+use crate::flows::{address_words, byte};
+use crate::shared::{XF_AIM_ANYWHERE, XF_AIM_PORT, XF_MAX_WATCHES, xf_control, xf_watch};
 use crate::{Doing, Error};
 
 const _: () = assert!(xfilter_detectors::MAX_INQUIRIES <= XF_MAX_WATCHES as usize);
@@ -53,13 +53,9 @@ impl Control {
     }
 
     pub(crate) fn set_rules(&self, has_rules: bool, has_deny: bool) {
-        self.forget_verdicts();
         field!(self, AtomicU32, has_deny).store(has_deny.into(), SeqCst);
         field!(self, AtomicU32, has_rules).store(has_rules.into(), SeqCst);
-    }
-
-    /// Has every flow judged again on its next packet.
-    pub fn forget_verdicts(&self) {
+        // Last, so that no verdict under the old flags carries the new generation.
         field!(self, AtomicU32, generation).store(self.generation().wrapping_add(1).max(1), SeqCst);
     }
 
@@ -79,6 +75,12 @@ impl Control {
         field!(self, AtomicU64, reviewed).store(unanswered, SeqCst);
     }
 
+    /// When the first packet was held since the last call, if one was.
+    pub fn take_held_since(&self) -> Option<Duration> {
+        let nanos = field!(self, AtomicU64, held_since_ns).swap(0, SeqCst);
+        (nanos != 0).then(|| Duration::from_nanos(nanos))
+    }
+
     /// Holds the attempts that fit these symptoms.
     pub fn watch(&self, symptoms: &[Symptom]) {
         let mut count = 0;
@@ -86,7 +88,8 @@ impl Control {
             let mut watch = xf_watch { proto: symptom.proto.number(), ..xf_watch::default() };
             match symptom.aim {
                 Aim::Host(address) => watch.dst = address_words(address),
-                Aim::Port(port) => (watch.dst_port, watch.by_port) = (port, 1),
+                Aim::Port(port) => (watch.dst_port, watch.aim) = (port, byte(XF_AIM_PORT)),
+                Aim::Anywhere => watch.aim = byte(XF_AIM_ANYWHERE),
             }
             // SAFETY: the index is within the array. A program that reads a half-written watch holds
             // or misses one packet, which changes no verdict.

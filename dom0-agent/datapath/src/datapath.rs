@@ -62,8 +62,8 @@ impl Datapath {
 
         let hold = HoldDevice::create().doing("create the tap for held packets")?;
         let hold_links = [
-            attach(hook, programs.xf_from_agent.as_fd(), hold.ifindex, Side::Ingress)?,
             attach(hook, programs.xf_to_agent.as_fd(), hold.ifindex, Side::Egress)?,
+            attach(hook, programs.xf_from_agent.as_fd(), hold.ifindex, Side::Ingress)?,
         ];
         maps.xf_hold_device
             .update(ONLY_KEY, bytes_of(&hold.ifindex), MapFlags::ANY)

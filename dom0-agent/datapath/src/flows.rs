@@ -55,7 +55,7 @@ impl From<&xf_key> for Flow {
 }
 
 /// The C enumerations are stored in single bytes.
-const fn byte(value: u32) -> u8 {
+pub(crate) const fn byte(value: u32) -> u8 {
     value.to_le_bytes()[0]
 }
 

@@ -38,6 +38,7 @@ impl Held {
 pub struct HoldDevice {
     tap: File,
     pub(crate) ifindex: u32,
+    name: String,
     buffer: Vec<u8>,
 }
 
@@ -73,7 +74,18 @@ impl HoldDevice {
         request.ifr_ifru.ifru_flags = flags(libc::IFF_UP | libc::IFF_NOARP);
         ioctl(&socket, libc::SIOCSIFFLAGS, &mut request)?;
         let ifindex = nix::net::if_::if_nametoindex(name.as_str())?;
-        Ok(Self { tap, ifindex, buffer: vec![0; MAX_FRAME_BYTES] })
+        Ok(Self { tap, ifindex, name, buffer: vec![0; MAX_FRAME_BYTES] })
+    }
+
+    /// How many packets found the queue full.
+    pub fn overflowed(&self) -> io::Result<u64> {
+        const SEND_DROPS: usize = 11;
+        let table = fs::read_to_string("/proc/thread-self/net/dev")?;
+        let row = table
+            .lines()
+            .find_map(|row| row.trim_start().strip_prefix(&self.name)?.strip_prefix(':'));
+        let drops = row.and_then(|row| row.split_whitespace().nth(SEND_DROPS)?.parse().ok());
+        drops.ok_or_else(|| io::Error::other(format!("{} has been removed", self.name)))
     }
 
     /// The next held packet, if one is waiting.

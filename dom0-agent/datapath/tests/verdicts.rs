@@ -162,3 +162,22 @@ fn only_attempts_that_fit_a_symptom_are_held() {
     let fates = [tcp(1), udp(7), udp(8), other_host].map(|flow| rig.send(&frame(&flow, SYN)));
     assert_eq!(fates, [Hold, Hold, Pass, Pass]);
 }
+
+#[test]
+fn a_denied_datagram_stays_denied_while_the_agent_is_hung() {
+    let rig = Rig::new("deny uid 5");
+    rule_on(&rig, &frame(&udp(53), 0), Some(1), Lifetime::Epochs(0));
+    rig.datapath.control.beat(Duration::ZERO);
+    assert_eq!(rig.send(&frame(&udp(53), 0)), Drop);
+}
+
+#[test]
+fn an_answer_is_seen_even_after_a_flood_from_outside() {
+    let rig = Rig::new("");
+    assert_eq!(rig.send(&frame(&tcp(0), SYN)), Pass);
+    (1..=u16::MAX).for_each(|port| rig.reply(&tcp(port), SYN));
+    assert!(!rig.datapath.flows.contains(&tcp(0)));
+    rig.reply(&tcp(0), SYN | ACK);
+    let last = rig.datapath.observations.take().last().unwrap();
+    assert_eq!((last.flow, last.happening), (tcp(0), Happening::Answered));
+}

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use xfilter_rules::{Culprit, Flow, Sender};
 
-use crate::{Aim, Happening, Threshold};
+use crate::symptom::destination;
+use crate::{Happening, Threshold};
 
 /// An attempt that has had no answer for this long has failed.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(1);
@@ -20,7 +21,6 @@ enum State {
 
 struct Attempt {
     flow: Flow,
-    destination: Aim,
     sender: Sender,
     time: Duration,
     state: State,
@@ -33,6 +33,8 @@ pub(crate) struct Inquiry {
     pub last_attempt: Duration,
     /// Nothing can have changed the verdict unless this is set.
     has_news: bool,
+    /// Some attempt got an answer or a reset, so the network is up.
+    pub has_heard: bool,
 }
 
 impl Inquiry {
@@ -43,6 +45,7 @@ impl Inquiry {
             opened: now,
             last_attempt: now,
             has_news: false,
+            has_heard: false,
         }
     }
 
@@ -50,38 +53,41 @@ impl Inquiry {
         self.attempts.iter().filter(|attempt| attempt.state == State::Pending)
     }
 
-    /// Whether enough attempts are under way to settle the matter, so that further ones can wait.
-    pub fn is_saturated(&self) -> bool {
-        self.pending().count() >= 2 * self.threshold.confirm
+    /// Whether enough attempts are under way to settle the matter, so that this sender's can wait.
+    /// A sender with none of them is probably a bystander, and has some room beyond that.
+    pub fn is_saturated_for(&self, sender: Option<&Sender>) -> bool {
+        let is_involved = self.pending().any(|attempt| Some(&attempt.sender) == sender);
+        self.pending().count() >= self.threshold.confirm * if is_involved { 2 } else { 4 }
     }
 
     pub fn next_timeout(&self) -> Option<Duration> {
         self.pending().next().map(|attempt| attempt.time + PATIENCE)
     }
 
-    pub fn attempt(&mut self, flow: Flow, destination: Aim, sender: &Sender, now: Duration) {
-        let same = |old: &Attempt| old.destination == destination && old.sender == *sender;
+    pub fn attempt(&mut self, flow: Flow, sender: &Sender, now: Duration) {
+        let same =
+            |old: &Attempt| destination(&old.flow) == destination(&flow) && old.sender == *sender;
         // A retry is no new evidence. It takes over the entry, so that its answer still counts.
         if let Some(old) = self.attempts.iter_mut().find(|old| same(old)) {
             old.flow = flow;
             return;
         }
-        if self.attempts.len() == 4 * self.threshold.suspect {
+        if self.attempts.len() == self.threshold.remembered() {
             self.attempts.pop_front();
         }
         self.last_attempt = now;
         self.attempts.push_back(Attempt {
             flow,
-            destination,
             sender: sender.clone(),
             time: now,
             state: State::Pending,
         });
     }
 
-    pub fn settle(&mut self, flow: &Flow, destination: Aim, happening: Happening) {
+    pub fn settle(&mut self, flow: &Flow, happening: Happening) {
         for attempt in &mut self.attempts {
-            if happening == Happening::Answered && attempt.destination == destination {
+            self.has_heard |= attempt.flow == *flow;
+            if happening == Happening::Answered && destination(&attempt.flow) == destination(flow) {
                 attempt.state = State::Answered;
             } else if attempt.flow == *flow && attempt.state == State::Pending {
                 attempt.state = State::Failed;
@@ -144,7 +150,7 @@ fn narrowest(uid: u32, evidence: &[&Attempt]) -> Culprit {
 
 /// How many different destinations the attempts went to.
 fn spread(attempts: &[&Attempt]) -> usize {
-    attempts.iter().map(|attempt| attempt.destination).collect::<HashSet<_>>().len()
+    attempts.iter().map(|attempt| destination(&attempt.flow)).collect::<HashSet<_>>().len()
 }
 
 fn is_most(part: &[&Attempt], whole: &[&Attempt]) -> bool {

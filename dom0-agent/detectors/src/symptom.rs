@@ -1,4 +1,4 @@
-//! The two shapes of a scan.
+//! The shapes of a scan.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -13,9 +13,11 @@ const TRACEROUTE_PORTS: RangeInclusive<u16> = 33434..=33689;
 pub enum Aim {
     Host(IpAddr),
     Port(u16),
+    /// A scan of many hosts and ports in random order repeats neither often enough to show otherwise.
+    Anywhere,
 }
 
-/// Many ports on one host, or one port on many hosts. The aim is the part that stays the same.
+/// Many destinations that do not answer. The aim is the part of them that stays the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Symptom {
     pub proto: Proto,
@@ -23,17 +25,16 @@ pub struct Symptom {
 }
 
 impl Symptom {
-    /// The symptoms that a flow could be part of, each with the part of the destination that varies.
-    pub(crate) fn of(flow: &Flow) -> impl Iterator<Item = (Self, Aim)> + use<> {
-        let (proto, host, port) = (flow.proto, Aim::Host(flow.dst), Aim::Port(flow.dst_port));
+    /// The symptoms that a flow could be part of.
+    pub(crate) fn of(flow: &Flow) -> impl Iterator<Item = Self> + use<> {
+        let proto = flow.proto;
         // Answers to these come from other addresses, so they would all look unanswered.
         let to_group =
             flow.dst.is_multicast() || matches!(flow.dst, IpAddr::V4(v4) if v4.is_broadcast());
         let traceroute = proto == Proto::UDP && TRACEROUTE_PORTS.contains(&flow.dst_port);
         let counts = proto.has_ports() && !to_group && !traceroute;
-        [(Self { proto, aim: host }, port), (Self { proto, aim: port }, host)]
-            .into_iter()
-            .filter(move |_| counts)
+        let aims = [Aim::Host(flow.dst), Aim::Port(flow.dst_port), Aim::Anywhere];
+        aims.into_iter().filter(move |_| counts).map(move |aim| Self { proto, aim })
     }
 
     /// What a rule must match to stop it.
@@ -42,6 +43,7 @@ impl Symptom {
         match self.aim {
             Aim::Host(address) => Target { ip: Some(address.into()), ..target },
             Aim::Port(port) => Target { port: Some(port.into()), ..target },
+            Aim::Anywhere => target,
         }
     }
 }
@@ -51,6 +53,13 @@ impl fmt::Display for Symptom {
         match self.aim {
             Aim::Host(address) => write!(f, "many {} ports on {address}", self.proto),
             Aim::Port(port) => write!(f, "{} port {port} on many hosts", self.proto),
+            Aim::Anywhere => write!(f, "many {} ports on many hosts", self.proto),
         }
     }
+}
+
+pub(crate) type Destination = (IpAddr, u16);
+
+pub(crate) fn destination(flow: &Flow) -> Destination {
+    (flow.dst, flow.dst_port)
 }

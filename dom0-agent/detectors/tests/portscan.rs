@@ -50,7 +50,7 @@ impl Guest {
     }
 
     fn send(&mut self, flow: Flow, sender: &Sender, reply: Option<Happening>) {
-        while self.detector.should_wait(&flow) {
+        while self.detector.should_wait(&flow, Some(sender)) {
             self.wait(100);
         }
         if self.culprit().is_none() {
@@ -153,7 +153,8 @@ fn failures_spread_over_time_show_no_symptom() {
 fn a_burst_to_a_slow_peer_is_cleared() {
     let mut guest = Guest::new();
     (1..=40).for_each(|port| guest.send(flow(1, port), &process(7, 501), None));
-    assert!(guest.detector.should_wait(&flow(1, 41)));
+    assert!(guest.detector.should_wait(&flow(1, 41), Some(&process(7, 501))));
+    assert!(!guest.detector.should_wait(&flow(1, 41), Some(&process(8, 501))));
     guest.wait(800);
     (1..=40).for_each(|port| guest.see(flow(1, port), Answered, None));
     assert_eq!(guest.outcomes, [Outcome::Suspected { silent: 20 }, Outcome::Cleared]);
@@ -176,7 +177,47 @@ fn memory_is_bounded_and_noise_does_not_hide_a_scan() {
         if n > 50_000 && n % 100 == 0 {
             guest.send(flow(1, n), &process(7, 501), Some(Refused));
         }
-        assert!(guest.detector.remembered() <= 4096);
+        assert!(guest.detector.remembered() <= 6144);
     }
+    assert!(guest.blames(7));
+}
+
+#[test]
+fn a_wide_scan_in_random_order_is_confirmed() {
+    let mut guest = Guest::new();
+    (1..5000)
+        .for_each(|n| guest.send(flow(u32::from(n) * 7919 % 65_536, n), &process(7, 501), None));
+    assert!(guest.blames(7) && guest.sent <= 700, "{} sent", guest.sent);
+}
+
+#[test]
+fn a_peer_to_peer_client_is_no_wide_scan() {
+    let mut guest = Guest::new();
+    (1..5000).for_each(|n| {
+        guest.send(flow(n.into(), n), &process(7, 501), (n % 5 == 0).then_some(Answered))
+    });
+    assert_eq!(guest.outcomes, []);
+}
+
+#[test]
+fn decoys_do_not_hide_a_scan() {
+    let mut guest = Guest::new();
+    for host in 1..=8 {
+        (1..=20).for_each(|port| guest.send(flow(host, port), &process(host, host), Some(Refused)));
+    }
+    guest.wait(100);
+    (1..1000).for_each(|port| guest.send(flow(9, port), &process(77, 501), Some(Refused)));
+    assert!(guest.blames(77) && guest.sent <= 200);
+}
+
+#[test]
+fn a_regular_client_is_not_convicted_by_an_outage_but_is_by_a_scan() {
+    let mut guest = Guest::new();
+    (1..50).for_each(|host| guest.send(flow(host, 25), &process(7, 8), Some(Answered)));
+    (50..2000).for_each(|host| guest.send(flow(host, 25), &process(7, 8), None));
+    assert!(guest.culprit().is_none() && guest.outcomes.contains(&Outcome::Unconfirmed));
+    (2000..3000).for_each(|host| {
+        guest.send(flow(host, 25), &process(7, 8), (host % 10 == 0).then_some(Refused))
+    });
     assert!(guest.blames(7));
 }

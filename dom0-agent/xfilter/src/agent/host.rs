@@ -28,7 +28,6 @@ pub struct Host {
     vms: Mutex<BTreeMap<String, Arc<Handle>>>,
     /// Held while a VM is protected or unprotected.
     changing: Mutex<()>,
-    pub(super) last_saved: Mutex<std::time::Instant>,
 }
 
 impl Host {
@@ -47,12 +46,7 @@ impl Host {
             Ok((vm.id.name.clone(), Arc::new(Handle::spawn(vm, Arc::clone(&shared))?)))
         };
         let vms = stored.into_iter().map(start).collect::<Result<_>>()?;
-        Ok(Self {
-            shared,
-            vms: Mutex::new(vms),
-            changing: Mutex::new(()),
-            last_saved: Mutex::new(std::time::Instant::now()),
-        })
+        Ok(Self { shared, vms: Mutex::new(vms), changing: Mutex::new(()) })
     }
 
     /// The programs stay on their ports, and go on enforcing what they can decide alone.
@@ -166,10 +160,9 @@ impl Host {
             None => self.start(vm).with_context(|| name.clone())?,
         }
         drop(changing);
-        self.find(&name)?.call(|worker| {
-            worker.await_recognition();
-            worker.status()
-        })
+        let handle = self.find(&name)?;
+        handle.call(|worker| Ok(worker.look_for_kernel()))?.recv().ok();
+        handle.call(Worker::status)
     }
 
     fn start(&self, vm: StoredVm) -> Result<()> {

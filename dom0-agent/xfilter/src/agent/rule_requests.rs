@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::fmt::Write;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
@@ -13,11 +13,9 @@ use xfilter_rules::{
     EXPORT_HEADER, Entry, Full, Rule, RuleId, VmId, VmRef, parse_file, parse_rule,
 };
 
-use super::{Host, Refusal, lock};
+use super::{Host, Refusal};
 use crate::api::model;
 use crate::worker::Worker;
-
-const SAVE_HITS_EVERY: Duration = Duration::from_secs(30);
 
 /// Rules are stored by UUID, and shown by name.
 pub fn shown(mut entry: Entry, vms: &[VmId]) -> model::Rule {
@@ -32,6 +30,8 @@ impl Host {
         self.on_all(Worker::report_hits)?;
         let vms = self.ids();
         let entries: Vec<Entry> = self.shared.rules.read(|book| book.entries().cloned().collect());
+        // A generated rule that has been shown is on disk too.
+        self.save();
         Ok(entries.into_iter().map(|entry| shown(entry, &vms)).collect())
     }
 
@@ -122,17 +122,24 @@ impl Host {
         );
     }
 
-    /// Expires rules and saves hit counts. Call it about once a second.
+    /// Expires rules and stores the agent's own changes. Call it about once a second.
     pub fn keep_house(&self) {
-        if let Err(error) = self.expire().and_then(|any| self.save(any)) {
+        if let Err(error) = self.expire() {
+            self.shared.events.error(None, &error);
+        }
+        self.save();
+    }
+
+    fn save(&self) {
+        if let Err(error) = self.shared.rules.save_if_due() {
             self.shared.events.error(None, &error);
         }
     }
 
-    fn expire(&self) -> Result<bool> {
+    fn expire(&self) -> Result<()> {
         let now = Timestamp::now();
         if self.shared.rules.read(|book| book.expire(now).removed.is_empty()) {
-            return Ok(false);
+            return Ok(());
         }
         // A rule that looks idle may have hits that are still in the kernel.
         self.on_all(Worker::report_hits)?;
@@ -143,15 +150,6 @@ impl Host {
             .removed
             .into_iter()
             .for_each(|entry| self.announce("rule-expired", &shown(entry, &vms)));
-        Ok(true)
-    }
-
-    fn save(&self, at_once: bool) -> Result<()> {
-        let mut last_saved = lock(&self.last_saved);
-        if !at_once && last_saved.elapsed() < SAVE_HITS_EVERY {
-            return Ok(());
-        }
-        *last_saved = Instant::now();
-        self.shared.rules.save()
+        Ok(())
     }
 }

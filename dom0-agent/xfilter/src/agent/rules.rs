@@ -1,17 +1,24 @@
 //! The rules in force, kept in step with the store.
+//!
+//! The VMs' threads use this while packets are held, so nothing they call waits for the disk.
 
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use jiff::Timestamp;
-use xfilter_rules::{Change, RuleId, Rulebook};
+use xfilter_rules::{Change, Entry, RuleId, Rulebook};
 
 use super::{Store, lock};
 
+/// Hit counts alone are not worth more frequent writes, and a failed write is not retried sooner.
+const SAVE_EVERY: Duration = Duration::from_secs(30);
+
 pub struct Rules {
-    store: Arc<Store>,
+    /// Held, before `state`, from planning a write until it is applied.
+    store: Mutex<Arc<Store>>,
     state: Mutex<State>,
     version: AtomicU64,
 }
@@ -20,13 +27,19 @@ struct State {
     book: Rulebook,
     /// What the store has yet to learn: rules that were hit or made, and rules that have gone.
     unsaved: HashSet<RuleId>,
-    gone: Vec<xfilter_rules::Entry>,
+    gone: Vec<Entry>,
+    save_by: Instant,
 }
 
 impl Rules {
     pub fn load(store: Arc<Store>) -> Result<Self> {
-        let state = State { book: store.rulebook()?, unsaved: HashSet::new(), gone: Vec::new() };
-        Ok(Self { store, state: Mutex::new(state), version: AtomicU64::new(1) })
+        let state = State {
+            book: store.rulebook()?,
+            unsaved: HashSet::new(),
+            gone: Vec::new(),
+            save_by: Instant::now(),
+        };
+        Ok(Self { store: Mutex::new(store), state: Mutex::new(state), version: AtomicU64::new(1) })
     }
 
     /// Changes whenever a rule does.
@@ -43,15 +56,18 @@ impl Rules {
         &self,
         plan: impl FnOnce(&Rulebook) -> Result<Change, E>,
     ) -> Result<Change> {
+        let store = lock(&self.store);
         let mut state = lock(&self.state);
         let change = plan(&state.book).map_err(Into::into)?;
-        self.store.apply(&change)?;
-        state.book.apply(&change);
+        state.book.reserve(&change);
+        drop(state);
+        store.apply(&change)?;
+        lock(&self.state).book.apply(&change);
         self.version.fetch_add(1, Ordering::SeqCst);
         Ok(change)
     }
 
-    /// The agent's own change, which must not depend on the disk. [`Self::save`] stores it.
+    /// The agent's own change, which must not depend on the disk. It is stored when next due.
     pub fn impose<E>(
         &self,
         plan: impl FnOnce(&Rulebook) -> Result<Change, E>,
@@ -62,6 +78,7 @@ impl Rules {
             state.book.apply(&change);
             state.unsaved.extend(change.added.iter().map(|entry| entry.id));
             state.gone.extend(change.removed.iter().cloned());
+            state.save_by = Instant::now();
             self.version.fetch_add(1, Ordering::SeqCst);
         }
         Ok(change)
@@ -79,20 +96,27 @@ impl Rules {
         }
     }
 
+    pub fn save_if_due(&self) -> Result<()> {
+        let is_due = lock(&self.state).save_by <= Instant::now();
+        if is_due { self.save() } else { Ok(()) }
+    }
+
     pub fn save(&self) -> Result<()> {
-        let mut state = lock(&self.state);
-        if state.unsaved.is_empty() && state.gone.is_empty() {
+        let store = lock(&self.store);
+        let mut guard = lock(&self.state);
+        let State { book, unsaved, gone, save_by } = &mut *guard;
+        *save_by = Instant::now() + SAVE_EVERY;
+        let added = unsaved.drain().filter_map(|id| book.get(id).cloned()).collect();
+        let removed = gone.drain(..).filter(|entry| book.get(entry.id).is_none()).collect();
+        drop(guard);
+        let change = Change { added, removed };
+        if change == Change::default() {
             return Ok(());
         }
-        let added = state
-            .book
-            .entries()
-            .filter(|entry| state.unsaved.contains(&entry.id))
-            .cloned()
-            .collect();
-        self.store.apply(&Change { added, removed: state.gone.clone() })?;
-        state.unsaved.clear();
-        state.gone.clear();
-        Ok(())
+        store.apply(&change).inspect_err(|_| {
+            let mut state = lock(&self.state);
+            state.unsaved.extend(change.added.iter().map(|entry| entry.id));
+            state.gone.extend(change.removed.iter().cloned());
+        })
     }
 }

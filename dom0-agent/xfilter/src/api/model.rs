@@ -47,6 +47,7 @@ pub struct Counters {
     pub dropped: u64,
     pub held: u64,
     pub released: u64,
+    pub overflowed: u64,
     pub cache_hits: u64,
     pub lookups: u64,
     pub unknown_senders: u64,

@@ -21,6 +21,7 @@ pub(super) fn act_on(
     let (ip, port) = match symptom.aim {
         Aim::Host(ip) => (Some(ip), None),
         Aim::Port(port) => (None, Some(port)),
+        Aim::Anywhere => (None, None),
     };
     let mut details =
         json!({"detector": "portscan", "proto": symptom.proto.to_string(), "ip": ip, "port": port});
@@ -38,7 +39,7 @@ pub(super) fn act_on(
         }
         Outcome::Unconfirmed => scene.emit(
             "attack-unconfirmed",
-            format!("{symptom}: no one sender went on with it; no rule"),
+            format!("{symptom}: no one sender went on, or the network is down; no rule"),
             details,
         ),
         Outcome::Confirmed { culprit, failed } => {

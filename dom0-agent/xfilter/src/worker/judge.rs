@@ -77,6 +77,7 @@ impl Judge {
             packets: kernel.packets,
             dropped: kernel.dropped + self.counters.dropped,
             held: kernel.held,
+            overflowed: self.datapath.hold.overflowed().unwrap_or(0),
             cache_hits: kernel.cache_hits,
             malformed: kernel.malformed,
             lost_observations: kernel.lost_observations,
@@ -162,9 +163,6 @@ impl Judge {
         self.datapath.control.watch(&self.detector.symptoms());
         if found.iter().any(|finding| matches!(finding.outcome, Outcome::Confirmed { .. })) {
             self.candidates.clear();
-            self.scene.shared.rules.save().unwrap_or_else(|error| {
-                self.scene.shared.events.error(Some(&self.scene.vm.id.name), &error)
-            });
         }
         synced
     }
@@ -269,7 +267,7 @@ impl Judge {
         );
 
         let is_attempt = known.opens && verdict == Verdict::Pass && packet.flow.proto.has_ports();
-        if is_attempt && self.detector.should_wait(&packet.flow) {
+        if is_attempt && self.detector.should_wait(&packet.flow, attribution.map(|_| sender)) {
             self.keep_waiting(case);
             return Ok(());
         }

@@ -197,8 +197,9 @@ impl Worker {
         self.port.as_mut().map_or(Ok(()), |port| port.judge.report_hits())
     }
 
-    pub fn await_recognition(&mut self) {
-        self.sight.await_recognition();
+    /// The channel closes once the kernel is recognised, or a search has failed.
+    pub fn look_for_kernel(&mut self) -> Receiver<()> {
+        self.sight.look()
     }
 
     pub fn view(&mut self) -> impl FnOnce() -> Result<Guest> + use<> {

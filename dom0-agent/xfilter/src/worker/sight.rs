@@ -4,7 +4,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -23,6 +23,8 @@ const TRUSTED_WHILE_STILL: Duration = Duration::from_secs(1);
 const CONFIRM_WHEN_STILL: Duration = Duration::from_secs(2);
 /// How long a held packet waits for a search.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// A guest that sends, and still has no kernel after this many waits, runs something else.
+const MAX_VAIN_WAITS: u32 = 3;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
@@ -64,11 +66,13 @@ pub struct Sight {
     /// This guest's own. One guest's word about a kernel build is never taken for another's.
     last_profile: Option<Arc<Profile>>,
     searching: Option<Receiver<Sighting>>,
+    waiters: Vec<Sender<()>>,
     last_search: Duration,
     /// Grows while searches bring nothing new.
     pause: Duration,
     /// The last search failed in a way that waiting is unlikely to cure.
     hopeless: bool,
+    vain_waits: u32,
 }
 
 impl Sight {
@@ -81,9 +85,11 @@ impl Sight {
             tap: None,
             last_profile: None,
             searching: None,
+            waiters: Vec::new(),
             last_search: Duration::ZERO,
             pause: Duration::ZERO,
             hopeless: false,
+            vain_waits: 0,
         }
     }
 
@@ -142,10 +148,11 @@ impl Sight {
     /// The guest, if it can be trusted to be the one that has just sent a packet.
     pub fn current(&mut self) -> Option<&mut Guest> {
         if !self.is_current() {
-            if self.hopeless {
+            if self.hopeless || self.vain_waits >= MAX_VAIN_WAITS {
                 return None;
             }
             self.search_after(SHORTEST_PAUSE);
+            self.vain_waits += u32::from(self.searching.is_some());
             self.collect(PATIENCE.saturating_sub(now() - self.last_search));
             if !self.is_current() {
                 return None;
@@ -159,12 +166,13 @@ impl Sight {
         self.search_after(CONFIRM_WHEN_STILL);
     }
 
-    pub fn await_recognition(&mut self) {
-        self.collect(LONGEST_PAUSE);
+    pub fn look(&mut self) -> Receiver<()> {
+        let (waiter, done) = channel();
         if self.guest.is_none() {
+            self.waiters.push(waiter);
             self.search_after(Duration::ZERO);
-            self.collect(LONGEST_PAUSE);
         }
+        done
     }
 
     fn search_after(&mut self, pause: Duration) {
@@ -191,6 +199,7 @@ impl Sight {
             Some(Ok(sighting)) => sighting,
         };
         self.searching = None;
+        self.waiters.clear();
         self.tap = sighting.tap;
         self.pause = (2 * self.pause).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         match sighting.guest {
@@ -208,7 +217,7 @@ impl Sight {
                 json!({"kernel": release}),
             );
         }
-        self.hopeless = false;
+        (self.hopeless, self.vain_waits) = (false, 0);
         self.last_profile = Some(Arc::clone(&guest.kernel.profile));
         self.guest = Some(guest);
     }
