@@ -2,7 +2,8 @@
 /* Finds the senders of flows in the memory of a running x86-64 Linux guest.
  *
  * The inspector uses no libc, allocates nothing and keeps no state of its own. It trusts nothing
- * that it reads: every pointer is checked and every call ends within guest->max_steps. The guest
+ * that it reads: every pointer is checked and every call ends within guest->max_steps, which a
+ * search of the tables has for each flow. The guest
  * may run meanwhile; a read that was overtaken is noticed and tried again. */
 #ifndef XF_INSPECTOR_H
 #define XF_INSPECTOR_H
@@ -14,6 +15,7 @@
 #define XF_MAX_PARENTS 64
 #define XF_MAX_FITS 16
 #define XF_RECENT_SENDERS 8
+#define XF_PLACE_BITS 15
 
 /* Guest RAM that can be read in place. Base and size are multiples of 4096. */
 struct xf_window {
@@ -38,6 +40,8 @@ struct xf_memo {
     uint64_t newest_module;
     uint64_t conntrack_slots;
     uint64_t conntrack_slot_count;
+    /* By a hash of a file's address: in which stretch of a large descriptor table it was seen. */
+    uint16_t places[1 << XF_PLACE_BITS];
 };
 
 struct xf_guest {
@@ -162,6 +166,9 @@ struct xf_lookup {
     bool accepted;
     /* The flow may soon have another sender: it is not accepted yet, or nobody holds its socket. */
     bool transient;
+    /* For a UDP socket whose program chose its port, its inode, and otherwise 0. Such a port can
+     * have changed hands since the packet was sent. */
+    uint64_t rebindable;
     /* For a user, only the uid. */
     struct xf_task task;
     /* Empty if it cannot be read. */
@@ -176,13 +183,17 @@ struct xf_lookup {
     struct xf_flow inside;
     bool done;
     uint32_t closeness;
-    struct xf_fits ordinary, raw;
+    /* The closest fits, every datagram socket on the port, and raw and packet sockets. */
+    struct xf_fits ordinary, rivals, raw;
 };
 
-/* `filter` may be NULL. Every lookup gets a kind, whatever the status. */
+/* `filter` may be NULL. Every lookup gets a kind, and the only failure is XF_WRONG_VERSION. */
 enum xf_status xf_find_senders(const struct xf_guest *guest, enum xf_method method,
                                const struct xf_filter *filter, struct xf_lookup *lookups,
                                uint32_t count);
+
+/* XF_TORN if the profile does not fit, and now and then if the guest is busy. */
+enum xf_status xf_check_profile(const struct xf_guest *guest);
 
 /* Oldest first. On XF_TORN, discard what was reported and call again. */
 enum xf_status xf_list_processes(const struct xf_guest *guest,

@@ -31,13 +31,13 @@ pub enum Method<'a> {
 #[derive(Clone)]
 pub struct Inspector {
     profile: Box<xf_profile>,
-    memo: xf_memo,
+    memo: Box<xf_memo>,
     lookups: Vec<xf_lookup>,
 }
 
 impl Inspector {
     pub fn new(profile: xf_profile) -> Self {
-        Self { profile: Box::new(profile), memo: xf_memo::default(), lookups: Vec::new() }
+        Self { profile: Box::new(profile), memo: Box::default(), lookups: Vec::new() }
     }
 
     /// The result points into `self` and at `memory`.
@@ -45,7 +45,7 @@ impl Inspector {
         xf_guest {
             memory: describe(memory),
             profile: &raw const *self.profile,
-            memo: &raw mut self.memo,
+            memo: &raw mut *self.memo,
             max_steps: MAX_STEPS,
         }
     }
@@ -80,6 +80,11 @@ impl Inspector {
             xf_find_senders(&self.guest(&memory), method, filter, lookups, count(queries.len()))
         };
         self.lookups[..queries.len()].iter().map(Found::from).collect()
+    }
+
+    pub fn profile_fits(&mut self, memory: &dyn Memory) -> bool {
+        // SAFETY: everything pointed at outlives the call.
+        retry(|| (unsafe { xf_check_profile(&self.guest(&memory)) }, ())).is_ok()
     }
 
     /// Oldest first.

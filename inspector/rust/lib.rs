@@ -11,6 +11,6 @@ pub mod sys {
 }
 
 pub use inspector::{Error, Inspector, Method};
-pub use memory::{AddressSpace, Bytes, GuestPhys, GuestVirt, Mapping, Memory, Paging, Window};
+pub use memory::{AddressSpace, GuestPhys, GuestVirt, Mapping, Memory, Paging, Window};
 pub use text::printable;
 pub use types::{Details, Doubt, Filter, Found, Origin, Query, Socket, SocketKind, Task, Who};

@@ -31,23 +31,8 @@ impl Add<u64> for GuestVirt {
 pub unsafe trait Memory {
     fn windows(&self) -> &[Window];
 
-    /// Reads what no window covers. Returns false if it is not RAM.
+    /// Reads any RAM, in a window or not. Returns false if it is not RAM.
     fn read(&self, at: GuestPhys, into: &mut [u8]) -> bool;
-}
-
-/// Memory held in a buffer, from physical address 0.
-pub struct Bytes<'a>(pub &'a [u8]);
-
-// SAFETY: it has no windows.
-unsafe impl Memory for Bytes<'_> {
-    fn windows(&self) -> &[Window] {
-        &[]
-    }
-
-    fn read(&self, at: GuestPhys, into: &mut [u8]) -> bool {
-        let bytes = usize::try_from(at.0).ok().and_then(|at| self.0.get(at..)?.get(..into.len()));
-        bytes.map(|bytes| into.copy_from_slice(bytes)).is_some()
-    }
 }
 
 /// The result points at `memory`, and must not outlive the borrow.

@@ -124,6 +124,8 @@ pub struct Found {
     pub who: Who,
     pub accepted: bool,
     pub transient: bool,
+    /// The inode of a UDP socket whose port may have changed hands since the packet was sent.
+    pub rebindable: Option<u64>,
     pub candidates: Vec<Task>,
 }
 
@@ -149,7 +151,13 @@ impl From<&xf_lookup> for Found {
             _ => Who::Unknown(Doubt::Torn),
         };
         let candidates = tasks(&lookup.candidates, lookup.candidate_count);
-        Self { who, accepted: lookup.accepted, transient: lookup.transient, candidates }
+        Self {
+            who,
+            accepted: lookup.accepted,
+            transient: lookup.transient,
+            rebindable: (lookup.rebindable != 0).then_some(lookup.rebindable),
+            candidates,
+        }
     }
 }
 

@@ -3,6 +3,11 @@
 #include "descriptors.h"
 #include "socket.h"
 
+/* SOCK_BINDPORT_LOCK */
+#define PORT_CHOSEN_BIT 3
+#define DHCP_CLIENT_PORT 68
+#define FIRST_UNPRIVILEGED_PORT 1024
+
 static uint64_t file_of(struct xf_walk *w, uint64_t sock)
 {
     uint64_t socket = xf_get64(w, sock, XF_SOCK_SOCKET);
@@ -58,9 +63,10 @@ static uint32_t raw_suspects(struct xf_walk *w, struct xf_lookup *lookup, uint64
 {
     uint32_t count = lookup->raw.count < XF_MAX_FITS ? lookup->raw.count : XF_MAX_FITS;
     uint32_t senders = 0, listeners = 0;
+    bool is_open = lookup->raw.count > XF_MAX_FITS;
 
     for (uint32_t i = 0; i < count; i++)
-        holder_of(w, &lookup->raw.fit[i]);
+        is_open |= !holder_of(w, &lookup->raw.fit[i]) && lookup->raw.fit[i].role == XF_ROLE_SENDER;
     for (uint32_t i = 0; i < count; i++) {
         uint64_t holder = lookup->raw.fit[i].holder;
         uint32_t roles = holder ? roles_of(&lookup->raw, i, count) : 0;
@@ -75,13 +81,17 @@ static uint32_t raw_suspects(struct xf_walk *w, struct xf_lookup *lookup, uint64
         if (roles & (ROLE(SENDER) | ROLE(TELLTALE))) {
             *suspect = holder;
             senders++;
+        } else if (lookup->flow.proto == XF_UDP &&
+                   lookup->flow.tuple.src_port == DHCP_CLIENT_PORT) {
+            /* This is the one thing that listeners do send. */
+            is_open = true;
         } else if (lookup->flow.flags & XF_FLOW_CRAFTED) {
             /* No ordinary socket that has since been closed can have made it. */
             *suspect = senders ? *suspect : holder;
             listeners++;
         }
     }
-    if (lookup->raw.count > XF_MAX_FITS)
+    if (is_open)
         return XF_MAX_FITS;
     return senders ? senders : listeners;
 }
@@ -89,8 +99,11 @@ static uint32_t raw_suspects(struct xf_walk *w, struct xf_lookup *lookup, uint64
 static void name_unheld(struct xf_walk *w, struct xf_lookup *lookup, uint64_t sock)
 {
     uint64_t cgroup = xf_has(w, XF_SOCK_CGROUP) ? xf_get64(w, sock, XF_SOCK_CGROUP) : 0;
+    uint64_t socket = xf_get64(w, sock, XF_SOCK_SOCKET);
 
-    if (xf_get_bit(w, sock, XF_SOCK_KERNEL_BIT) && !file_of(w, sock)) {
+    /* An MPTCP path is made by the kernel too, but borrows a user's socket. */
+    if (xf_get_bit(w, sock, XF_SOCK_KERNEL_BIT, 0) &&
+        (!socket || xf_get64(w, socket, XF_SOCKET_SOCK) == sock)) {
         lookup->kind = XF_SENDER_KERNEL;
         return;
     }
@@ -173,6 +186,40 @@ static bool has_ordinary_suspect(struct xf_walk *w, struct xf_lookup *lookup, ui
     return false;
 }
 
+/* A port is weak evidence. Its holder must have run lately, and no other user can have been at it.
+ */
+static bool is_datagram_doubtful(struct xf_walk *w, struct xf_lookup *lookup)
+{
+    struct xf_fit *only = lookup->ordinary.count == 1 ? &lookup->ordinary.fit[0] : NULL;
+
+    if (lookup->kind != XF_SENDER_PROCESS && lookup->kind != XF_SENDER_USER)
+        return false;
+    if (only && only->holder && !xf_is_active(w, only->holder))
+        return true;
+    if (lookup->rivals.count == lookup->ordinary.count ||
+        lookup->inside.tuple.src_port < FIRST_UNPRIVILEGED_PORT)
+        return false;
+    for (uint32_t i = 0; i < lookup->rivals.count && i < XF_MAX_FITS; i++) {
+        uint64_t holder = holder_of(w, &lookup->rivals.fit[i]);
+
+        if (holder ? xf_uid(w, holder) != lookup->task.uid && xf_is_active(w, holder)
+                   : xf_get32(w, lookup->rivals.fit[i].sock, XF_SOCK_UID) != lookup->task.uid)
+            return true;
+    }
+    return lookup->rivals.count > XF_MAX_FITS;
+}
+
+static uint64_t rebindable(struct xf_walk *w, const struct xf_lookup *lookup)
+{
+    uint64_t sock = lookup->ordinary.fit[0].sock, file;
+
+    if (lookup->inside.proto != XF_UDP || !lookup->ordinary.count ||
+        (lookup->kind != XF_SENDER_PROCESS && lookup->kind != XF_SENDER_USER) ||
+        !xf_get_bit(w, sock, XF_SOCK_USER_LOCKS_BIT, PORT_CHOSEN_BIT) || !(file = file_of(w, sock)))
+        return 0;
+    return xf_get64(w, xf_get64(w, file, XF_FILE_INODE), XF_INODE_NUMBER);
+}
+
 void xf_conclude(struct xf_walk *w, struct xf_lookup *lookup)
 {
     uint64_t raw_suspect = 0;
@@ -189,6 +236,10 @@ void xf_conclude(struct xf_walk *w, struct xf_lookup *lookup)
         conclude_tcp(w, lookup);
     else
         name_socket(w, lookup, &lookup->ordinary.fit[0]);
+
+    if (proto != XF_TCP && is_datagram_doubtful(w, lookup))
+        doubt(lookup, XF_DOUBT_AMBIGUOUS);
+    lookup->rebindable = rebindable(w, lookup);
 
     /* Socket memory is reused at once, so what was read counts only if the sockets still fit. */
     for (uint32_t i = 0; i < lookup->ordinary.count && i < XF_MAX_FITS; i++) {

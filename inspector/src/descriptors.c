@@ -33,7 +33,8 @@ static uint64_t next_table(struct xf_walk *w, struct tables *tables)
 struct chunks {
     uint64_t files, open;
     uint32_t next, count;
-    uint64_t spare[XF_CHUNK_WORDS];
+    const volatile uint64_t *bits;
+    uint64_t spare[XF_CHUNK_WORDS], spare_bits[XF_CHUNK_WORDS];
 };
 
 static void chunks_begin(struct xf_walk *w, struct chunks *chunks, uint64_t files)
@@ -48,10 +49,19 @@ static void chunks_begin(struct xf_walk *w, struct chunks *chunks, uint64_t file
 
 static const volatile uint64_t *next_chunk(struct xf_walk *w, struct chunks *chunks, uint32_t *size)
 {
-    while (chunks->next < chunks->count && xf_step(w)) {
-        uint64_t index = chunks->next++, open = xf_load64(w, chunks->open + index * 8);
+    /* An empty stretch is no step of its own, since one dup2() makes thousands. */
+    while (chunks->next < chunks->count && (chunks->next % XF_CHUNK_WORDS || xf_step(w))) {
+        uint64_t index = chunks->next++, open;
 
-        if (open) {
+        if (index % XF_CHUNK_WORDS == 0) {
+            uint32_t left = chunks->count - index;
+
+            chunks->bits =
+                xf_words(w, chunks->open + index * 8, left < XF_CHUNK_WORDS ? left : XF_CHUNK_WORDS,
+                         chunks->spare_bits);
+        }
+        open = chunks->bits[index % XF_CHUNK_WORDS];
+        if (open && xf_step(w)) {
             *size = XF_CHUNK_WORDS - __builtin_clzll(open);
             return xf_words(w, chunks->files + index * XF_CHUNK_WORDS * 8, *size, chunks->spare);
         }
@@ -89,44 +99,78 @@ void xf_each_socket_of(struct xf_walk *w, uint64_t process,
     }
 }
 
-static bool is_among_newest(struct xf_walk *w, uint64_t files, uint64_t file)
-{
-    uint64_t table = xf_get64(w, files, XF_FILES_TABLE), spare[NEWEST_DESCRIPTORS];
-    uint32_t end = xf_get32(w, files, XF_FILES_NEXT_FD);
-    uint32_t size = end < NEWEST_DESCRIPTORS ? end : NEWEST_DESCRIPTORS;
-    const volatile uint64_t *newest;
+enum effort {
+    /* Only where the file is likely to be. */
+    GLANCE,
+    /* Everywhere, noting the places of the other files for later glances. */
+    STUDY,
+    SEARCH,
+};
 
-    if (end > xf_get32(w, table, XF_FDTABLE_MAX))
-        return false;
-    newest = xf_words(w, xf_get64(w, table, XF_FDTABLE_FILES) + (end - size) * 8ULL, size, spare);
-    while (size--)
-        if (newest[size] == file)
+/* A file has two entries, so that it is rarely crowded out of both. */
+static uint16_t *place_of(struct xf_walk *w, uint64_t file, int which)
+{
+    uint64_t hash = file * 0x9e3779b97f4a7c15;
+
+    return &w->guest->memo->places[hash << which * XF_PLACE_BITS >> (64 - XF_PLACE_BITS)];
+}
+
+static bool is_among(const volatile uint64_t *files, uint32_t count, uint64_t file)
+{
+    while (count--)
+        if (files[count] == file)
             return true;
     return false;
 }
 
-static bool is_in_table(struct xf_walk *w, uint64_t files, uint64_t file)
+static bool is_where_expected(struct xf_walk *w, uint64_t files, uint64_t file)
+{
+    uint64_t table = xf_get64(w, files, XF_FILES_TABLE), spare[XF_CHUNK_WORDS];
+    uint64_t slots = xf_get64(w, table, XF_FDTABLE_FILES);
+    uint32_t capacity = xf_get32(w, table, XF_FDTABLE_MAX),
+             end = xf_get32(w, files, XF_FILES_NEXT_FD);
+    uint32_t count = end < NEWEST_DESCRIPTORS ? end : NEWEST_DESCRIPTORS;
+
+    if (end <= capacity &&
+        is_among(xf_words(w, slots + (end - count) * 8ULL, count, spare), count, file))
+        return true;
+    for (int which = 0; which < 2 && capacity > XF_CHUNK_WORDS; which++) {
+        uint64_t first = (uint64_t)*place_of(w, file, which) * XF_CHUNK_WORDS;
+
+        if (first + XF_CHUNK_WORDS <= capacity &&
+            is_among(xf_words(w, slots + first * 8, XF_CHUNK_WORDS, spare), XF_CHUNK_WORDS, file))
+            return true;
+    }
+    return false;
+}
+
+static bool is_in_table(struct xf_walk *w, uint64_t files, uint64_t file, enum effort effort)
 {
     const volatile uint64_t *chunk;
     struct chunks chunks;
     uint32_t size;
 
-    for (chunks_begin(w, &chunks, files); (chunk = next_chunk(w, &chunks, &size));)
-        for (uint32_t i = 0; i < size; i++)
-            if (chunk[i] == file)
-                return true;
+    for (chunks_begin(w, &chunks, files); (chunk = next_chunk(w, &chunks, &size));) {
+        for (uint32_t i = 0; effort == STUDY && chunks.count > 1 && i < size; i++) {
+            uint64_t other = chunk[i];
+
+            *place_of(w, other, 0) = *place_of(w, other, 1) = chunks.next - 1;
+        }
+        if (is_among(chunk, size, file))
+            return true;
+    }
     return false;
 }
 
 /* The table in which a process has the file, or 0. */
-static uint64_t table_with(struct xf_walk *w, uint64_t process, uint64_t file, bool newest_only)
+static uint64_t table_with(struct xf_walk *w, uint64_t process, uint64_t file, enum effort effort)
 {
     struct tables tables = tables_of(w, process);
 
     for (uint64_t files; (files = next_table(w, &tables));) {
-        if (newest_only)
-            return is_among_newest(w, files, file) ? files : 0;
-        if (is_in_table(w, files, file))
+        if (effort == GLANCE)
+            return is_where_expected(w, files, file) ? files : 0;
+        if (is_in_table(w, files, file, effort))
             return files;
     }
     return 0;
@@ -141,9 +185,9 @@ static bool has_one_reference(struct xf_walk *w, uint64_t file)
 }
 
 /* Whether the process has the file in a table that no other process shares. */
-static bool holds_alone(struct xf_walk *w, uint64_t process, uint64_t file, bool newest_only)
+static bool holds_alone(struct xf_walk *w, uint64_t process, uint64_t file, enum effort effort)
 {
-    uint64_t files = table_with(w, process, file, newest_only);
+    uint64_t files = table_with(w, process, file, effort);
     struct xf_list threads;
     uint32_t users;
 
@@ -158,26 +202,26 @@ static bool holds_alone(struct xf_walk *w, uint64_t process, uint64_t file, bool
     return users == 0;
 }
 
-static uint64_t recent_holder(struct xf_walk *w, uint64_t file, bool newest_only)
+static uint64_t recent_holder(struct xf_walk *w, uint64_t file, enum effort effort)
 {
     for (uint32_t i = 0; i < XF_RECENT_SENDERS && w->status == XF_OK; i++) {
         uint64_t *process = &w->guest->memo->recent_senders[i];
 
         if (*process && !xf_is_listed(w, *process))
             *process = 0;
-        if (*process && holds_alone(w, *process, file, newest_only))
+        if (*process && holds_alone(w, *process, file, effort))
             return *process;
     }
     return 0;
 }
 
-static uint64_t young_holder(struct xf_walk *w, uint64_t file, bool newest_only)
+static uint64_t young_holder(struct xf_walk *w, uint64_t file, enum effort effort)
 {
     struct xf_list processes = xf_processes(w, XF_BACKWARDS);
     uint64_t process;
 
     for (uint32_t i = 0; i < YOUNGEST_PROCESSES && (process = xf_next(w, &processes)); i++)
-        if (holds_alone(w, process, file, newest_only))
+        if (holds_alone(w, process, file, effort))
             return process;
     return 0;
 }
@@ -187,10 +231,10 @@ static uint64_t likely_holder(struct xf_walk *w, uint64_t file)
 {
     uint64_t process = 0;
 
-    for (int round = 0; round < 2 && !process; round++) {
-        process = recent_holder(w, file, round == 0);
+    for (enum effort effort = GLANCE; effort <= STUDY && !process; effort++) {
+        process = recent_holder(w, file, effort);
         if (!process)
-            process = young_holder(w, file, round == 0);
+            process = young_holder(w, file, effort);
     }
     return xf_mend(w) ? 0 : process;
 }
@@ -201,7 +245,7 @@ static uint64_t oldest_holder(struct xf_walk *w, uint64_t file)
     uint64_t init = 0;
 
     for (uint64_t process; (process = xf_next(w, &processes));) {
-        if (!table_with(w, process, file, false))
+        if (!table_with(w, process, file, SEARCH))
             continue;
         /* pid 1 keeps a copy of every socket that it hands to a service. */
         if (xf_pid(w, process) != 1)

@@ -5,7 +5,7 @@
 static void forget_fits(struct xf_lookup *lookup)
 {
     lookup->closeness = XF_UNRELATED;
-    lookup->ordinary.count = lookup->raw.count = 0;
+    lookup->ordinary.count = lookup->rivals.count = lookup->raw.count = 0;
 }
 
 static void reset(struct xf_lookup *lookup)
@@ -13,9 +13,16 @@ static void reset(struct xf_lookup *lookup)
     lookup->inside = lookup->flow;
     lookup->kind = XF_SENDER_UNKNOWN;
     lookup->accepted = lookup->transient = false;
+    lookup->rebindable = 0;
     lookup->cgroup[0] = 0;
     lookup->parent_count = lookup->candidate_count = 0;
     forget_fits(lookup);
+}
+
+static void give_up(struct xf_lookup *lookup, enum xf_status status)
+{
+    reset(lookup);
+    lookup->doubt = status == XF_TOO_MANY_STEPS ? XF_DOUBT_TOO_MANY_STEPS : XF_DOUBT_TORN;
 }
 
 static void search_tables(struct xf_walk *w, struct xf_lookup *lookup)
@@ -40,15 +47,40 @@ static bool undo_nat(struct xf_walk *w, struct xf_lookup *lookup)
     return true;
 }
 
-static void by_tables(struct xf_walk *w, struct xf_lookup *lookup)
+/* Each flow has steps of its own, so that one sender cannot use up another's. */
+static enum xf_status by_tables(struct xf_walk *w, struct xf_lookup *lookup)
 {
+    xf_walk_begin(w, w->guest);
     search_tables(w, lookup);
     if (undo_nat(w, lookup))
         search_tables(w, lookup);
     if (xf_may_be_raw(lookup))
         xf_search_raw_tables(w, lookup);
     xf_conclude(w, lookup);
-    lookup->done = w->status == XF_OK;
+    lookup->done = w->status != XF_TORN;
+    if (w->status == XF_TOO_MANY_STEPS)
+        give_up(lookup, w->status);
+    return w->status;
+}
+
+/* A socket that no process holds is in the tables alone. If they cannot be read, do without. */
+static void add_unheld(struct xf_walk *w, struct xf_lookup *lookup)
+{
+    if (w->status != XF_OK || (lookup->flow.proto == XF_TCP && lookup->ordinary.count))
+        return;
+    search_tables(w, lookup);
+    xf_mend(w);
+}
+
+static bool is_a_filtered_users(struct xf_walk *w, const struct xf_filter *filter,
+                                struct xf_lookup *lookup)
+{
+    if (filter->uid_count)
+        add_unheld(w, lookup);
+    for (uint32_t i = 0; i < filter->uid_count && lookup->ordinary.count; i++)
+        if (xf_get32(w, lookup->ordinary.fit[0].sock, XF_SOCK_UID) == filter->uids[i])
+            return true;
+    return false;
 }
 
 /* Returns whether any lookup is left for a traversal of all processes. */
@@ -65,7 +97,7 @@ static bool by_filtered_traversal(struct xf_walk *w, const struct xf_filter *fil
         if (lookup->flow.proto == XF_TCP && xf_is_connected(lookup)) {
             xf_conclude(w, lookup);
         } else if (!lookup->ordinary.count && !lookup->raw.count &&
-                   !xf_undo_nat(w, &lookup->inside)) {
+                   !is_a_filtered_users(w, filter, lookup) && !xf_undo_nat(w, &lookup->inside)) {
             lookup->kind = XF_SENDER_OTHER;
         } else {
             /* A socket that was skipped may fit as well, or better. */
@@ -87,53 +119,50 @@ static void by_traversal(struct xf_walk *w, struct xf_lookup *lookups, uint32_t 
             continue;
         if (undo_nat(w, lookup))
             xf_traverse(w, NULL, lookup, 1);
-        /* A socket that no process holds is in the tables alone. */
-        if (!lookup->ordinary.count)
-            search_tables(w, lookup);
+        add_unheld(w, lookup);
         xf_conclude(w, lookup);
         lookup->done = w->status == XF_OK;
     }
+}
+
+/* One try at every lookup that is not done. Returns whether another is called for. */
+static bool try_all(struct xf_walk *w, enum xf_method method, const struct xf_filter *filter,
+                    struct xf_lookup *lookups, uint32_t count)
+{
+    bool torn = false;
+
+    for (uint32_t i = 0; i < count; i++) {
+        if (lookups[i].done)
+            continue;
+        reset(&lookups[i]);
+        if (method == XF_BY_TABLES)
+            torn |= by_tables(w, &lookups[i]) == XF_TORN;
+    }
+    if (method == XF_BY_TABLES) {
+        xf_walk_begin(w, w->guest);
+        return torn;
+    }
+    if (!filter || by_filtered_traversal(w, filter, lookups, count))
+        by_traversal(w, lookups, count);
+    return xf_mend(w);
 }
 
 enum xf_status xf_find_senders(const struct xf_guest *guest, enum xf_method method,
                                const struct xf_filter *filter, struct xf_lookup *lookups,
                                uint32_t count)
 {
-    enum xf_status status;
     struct xf_walk w;
+    bool again;
 
     xf_walk_begin(&w, guest);
-    status = w.status;
     for (uint32_t i = 0; i < count; i++)
         lookups[i].done = false;
-
-    for (int tries = 0; tries < XF_TRIES && w.status == XF_OK; tries++) {
-        for (uint32_t i = 0; i < count; i++)
-            if (!lookups[i].done)
-                reset(&lookups[i]);
-        status = XF_OK;
-        if (method == XF_BY_TABLES) {
-            for (uint32_t i = 0; i < count && w.status == XF_OK; i++) {
-                if (!lookups[i].done)
-                    by_tables(&w, &lookups[i]);
-                if (xf_mend(&w))
-                    status = XF_TORN;
-            }
-        } else if (!filter || by_filtered_traversal(&w, filter, lookups, count)) {
-            by_traversal(&w, lookups, count);
-        }
-        if (w.status != XF_OK)
-            status = w.status;
-        if (status == XF_OK)
-            break;
-        xf_mend(&w);
-    }
-
-    for (uint32_t i = 0; i < count; i++) {
-        if (lookups[i].done)
-            continue;
-        reset(&lookups[i]);
-        lookups[i].doubt = status == XF_TOO_MANY_STEPS ? XF_DOUBT_TOO_MANY_STEPS : XF_DOUBT_TORN;
-    }
-    return status;
+    again = w.status == XF_OK;
+    /* Tables that keep failing to read leave the traversal, which does not depend on them. */
+    for (int left = XF_TRIES; left && again; left--)
+        again = try_all(&w, left > 1 ? method : XF_BY_TRAVERSAL, filter, lookups, count);
+    for (uint32_t i = 0; i < count; i++)
+        if (!lookups[i].done)
+            give_up(&lookups[i], w.status);
+    return w.status == XF_WRONG_VERSION ? w.status : XF_OK;
 }

@@ -74,17 +74,21 @@ static bool search_chain(struct xf_walk *w, uint64_t entry, uint64_t slot, void 
                               flow->tuple.src_port};
 
     for (; xf_chain_goes_on(w, entry); entry = xf_load64(w, entry)) {
-        uint64_t size = w->field[XF_TUPLE_SIZE];
+        uint64_t size = w->field[XF_TUPLE_SIZE], first;
         struct xf_tuple tuple, inside;
 
         if (xf_get16(w, entry, XF_TUPLE_SRC_PORT) != __builtin_bswap16(wanted.src_port) ||
             xf_get16(w, entry, XF_TUPLE_FAMILY) != (is_ipv4 ? XF_AF_INET : XF_AF_INET6) ||
             xf_get8(w, entry, XF_TUPLE_PROTO) != (is_icmp && !is_ipv4 ? XF_ICMPV6 : flow->proto))
             continue;
+        first = xf_get8(w, entry, XF_TUPLE_DIRECTION) ? entry - size : entry;
+        /* The table serves all namespaces, and any user can make one and put entries in. */
+        if (xf_get64(w, first - w->field[XF_CONNECTION_TUPLES], XF_CONNECTION_NET) !=
+            w->symbol[XF_INIT_NET])
+            continue;
         /* Read first, so that the match below also shows that the entry was not reused meanwhile.
          */
-        inside = read_tuple(w, xf_get8(w, entry, XF_TUPLE_DIRECTION) ? entry - size : entry + size,
-                            is_ipv4);
+        inside = read_tuple(w, first == entry ? entry + size : first, is_ipv4);
         tuple = read_tuple(w, entry, is_ipv4);
         if (is_icmp) {
             tuple.dst_port = wanted.dst_port;
@@ -105,7 +109,7 @@ bool xf_undo_nat(struct xf_walk *w, struct xf_flow *flow)
     struct xf_memo *memo = w->guest->memo;
     struct xf_tuple outside = flow->tuple;
 
-    if (!xf_has(w, XF_TUPLE_SIZE) || w->status != XF_OK)
+    if (!xf_has(w, XF_CONNECTION_NET) || w->status != XF_OK)
         return false;
     locate_tracker(w, memo);
     if (memo->conntrack_slots && memo->conntrack_slot_count)

@@ -21,10 +21,11 @@ enum xf_socket_kind xf_kind_of(struct xf_walk *w, uint64_t sock)
     if (family != XF_AF_INET && family != XF_AF_INET6)
         return XF_SOCKET_OTHER;
     type = xf_get16(w, sock, XF_SOCK_TYPE);
-    protocol = xf_get16(w, sock, XF_SOCK_PROTOCOL);
+    /* A single byte until Linux 5.6. MPTCP's number was chosen so that its low byte is TCP's. */
+    protocol = xf_get8(w, sock, XF_SOCK_PROTOCOL);
     if (type == SOCK_RAW)
         return XF_SOCKET_RAW;
-    if (type == SOCK_STREAM && (protocol == XF_TCP || protocol == IPPROTO_MPTCP))
+    if (type == SOCK_STREAM && protocol == XF_TCP)
         return XF_SOCKET_TCP;
     if (type == SOCK_DGRAM && protocol == XF_UDP)
         return XF_SOCKET_UDP;
@@ -59,6 +60,15 @@ struct xf_tuple xf_tuple_of(struct xf_walk *w, uint64_t sock, enum xf_socket_kin
     return tuple;
 }
 
+/* Any user can give the guest's address to a namespace of their own, but cannot send from there. */
+static bool is_decoy(struct xf_walk *w, const struct xf_flow *flow, uint64_t sock)
+{
+    uint64_t first = w->symbol[XF_INIT_NET];
+
+    return xf_get64(w, sock, XF_SOCK_NET) != first &&
+           xf_net_has_address(w, first, &flow->tuple.src);
+}
+
 static bool owns_source(struct xf_walk *w, const struct xf_flow *flow, uint64_t sock)
 {
     uint64_t net = xf_get64(w, sock, XF_SOCK_NET);
@@ -88,7 +98,7 @@ static bool fits_binding(struct xf_walk *w, const struct xf_flow *flow, uint64_t
     if (!xf_is_any(bound))
         return xf_same_address(bound, &flow->tuple.src);
     if (xf_is_ipv4(bound) != xf_is_ipv4(&flow->tuple.src) &&
-        (xf_is_ipv4(bound) || xf_get_bit(w, sock, XF_SOCK_V6ONLY_BIT)))
+        (xf_is_ipv4(bound) || xf_get_bit(w, sock, XF_SOCK_V6ONLY_BIT, 0)))
         return false;
     /* Otherwise a forwarded packet, or another namespace's, would fit by its port alone. */
     return owns_source(w, flow, sock);
@@ -103,6 +113,8 @@ enum xf_closeness xf_closeness(struct xf_walk *w, const struct xf_flow *flow, ui
     if (flow->proto != proto || flow->flags & XF_FLOW_ONLY_RAW || !flow->tuple.src_port ||
         xf_get16(w, sock, XF_SOCK_SRC_PORT) != flow->tuple.src_port)
         return XF_UNRELATED;
+    if (is_decoy(w, flow, sock))
+        return XF_UNRELATED;
     tuple = xf_tuple_of(w, sock, kind);
     if (kind == XF_SOCKET_TCP)
         return xf_same_tuple(&tuple, &flow->tuple) && fits_tcp(w, flow, sock) ? XF_CONNECTED
@@ -110,7 +122,9 @@ enum xf_closeness xf_closeness(struct xf_walk *w, const struct xf_flow *flow, ui
     if (xf_same_tuple(&tuple, &flow->tuple))
         return XF_CONNECTED;
     /* Even a connected datagram socket can send elsewhere. */
-    return fits_binding(w, flow, sock, &tuple.src) ? XF_BOUND : XF_UNRELATED;
+    if (fits_binding(w, flow, sock, &tuple.src))
+        return XF_BOUND;
+    return owns_source(w, flow, sock) ? XF_SAME_PORT : XF_UNRELATED;
 }
 
 /* Returns whether a raw or packet socket is a candidate at all. */
@@ -122,12 +136,18 @@ static bool fits_raw(struct xf_walk *w, const struct xf_flow *flow, struct xf_fi
     uint16_t wanted = bound.src_port,
              proto = flow->proto == XF_ICMP && !is_ipv4 ? XF_ICMPV6 : flow->proto;
 
+    if (xf_get64(w, fit->sock, XF_SOCK_NET) != w->symbol[XF_INIT_NET] &&
+        (is_decoy(w, flow, fit->sock) || !owns_source(w, flow, fit->sock)))
+        return false;
     fit->role = XF_ROLE_SENDER;
     if (kind == XF_SOCKET_PACKET) {
         if (wanted && wanted != ETH_P_ALL && wanted != (is_ipv4 ? ETH_P_IP : ETH_P_IPV6))
             return false;
         if (xf_get64(w, fit->sock, XF_SOCK_FILTER) || !xf_has(w, XF_PACKET_RX_RING) ||
             xf_get64(w, fit->sock, XF_PACKET_RX_RING))
+            fit->role = XF_ROLE_LISTENER;
+        /* busybox's DHCP client listens like this, without a filter. */
+        if (wanted == ETH_P_IP && xf_get16(w, fit->sock, XF_SOCK_TYPE) == SOCK_DGRAM)
             fit->role = XF_ROLE_LISTENER;
     } else if (xf_is_ipv4(&bound.src) != is_ipv4) {
         fit->role = XF_ROLE_TELLTALE;
@@ -142,9 +162,7 @@ static bool fits_raw(struct xf_walk *w, const struct xf_flow *flow, struct xf_fi
         (kind == XF_SOCKET_PACKET || wanted != proto))
         fit->role = XF_ROLE_BYSTANDER;
     /* A foreign source is spoofed, unless the guest is a router. */
-    if (!owns_source(w, flow, fit->sock) &&
-        (xf_get64(w, fit->sock, XF_SOCK_NET) != w->symbol[XF_INIT_NET] ||
-         xf_forwards(w, &flow->tuple.src)))
+    if (!owns_source(w, flow, fit->sock) && xf_forwards(w, &flow->tuple.src))
         fit->role = XF_ROLE_BYSTANDER;
     return true;
 }
@@ -177,10 +195,14 @@ void xf_consider(struct xf_walk *w, struct xf_lookup *lookup, uint64_t sock,
         return;
     }
     closeness = xf_closeness(w, flow, sock, kind);
+    if (closeness != XF_UNRELATED && kind != XF_SOCKET_TCP)
+        note(w, &lookup->rivals, fit);
+    if (closeness <= XF_SAME_PORT)
+        return;
     if (closeness > lookup->closeness) {
         lookup->closeness = closeness;
         lookup->ordinary.count = 0;
     }
-    if (closeness != XF_UNRELATED && closeness == lookup->closeness)
+    if (closeness == lookup->closeness)
         note(w, &lookup->ordinary, fit);
 }

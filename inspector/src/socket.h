@@ -13,6 +13,8 @@
 /* How well an ordinary socket fits a flow. */
 enum xf_closeness {
     XF_UNRELATED,
+    /* Bound to another address, which IP_PKTINFO lets any user override. */
+    XF_SAME_PORT,
     XF_BOUND,
     XF_CONNECTED,
 };

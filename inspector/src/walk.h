@@ -8,7 +8,7 @@
 
 #define XF_PAGE 4096
 /* How often a walk that the guest overtook is started again. */
-#define XF_TRIES 4
+#define XF_TRIES 6
 #define XF_CHUNK_WORDS 64
 
 struct xf_walk {
@@ -96,9 +96,12 @@ XF_DEFINE_LOAD(16)
 XF_DEFINE_LOAD(32)
 XF_DEFINE_LOAD(64)
 
-static inline bool xf_get_bit(struct xf_walk *w, uint64_t base, enum xf_field field)
+/* Bit `index` of a bit field. */
+static inline bool xf_get_bit(struct xf_walk *w, uint64_t base, enum xf_field field, uint32_t index)
 {
-    return xf_has(w, field) && xf_load8(w, base + w->field[field] / 8) >> w->field[field] % 8 & 1;
+    uint64_t bit = (uint64_t)w->field[field] + index;
+
+    return xf_has(w, field) && xf_load8(w, base + bit / 8) >> bit % 8 & 1;
 }
 
 /* Up to XF_CHUNK_WORDS words of an array: in place if possible, and otherwise copied to `spare`. */

@@ -4,7 +4,7 @@
 //! not, and it would turn up what an earlier boot left or what a user put in a file. Only pages that
 //! the running kernel maps read-only in its own image count, and no user can write those.
 
-use xfilter_inspector::{AddressSpace, GuestPhys, GuestVirt, Memory, Paging};
+use xfilter_inspector::{AddressSpace, GuestPhys, GuestVirt, Memory, Paging, Window};
 
 use crate::{Error, Region};
 
@@ -14,8 +14,34 @@ const MAX_READ_ONLY_BYTES: u64 = 256 << 20;
 /// Under page-table isolation, this bit of CR3 selects the half that user code runs on.
 const USER_HALF: u64 = 0x1000;
 
+const FRAME: u64 = 0x000f_ffff_ffff_f000;
+
+/// Memory with a copy of the last entry of a vCPU's top-level table. That table goes with its
+/// process, and may be a user's page a moment later. The tables below this entry are the kernel's.
+struct Anchored<'a> {
+    memory: &'a dyn Memory,
+    at: GuestPhys,
+    entry: [u8; 8],
+}
+
+// SAFETY: it has no windows.
+unsafe impl Memory for Anchored<'_> {
+    fn windows(&self) -> &[Window] {
+        &[]
+    }
+
+    fn read(&self, at: GuestPhys, into: &mut [u8]) -> bool {
+        if at != self.at || into.len() != self.entry.len() {
+            return self.memory.read(at, into);
+        }
+        into.copy_from_slice(&self.entry);
+        true
+    }
+}
+
 pub struct Image<'a> {
-    pub(crate) space: AddressSpace<'a>,
+    anchored: Anchored<'a>,
+    pub(crate) paging: Paging,
     pub(crate) start: GuestVirt,
     pub(crate) start_phys: GuestPhys,
     /// Start and size.
@@ -28,13 +54,17 @@ impl<'a> Image<'a> {
         // The user half maps some of the image, but none of its data. The root that the vCPU really
         // has comes first: without isolation, the page before it could be anyone's.
         let roots = [paging.root, paging.root & !USER_HALF];
-        let image = roots
+        roots
             .into_iter()
-            .find_map(|root| Self::map(AddressSpace { memory, paging: Paging { root, ..paging } }));
-        image.ok_or(Error::NoKernel)
+            .find_map(|root| Self::map(memory, Paging { root, ..paging }))
+            .ok_or(Error::NoKernel)
     }
 
-    fn map(space: AddressSpace<'a>) -> Option<Self> {
+    fn map(memory: &'a dyn Memory, paging: Paging) -> Option<Self> {
+        let mut anchored =
+            Anchored { memory, at: GuestPhys((paging.root & FRAME) + 511 * 8), entry: [0; 8] };
+        memory.read(anchored.at, &mut anchored.entry).then_some(())?;
+        let space = AddressSpace { memory: &anchored, paging };
         let (mut first, mut has_data, mut read_only) =
             (None, false, Vec::<(GuestVirt, u64)>::new());
         let mut at = GuestVirt(WINDOW.start);
@@ -52,7 +82,21 @@ impl<'a> Image<'a> {
             at = at + mapping.span;
         }
         let (start, start_phys) = first.filter(|_| has_data)?;
-        Some(Self { space, start, start_phys, read_only })
+        Some(Self { anchored, paging, start, start_phys, read_only })
+    }
+
+    pub(crate) fn memory(&self) -> &'a dyn Memory {
+        self.anchored.memory
+    }
+
+    /// Good for addresses in the image only.
+    pub(crate) fn space(&self) -> AddressSpace<'_> {
+        AddressSpace { memory: &self.anchored, paging: self.paging }
+    }
+
+    /// Equal for every look at one running kernel.
+    pub(crate) fn location(&self) -> (u64, GuestVirt, GuestPhys) {
+        (u64::from_le_bytes(self.anchored.entry) & FRAME, self.start, self.start_phys)
     }
 
     pub(crate) fn is_read_only(&self, at: GuestVirt, size: u64) -> bool {
@@ -61,7 +105,7 @@ impl<'a> Image<'a> {
         })
     }
 
-    pub(crate) fn require_sealed(&self) -> Result<(), Error> {
+    pub fn require_sealed(&self) -> Result<(), Error> {
         if self.is_read_only(self.start, 1) { Ok(()) } else { Err(Error::NotSealed) }
     }
 
@@ -71,7 +115,7 @@ impl<'a> Image<'a> {
             return None;
         }
         let mut bytes = vec![0; size.try_into().ok()?];
-        self.space.read(start, &mut bytes).then_some(Region { start, bytes })
+        self.space().read(start, &mut bytes).then_some(Region { start, bytes })
     }
 
     /// The stretches that could hold a symbol table, one at a time. Data follows code, so the last is first.

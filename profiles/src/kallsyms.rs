@@ -13,10 +13,11 @@ const TOKENS: usize = 256;
 const NAMES_PER_MARKER: usize = 256;
 const MARKER_GAP: std::ops::RangeInclusive<u32> = 512..=32_768;
 const MIN_MARKERS: usize = 4;
-const MAX_SYMBOLS: usize = 1 << 21;
+const MAX_SYMBOLS: usize = 1 << 20;
+const MAX_NAMES_BYTES: u32 = 16 << 20;
 const MAX_NAME_BYTES: usize = 128;
-/// How many look-alikes of each part are tried. A real kernel has one or two.
-const MAX_CANDIDATES: usize = 16;
+/// How many look-alikes of each part are tried. A real kernel has one or two, and the limits multiply.
+const MAX_CANDIDATES: usize = 4;
 
 /// A stretch of kernel memory.
 pub struct Region {
@@ -163,6 +164,7 @@ fn markers(bytes: &[u8]) -> Vec<u32> {
     let mut markers = vec![0];
     while let Some(next) = u32_at(bytes, 4 * markers.len())
         && MARKER_GAP.contains(&next.wrapping_sub(markers[markers.len() - 1]))
+        && next < MAX_NAMES_BYTES
         && markers.len() < MAX_SYMBOLS / NAMES_PER_MARKER
     {
         markers.push(next);

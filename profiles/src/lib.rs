@@ -3,17 +3,25 @@
 //! Everything read here may come from a hostile guest.
 
 mod btf;
+#[cfg(feature = "fuzz")]
+mod fuzz;
 mod image;
 mod kallsyms;
+mod library;
+mod offline;
 mod profile;
+#[cfg(any(test, feature = "fuzz"))]
+mod samples;
 mod schema;
 
 pub use btf::Btf;
 pub use image::Image;
 pub use kallsyms::Region;
-pub use profile::{Placed, Profile};
+pub use library::{FileError, Library};
+pub use offline::BuildError;
+pub use profile::{Build, Placed, Profile};
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error(
         "no 64-bit Linux kernel is running: the guest is still booting, runs another system, or has encrypted memory"
@@ -33,13 +41,6 @@ pub enum Error {
     Lacks(&'static str),
     #[error("the profile does not fit the running kernel: {0}")]
     Misfit(&'static str),
-}
-
-impl Error {
-    /// Whether waiting may cure it.
-    pub fn may_be_booting(&self) -> bool {
-        matches!(self, Self::NoKernel | Self::NotSealed)
-    }
 }
 
 fn u32_at(bytes: &[u8], offset: usize) -> Option<u32> {

@@ -1,6 +1,6 @@
 //! What is known of one kernel build, and its placement in one boot.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
 use xfilter_inspector::sys::{self, xf_profile};
@@ -15,11 +15,37 @@ const MAX_NOTES_BYTES: u64 = 64 << 10;
 /// No kernel struct comes near this.
 const MAX_OFFSET_BITS: u64 = 8 << 20;
 
+/// Which kernel a profile is for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Build {
+    /// As `uname -r` prints it.
+    pub release: String,
+    pub banner: Option<String>,
+    pub build_id: Option<String>,
+}
+
+impl Build {
+    pub(crate) fn new(banner: String, build_id: Option<String>) -> Self {
+        Self {
+            release: banner.split(' ').nth(2).unwrap_or_default().into(),
+            banner: Some(banner),
+            build_id,
+        }
+    }
+
+    /// By the most exact mark that both have.
+    fn is(&self, other: &Self) -> bool {
+        let by_id = self.build_id.as_ref().zip(other.build_id.as_ref());
+        let by_banner = self.banner.as_ref().zip(other.banner.as_ref());
+        by_id.or(by_banner).map_or(self.release == other.release, |(ours, theirs)| ours == theirs)
+    }
+}
+
 /// Keyed by the kernel's own names, so that it holds whatever the inspector makes of them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Profile {
-    pub banner: String,
-    pub build_id: Option<String>,
+    #[serde(flatten)]
+    pub build: Build,
     /// Bytes from the start of the image.
     pub symbols: BTreeMap<String, u64>,
     /// In bits: offsets of members, and sizes of structs.
@@ -59,7 +85,7 @@ impl Symbols {
 #[derive(Clone, Copy)]
 pub struct Placed {
     pub inspector: xf_profile,
-    image: (GuestVirt, GuestPhys),
+    image: (u64, GuestVirt, GuestPhys),
     pub jiffies: GuestVirt,
     pub system_state: GuestVirt,
     pub last_page: GuestVirt,
@@ -68,7 +94,7 @@ pub struct Placed {
 impl Placed {
     /// Whether a vCPU's page tables still lead to this kernel.
     pub fn is_at(&self, image: &Image<'_>) -> bool {
-        self.image == (image.start, image.start_phys)
+        self.image == image.location()
     }
 }
 
@@ -96,15 +122,10 @@ impl Profile {
             .and_then(|at| banner_at(image, at))
             .ok_or(Error::NoSymbols)?;
         let build_id = between(name::NOTES, MAX_NOTES_BYTES).and_then(|notes| build_id(&notes));
-        Self::assemble(banner, build_id, &symbols, &Btf::parse(&btf)?)
+        Self::assemble(Build::new(banner, build_id), &symbols, &Btf::parse(&btf)?)
     }
 
-    pub(crate) fn assemble(
-        banner: String,
-        build_id: Option<String>,
-        symbols: &Symbols,
-        btf: &Btf<'_>,
-    ) -> Result<Self, Error> {
+    pub(crate) fn assemble(build: Build, symbols: &Symbols, btf: &Btf<'_>) -> Result<Self, Error> {
         let text = symbols.get(name::TEXT).ok_or(Error::Lacks(name::TEXT))?;
         let symbol =
             |name: &str| Some((name.to_owned(), symbols.get(name)?.0.checked_sub(text.0)?));
@@ -117,19 +138,19 @@ impl Profile {
             Some((path.to_owned(), bits))
         };
         let symbols = schema::symbol_names().filter_map(symbol).collect();
-        let profile = Self {
-            banner,
-            build_id,
-            symbols,
-            layout: schema::type_paths().filter_map(bits).collect(),
-        };
+        let profile =
+            Self { build, symbols, layout: schema::type_paths().filter_map(bits).collect() };
         profile.resolve(text)?;
         Ok(profile)
     }
 
-    /// The kernel's release, as `uname -r` prints it.
-    pub fn release(&self) -> &str {
-        self.banner.split(' ').nth(2).unwrap_or_default()
+    /// The symbols and members that only one of the two has, or that they place differently.
+    pub fn differences(&self, other: &Self) -> Vec<String> {
+        let symbols = schema::symbol_names()
+            .filter(|name| self.symbols.get(*name) != other.symbols.get(*name));
+        let layout =
+            schema::type_paths().filter(|path| self.layout.get(*path) != other.layout.get(*path));
+        symbols.chain(layout).map(str::to_owned).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     fn bits(&self, path: &str) -> Option<u64> {
@@ -168,7 +189,7 @@ impl Profile {
         Ok(resolved)
     }
 
-    /// Whether this is the build that runs: by build id where both have one, and by banner.
+    /// Whether this is the build that runs. Its banner must lie exactly where the profile says.
     pub fn identifies(&self, image: &Image<'_>) -> bool {
         let at = |name| self.address(image.start, name).ok();
         let running_id = || {
@@ -177,13 +198,8 @@ impl Profile {
                 &image.constants(start, stop.0.checked_sub(start.0)?.min(MAX_NOTES_BYTES))?.bytes,
             )
         };
-        at(name::BANNER)
-            .and_then(|at| banner_at(image, at))
-            .is_some_and(|banner| banner == self.banner)
-            && self
-                .build_id
-                .as_ref()
-                .is_none_or(|id| running_id().is_none_or(|running| running == *id))
+        let banner = at(name::BANNER).and_then(|at| banner_at(image, at));
+        banner.is_some_and(|banner| self.build.is(&Build::new(banner, running_id())))
     }
 
     /// Fits the profile to the running kernel, and checks that it reads sense there.
@@ -194,49 +210,34 @@ impl Profile {
         }
         let mut inspector = self.resolve(image.start)?;
         // A vCPU's root belongs to a process and goes with it. The kernel's own stays.
-        let root = image.space.translate(self.address(image.start, name::PAGE_ROOT)?).phys;
-        inspector.paging = Paging { root: root.map_or(0, |root| root.0), ..image.space.paging };
-        let space = AddressSpace { memory: image.space.memory, paging: inspector.paging };
+        let root = image.space().translate(self.address(image.start, name::PAGE_ROOT)?).phys;
+        inspector.paging = Paging { root: root.map_or(0, |root| root.0), ..image.paging };
+        let space = AddressSpace { memory: image.memory(), paging: inspector.paging };
         if space.translate(image.start).phys != Some(image.start_phys) {
             return Err(Error::Misfit("its page tables do not map the kernel"));
         }
 
-        let member = |symbol: u32, field: u32| {
-            GuestVirt(inspector.symbol[symbol as usize]) + inspector.field[field as usize].into()
-        };
-        if space.array(member(sys::XF_INIT_TASK, sys::XF_TASK_COMM)) != Some(*b"swapper") {
-            return Err(Error::Misfit("the idle task is not where it says"));
-        }
-        let first_namespace =
-            space.word(GuestVirt(inspector.symbol[sys::XF_NET_NAMESPACES as usize]));
-        if first_namespace != Some(member(sys::XF_INIT_NET, sys::XF_NET_LIST).0) {
-            return Err(Error::Misfit("the first network namespace is not where it says"));
-        }
         // Tasks come from the slab, which lies in the direct map.
-        let first_task = space.word(member(sys::XF_INIT_TASK, sys::XF_TASK_TASKS)).unwrap_or(0);
+        let tasks = GuestVirt(inspector.symbol[sys::XF_INIT_TASK as usize])
+            + inspector.field[sys::XF_TASK_TASKS as usize].into();
+        let first_task = space.word(tasks).unwrap_or(0);
         let phys = space
             .translate(GuestVirt(first_task))
             .phys
             .ok_or(Error::Misfit("the process list leads nowhere"))?;
         (inspector.direct_map, inspector.direct_map_size) =
             (first_task.wrapping_sub(phys.0), ram_end.0);
-        check_processes(inspector, space)?;
+        if !Inspector::new(inspector).profile_fits(space.memory) {
+            return Err(Error::Misfit("processes and sockets are not where it says"));
+        }
 
         Ok(Placed {
             inspector,
-            image: (image.start, image.start_phys),
+            image: image.location(),
             jiffies: self.address(image.start, name::JIFFIES)?,
             system_state: self.address(image.start, name::SYSTEM_STATE)?,
             last_page: self.address(image.start, name::LAST_PAGE)?,
         })
-    }
-}
-
-fn check_processes(profile: xf_profile, space: AddressSpace<'_>) -> Result<(), Error> {
-    let processes = Inspector::new(profile).processes(space.memory);
-    match processes.as_deref() {
-        Ok([init, kthreadd, ..]) if (init.pid, kthreadd.pid, kthreadd.uid) == (1, 2, 0) => Ok(()),
-        _ => Err(Error::Misfit("the process list does not read as one")),
     }
 }
 

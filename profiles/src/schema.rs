@@ -59,7 +59,8 @@ pub(crate) const SYMBOLS: [(xf_symbol, Need, &str); XF_SYMBOL_COUNT as usize] = 
 ];
 
 /// Fields that the inspector takes in bits.
-pub(crate) const IN_BITS: [xf_field; 2] = [XF_SOCK_V6ONLY_BIT, XF_SOCK_KERNEL_BIT];
+pub(crate) const IN_BITS: [xf_field; 3] =
+    [XF_SOCK_V6ONLY_BIT, XF_SOCK_KERNEL_BIT, XF_SOCK_USER_LOCKS_BIT];
 
 #[rustfmt::skip]
 pub(crate) const FIELDS: [(xf_field, Need, &str); XF_FIELD_COUNT as usize] = [
@@ -138,6 +139,7 @@ pub(crate) const FIELDS: [(xf_field, Need, &str); XF_FIELD_COUNT as usize] = [
     (XF_SOCK_KERNEL_BIT, Required, "sock.sk_kern_sock"),
     (XF_SOCK_BACKLOG_LIMIT, Required, "sock.sk_max_ack_backlog"),
     (XF_SOCK_FILTER, Required, "sock.sk_filter"),
+    (XF_SOCK_USER_LOCKS_BIT, Required, "sock.sk_userlocks"),
     (XF_TCP_UNACKED, Required, "tcp_sock.snd_una"),
     (XF_MPTCP_FIRST, Optional, "mptcp_sock.first"),
     // Absent where packet sockets are a module.
@@ -177,6 +179,8 @@ pub(crate) const FIELDS: [(xf_field, Need, &str); XF_FIELD_COUNT as usize] = [
     (XF_KALLSYMS_SYMBOLS, Optional, "mod_kallsyms.symtab"),
     (XF_KALLSYMS_COUNT, Optional, "mod_kallsyms.num_symtab"),
     (XF_KALLSYMS_STRINGS, Optional, "mod_kallsyms.strtab"),
+    (XF_CONNECTION_TUPLES, Optional, "nf_conn.tuplehash"),
+    (XF_CONNECTION_NET, Optional, "nf_conn.ct_net.net"),
     (XF_TUPLE_SIZE, Optional, "nf_conntrack_tuple_hash"),
     (XF_TUPLE_FAMILY, Optional, "nf_conntrack_tuple_hash.tuple.src.l3num"),
     (XF_TUPLE_PROTO, Optional, "nf_conntrack_tuple_hash.tuple.dst.protonum"),

@@ -79,6 +79,7 @@ pub struct Known {
 pub enum Lifetime {
     Flow,
     Epochs(u32),
+    Packet,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -137,10 +138,12 @@ impl Flows {
         }
         state.denied_by = ruling.denied_by.unwrap_or(0);
         state.situation = byte(situation_number(situation_of(packet.kind, &state)));
-        state.generation = control.generation();
-        state.last_epoch = match ruling.lifetime {
-            Lifetime::Flow => u32::MAX,
-            Lifetime::Epochs(epochs) => control.epoch().saturating_add(epochs),
+        (state.generation, state.last_epoch) = match ruling.lifetime {
+            Lifetime::Flow => (control.generation(), u32::MAX),
+            Lifetime::Epochs(epochs) => {
+                (control.generation(), control.epoch().saturating_add(epochs))
+            }
+            Lifetime::Packet => (0, 0),
         };
         self.0.update(bytes_of(&key), bytes_of(&state), MapFlags::ANY).doing("cache a verdict")
     }

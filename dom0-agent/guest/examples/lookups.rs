@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use xfilter_guest::{Guest, Qemu};
+use xfilter_guest::{Guest, Qemu, Sources, recognise};
 use xfilter_inspector::{Filter, Found, Method, Origin, Query, Socket, SocketKind, Who};
 use xfilter_rules::{
     Flow, Process, Proto, Question, Rule, Sender, Situation, Verdict, decide, parse_rule,
@@ -32,7 +32,7 @@ fn main() -> Result<()> {
 }
 
 fn open(qmp: &Path) -> Result<(Guest, Vec<(Socket, Query)>)> {
-    let mut guest = Guest::recognise(&mut Qemu::connect(qmp)?, &[])?;
+    let mut guest = recognise(&mut Qemu::connect(qmp)?, &Sources::default())?;
     let with_query = |socket: Socket| {
         let proto = match socket.kind {
             SocketKind::Tcp => 6,

@@ -1,6 +1,6 @@
 //! A guest whose kernel has been recognised.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use sha2::{Digest, Sha256};
@@ -8,17 +8,15 @@ use xfilter_inspector::sys::{XF_INIT_NET, XF_NET_HASH_MIX};
 use xfilter_inspector::{
     AddressSpace, Details, Found, GuestVirt, Inspector, Method, Query, Socket, Task,
 };
-use xfilter_profiles::{Error as KernelError, Image, Placed, Profile};
+use xfilter_profiles::{Placed, Profile};
 
+use crate::Source;
 use crate::ram::Ram;
-use crate::{Error, Qemu};
-
-/// Reading a profile copies the kernel's constants, so a host full of guests takes turns.
-static DISCOVERY: Mutex<()> = Mutex::new(());
 
 #[derive(Clone)]
 pub struct Kernel {
     pub profile: Arc<Profile>,
+    pub source: Source,
     /// Tells this boot from any other.
     pub boot: u64,
 }
@@ -57,26 +55,15 @@ struct Vitals {
 }
 
 impl Guest {
-    /// Recognises the running kernel. `known` profiles are tried before the guest's own tables are read.
-    pub fn recognise(qemu: &mut Qemu, known: &[Arc<Profile>]) -> Result<Self, Error> {
-        let ram = qemu.ram()?;
-        let image = running_image(qemu, &ram)?;
-        let profile = match known.iter().find(|profile| profile.identifies(&image)) {
-            Some(profile) => Arc::clone(profile),
-            None => {
-                let _turn = DISCOVERY.lock().unwrap_or_else(PoisonError::into_inner);
-                Arc::new(Profile::discover(&image)?)
-            }
-        };
-        let placed = profile.place(&image, ram.end())?;
-        // The first page tables may have been freed while they were read, so a second look must agree.
-        if !placed.is_at(&running_image(qemu, &ram)?) {
-            return Err(KernelError::NoKernel.into());
-        }
-        let first_vitals = vitals(&ram, &placed).ok_or(KernelError::NoKernel)?;
-        ram.shed();
-        Ok(Self {
-            kernel: Kernel { profile, boot: boot_id(&placed, &first_vitals) },
+    pub(crate) fn new(
+        ram: Ram,
+        profile: Arc<Profile>,
+        source: Source,
+        placed: Placed,
+    ) -> Option<Self> {
+        let first_vitals = vitals(&ram, &placed)?;
+        Some(Self {
+            kernel: Kernel { profile, source, boot: boot_id(&placed, &first_vitals) },
             inspector: Inspector::new(placed.inspector),
             ram: Arc::new(ram),
             placed,
@@ -131,11 +118,6 @@ impl Guest {
     ) -> Result<Details, xfilter_inspector::Error> {
         self.inspector.details(&*self.ram, (pid, start_ns), with_command_line)
     }
-}
-
-fn running_image<'a>(qemu: &mut Qemu, ram: &'a Ram) -> Result<Image<'a>, Error> {
-    let image = qemu.page_tables()?.into_iter().find_map(|paging| Image::locate(ram, paging).ok());
-    Ok(image.ok_or(KernelError::NoKernel)?)
 }
 
 fn vitals(ram: &Ram, placed: &Placed) -> Option<Vitals> {

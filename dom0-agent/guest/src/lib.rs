@@ -4,12 +4,14 @@ mod guest;
 mod qemu;
 mod qmp;
 mod ram;
+mod recognise;
 
 use std::io;
 use std::path::PathBuf;
 
 pub use guest::{Guest, Health, Kernel};
 pub use qemu::Qemu;
+pub use recognise::{Source, Sources, Trial, recognise, verify};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -25,6 +27,10 @@ pub enum Error {
     Monitor(String),
     #[error("guest RAM is not readable ({0}); run the agent as root, in QEMU's pid namespace")]
     Unreadable(io::Error),
+    #[error("{}, and no stored profile is for it; make one with xfilter profile build", .0.as_ref().map_or("the kernel's own tables are not read".into(), ToString::to_string))]
+    NoProfile(Option<xfilter_profiles::Error>),
+    #[error("the stored profile {name} is refused: {cause}")]
+    Refused { name: String, cause: xfilter_profiles::Error },
     #[error(transparent)]
     Kernel(#[from] xfilter_profiles::Error),
 }

@@ -5,6 +5,8 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
+use xfilter_profiles::Library;
+
 const SOCKET: &str = "agent.sock";
 
 fn folder(variable: &str, default: &str) -> PathBuf {
@@ -20,6 +22,10 @@ pub fn run_dir() -> PathBuf {
 
 pub fn state_dir() -> PathBuf {
     folder("XFILTER_STATE_DIR", "/var/lib/xfilter")
+}
+
+pub fn profiles() -> Library {
+    Library(state_dir().join("profiles"))
 }
 
 pub fn socket() -> PathBuf {

@@ -10,6 +10,7 @@ use xfilter_rules::{VmId, VmRef};
 
 use super::{Shared, StoredVm, lock};
 use crate::api::model;
+use crate::paths;
 use crate::worker::{Handle, Worker, ifindex_of};
 
 /// A request that cannot be met as it stands.
@@ -106,6 +107,13 @@ impl Host {
 
     pub fn sockets(&self, name: &str) -> Result<Vec<model::Socket>> {
         self.read_guest(name, Guest::sockets)
+    }
+
+    pub fn verify_profiles(&self, name: &str) -> Result<Vec<model::Trial>> {
+        let vm = &self.find(name)?.vm;
+        let trials = Qemu::connect(&vm.qmp)
+            .and_then(|mut qemu| xfilter_guest::verify(&mut qemu, &paths::profiles()));
+        Ok(trials.with_context(|| vm.id.name.clone())?.into_iter().map(Into::into).collect())
     }
 
     /// A listing runs on the caller's thread, so that it delays no verdict.

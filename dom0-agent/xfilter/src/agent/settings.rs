@@ -22,6 +22,9 @@ pub struct Settings {
     /// How senders are found in guest memory
     #[arg(long, value_enum, default_value_t = Lookup::Tables)]
     pub lookup: Lookup,
+    /// Use stored profiles only, never a guest's own kallsyms and BTF
+    #[arg(long)]
+    pub no_discovery: bool,
     /// How programs are attached to a port [default: tcx if the host has it]
     #[arg(long, value_enum)]
     attach: Option<Attach>,

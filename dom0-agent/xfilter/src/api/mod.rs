@@ -26,6 +26,7 @@ pub fn router(host: Arc<Host>) -> Router {
         .route("/v1/vms/{name}", get(vm).delete(unprotect))
         .route("/v1/vms/{name}/processes", get(processes))
         .route("/v1/vms/{name}/sockets", get(sockets))
+        .route("/v1/vms/{name}/profiles", get(profiles))
         .route("/v1/rules", get(|host: Agent| answer(host, Host::rules)).post(add_rule))
         .route("/v1/rules/{id}", delete(delete_rule))
         .route("/v1/rules/import", post(import_rules).layer(DefaultBodyLimit::max(MAX_FILE_BYTES)))
@@ -52,6 +53,10 @@ async fn processes(host: Agent, Path(name): Path<String>) -> Response {
 
 async fn sockets(host: Agent, Path(name): Path<String>) -> Response {
     answer(host, move |host| host.sockets(&name)).await
+}
+
+async fn profiles(host: Agent, Path(name): Path<String>) -> Response {
+    answer(host, move |host| host.verify_profiles(&name)).await
 }
 
 async fn add_rule(host: Agent, Json(request): Json<model::AddRule>) -> Response {

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
+use xfilter_guest::Source;
 use xfilter_inspector::{self as inspector, SocketKind, Task};
 use xfilter_rules::{Entry, RuleId};
 
@@ -34,6 +35,8 @@ pub struct Vm {
     pub kernel: Option<String>,
     /// Why there is no kernel.
     pub reason: Option<String>,
+    /// `guest RAM`, or a stored profile's name.
+    pub profile: Option<String>,
     /// `mapped` or `process`.
     pub memory: Option<String>,
     /// `tcx` or `clsact`.
@@ -54,6 +57,36 @@ pub struct Counters {
     pub malformed: u64,
     pub lost_observations: u64,
     pub unattended: u64,
+}
+
+pub fn profile_name(source: &Source) -> String {
+    match source {
+        Source::GuestRam => "guest RAM".into(),
+        Source::Stored(name) => name.clone(),
+    }
+}
+
+/// How a profile fares against a running guest.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Trial {
+    pub profile: String,
+    pub stored: bool,
+    pub fits: bool,
+    pub problem: Option<String>,
+    /// The entries in which it disagrees with the guest's own tables, if the guest has any.
+    pub differences: Option<Vec<String>>,
+}
+
+impl From<xfilter_guest::Trial> for Trial {
+    fn from(xfilter_guest::Trial { source, outcome, differences }: xfilter_guest::Trial) -> Self {
+        Self {
+            profile: profile_name(&source),
+            stored: source != Source::GuestRam,
+            fits: outcome.is_ok() && differences.as_ref().is_none_or(Vec::is_empty),
+            problem: outcome.err().map(|error| error.to_string()),
+            differences,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

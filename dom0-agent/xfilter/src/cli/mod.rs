@@ -3,6 +3,7 @@
 mod client;
 mod events;
 mod output;
+mod profile;
 mod rule;
 mod vm;
 
@@ -43,6 +44,9 @@ enum Command {
     /// List and change rules
     #[command(subcommand)]
     Rule(rule::Command),
+    /// Build and check kernel profiles
+    #[command(subcommand)]
+    Profile(profile::Command),
     /// Show what has happened since the agent started
     Events {
         /// Keep printing events as they come
@@ -60,6 +64,7 @@ impl Cli {
             Command::Ps { name } => vm::processes(&name, output),
             Command::Sockets { name } => vm::sockets(&name, output),
             Command::Rule(command) => command.run(output),
+            Command::Profile(command) => command.run(output),
             Command::Events { follow } => events::show(follow, output),
         }
     }

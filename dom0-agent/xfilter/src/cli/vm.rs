@@ -69,7 +69,7 @@ impl Command {
     }
 }
 
-fn route(name: &str) -> Result<String> {
+pub fn route(name: &str) -> Result<String> {
     let vm = VmRef::parse(name)
         .with_context(|| format!("{name:?} is not a VM's name; see xfilter vm list"))?;
     Ok(format!("/v1/vms/{vm}"))
@@ -85,6 +85,7 @@ fn describe(vm: &Vm) -> String {
         ("uuid", or_dash(vm.uuid)),
         ("phase", vm.phase.clone()),
         ("kernel", kernel),
+        ("profile", or_dash(vm.profile.as_ref())),
         ("memory", or_dash(vm.memory.as_ref())),
         ("monitor", vm.qmp.to_string_lossy().escape_debug().to_string()),
         ("tap", format!("{} ({})", vm.tap, vm.hook)),

@@ -8,8 +8,9 @@ use anyhow::{Context, Result};
 use xfilter_datapath::{Datapath, Held, Kind, Known, Lifetime, Packet, Parsed, Ruling, now};
 use xfilter_detectors::{Happening, Observation, Outcome, PortScan, Thresholds};
 use xfilter_inspector::{Doubt, Method, Who};
-use xfilter_rules::{Proto, Question, Rule, RuleId, Sender, Situation, Verdict, decide};
+use xfilter_rules::{Flow, Proto, Question, Rule, RuleId, Sender, Situation, Verdict, decide};
 
+use super::port_reuse::PortReuse;
 use super::senders::{self, Attribution};
 use super::sight::Sight;
 use super::{Scene, findings};
@@ -20,8 +21,6 @@ const BATCH: usize = 64;
 /// Attempts beyond these, and larger ones, are dropped instead of kept waiting.
 const MAX_WAITING: usize = 1024;
 const MAX_WAITING_FRAME_BYTES: usize = 9216;
-/// About a second. Ports are reused, so a datagram's verdict is not kept for long.
-const DATAGRAM_EPOCHS: u32 = 3;
 
 struct Case {
     held: Held,
@@ -38,6 +37,7 @@ pub struct Judge {
     detector: PortScan,
     /// Attempts that an inquiry has asked to keep back.
     waiting: VecDeque<Case>,
+    port_reuse: PortReuse,
     hits: HashMap<RuleId, u64>,
     counters: Counters,
     /// The raw-socket holders behind the latest packet that had any.
@@ -53,6 +53,7 @@ impl Judge {
             rules_version: None,
             detector: PortScan::new(Thresholds::default()),
             waiting: VecDeque::new(),
+            port_reuse: PortReuse::default(),
             hits: HashMap::new(),
             counters: Counters::default(),
             candidates: Vec::new(),
@@ -118,6 +119,8 @@ impl Judge {
         self.datapath.control.reviewed(unanswered);
 
         let mut cases = std::mem::take(&mut self.waiting);
+        self.port_reuse.note_held(self.datapath.control.take_held_since());
+        let batch_end = cases.len() + BATCH;
         for _ in 0..BATCH {
             let Some(held) = self.datapath.hold.receive().context("cannot read held packets")?
             else {
@@ -133,6 +136,7 @@ impl Judge {
                 Parsed::NotIp | Parsed::Malformed => self.counters.dropped += 1,
             }
         }
+        let drained = cases.len() < batch_end;
         while let Some(first) = cases.front() {
             if self.lacks_sender(first).is_some() {
                 self.look_up(cases.make_contiguous(), sight);
@@ -141,6 +145,9 @@ impl Judge {
                 self.decide(case)?;
             }
             self.catch_up(sight)?;
+        }
+        if drained {
+            self.port_reuse.note_drained();
         }
         Ok(())
     }
@@ -216,9 +223,17 @@ impl Judge {
 
         let mut found = found.into_iter();
         for (case, packet, _) in wanted {
-            let attribution = found.next().map_or(Attribution::only(Sender::Unknown), |found| {
-                Attribution::new(found, packet.flow.proto, boot)
-            });
+            let Flow { proto, src_port, .. } = packet.flow;
+            let attribution = match found.next() {
+                None => Attribution::unknown("the kernel is not recognised", Lifetime::Epochs(0)),
+                Some(found)
+                    if proto == Proto::UDP
+                        && self.port_reuse.casts_doubt(src_port, found.rebindable, now()) =>
+                {
+                    Attribution::unknown("its port may have changed hands", Lifetime::Packet)
+                }
+                Some(found) => Attribution::new(found, proto, boot),
+            };
             tracing::debug!(
                 "{}: {}: {}",
                 self.scene.vm.id.name,
@@ -276,13 +291,7 @@ impl Judge {
                 Observation { time: now(), flow: packet.flow, happening: Happening::Attempt };
             self.detector.observe(&observation, attribution.map(|attribution| &attribution.sender));
         }
-        let lifetime = match attribution {
-            Some(Attribution { lasting: false, .. }) if packet.flow.proto == Proto::TCP => {
-                Lifetime::Epochs(0)
-            }
-            Some(Attribution { lasting: false, .. }) => Lifetime::Epochs(DATAGRAM_EPOCHS),
-            _ => Lifetime::Flow,
-        };
+        let lifetime = attribution.map_or(Lifetime::Flow, |attribution| attribution.lifetime);
         let denied_by = if let Verdict::Deny(id) = verdict { Some(id) } else { None };
         let ruling = Ruling { denied_by, accepted, lifetime, await_answer: is_attempt };
         let recorded = self.datapath.flows.record(&packet, &ruling, &self.datapath.control);

@@ -3,6 +3,7 @@
 mod findings;
 mod handle;
 mod judge;
+mod port_reuse;
 mod senders;
 mod sight;
 
@@ -30,6 +31,7 @@ const BUSY_TICK: Duration = Duration::from_millis(250);
 const IDLE_TICK: Duration = Duration::from_secs(1);
 /// The datapath takes the agent for hung after this long without a tick.
 const HEARTBEAT: Duration = Duration::from_secs(3);
+const NICENESS: i32 = -10;
 
 pub fn ifindex_of(tap: &str) -> Option<u32> {
     nix::net::if_::if_nametoindex(tap).ok()
@@ -78,6 +80,10 @@ impl Worker {
     }
 
     fn run(mut self, tasks: &Receiver<Task>) {
+        // The sooner a packet is looked up, the likelier its sender is still there, and vCPUs would
+        // otherwise make this thread wait. On Linux this sets the calling thread alone.
+        // SAFETY: the call takes no pointer.
+        unsafe { nix::libc::setpriority(nix::libc::PRIO_PROCESS, 0, NICENESS) };
         while !self.stopping {
             // A fault that one guest's data provokes must not end its protection.
             let turn = catch_unwind(AssertUnwindSafe(|| self.turn(tasks)));
@@ -220,7 +226,8 @@ impl Worker {
             qmp: vm.qmp.clone(),
             tap: vm.tap.clone(),
             phase: phase.into(),
-            kernel: guest.map(|guest| guest.kernel.profile.release().into()),
+            kernel: guest.map(|guest| guest.kernel.profile.build.release.clone()),
+            profile: guest.map(|guest| model::profile_name(&guest.kernel.source)),
             reason: guest.is_none().then(|| self.sight.reason().into()),
             memory: guest.map(|guest| if guest.is_mapped() { "mapped" } else { "process" }.into()),
             hook: if shared.hook == Hook::Tcx { "tcx" } else { "clsact" }.into(),

@@ -2,31 +2,43 @@
 
 use std::net::SocketAddr;
 
-use xfilter_datapath::{Held, Kind, Known, Packet};
+use xfilter_datapath::{Held, Kind, Known, Lifetime, Packet};
 use xfilter_inspector::{Filter, Found, Origin, Query, Task, Who};
 use xfilter_rules::{Parent, Process, Proto, Question, Rule, Sender};
+
+/// About a second. Ports are reused, so a datagram's verdict is not kept for long.
+const DATAGRAM_EPOCHS: u32 = 3;
 
 /// What a lookup told about a packet.
 #[derive(Clone, Debug)]
 pub struct Attribution {
     pub sender: Sender,
     pub accepted: bool,
-    /// The flow will have this sender for as long as it lasts.
-    pub lasting: bool,
-    /// Why the sender is unknown.
+    /// How long the flow can be taken to have this sender.
+    pub lifetime: Lifetime,
+    /// Why no sender is named.
     pub doubt: Option<String>,
     pub candidates: Vec<Task>,
 }
 
 impl Attribution {
-    pub fn only(sender: Sender) -> Self {
-        Self { sender, accepted: false, lasting: false, doubt: None, candidates: Vec::new() }
+    pub fn unknown(doubt: &str, lifetime: Lifetime) -> Self {
+        Self {
+            sender: Sender::Unknown,
+            accepted: false,
+            lifetime,
+            doubt: Some(doubt.into()),
+            candidates: Vec::new(),
+        }
     }
 
     pub fn new(found: Found, proto: Proto, boot: u64) -> Self {
-        let lasting = proto == Proto::TCP
-            && !found.transient
-            && matches!(found.who, Who::Process { raw: false, .. } | Who::Other);
+        let lifetime = match found.who {
+            Who::Unknown(_) => Lifetime::Epochs(0),
+            _ if proto != Proto::TCP => Lifetime::Epochs(DATAGRAM_EPOCHS),
+            Who::Process { raw: false, .. } | Who::Other if !found.transient => Lifetime::Flow,
+            _ => Lifetime::Epochs(0),
+        };
         let mut doubt = None;
         let sender = match found.who {
             Who::Process { task: Task { pid, uid, comm, start_ns }, parents, cgroup, .. } => {
@@ -42,14 +54,18 @@ impl Attribution {
                 })
             }
             Who::User { uid, cgroup } => Sender::User { uid, cgroup },
-            // Neither matches a rule that names a sender, and neither is suspect as an unknown one is.
-            Who::Kernel | Who::Other => Sender::Kernel,
+            Who::Kernel => Sender::Kernel,
+            // Like the kernel, it matches no rule that names a sender, and is not suspect.
+            Who::Other => {
+                doubt = Some("no rule could match it".into());
+                Sender::Kernel
+            }
             Who::Unknown(reason) => {
                 doubt = Some(reason.to_string());
                 Sender::Unknown
             }
         };
-        Self { sender, accepted: found.accepted, lasting, doubt, candidates: found.candidates }
+        Self { sender, accepted: found.accepted, lifetime, doubt, candidates: found.candidates }
     }
 
     pub fn describe(&self) -> String {
@@ -58,11 +74,10 @@ impl Attribution {
                 format!("process pid={pid} uid={uid} comm=\"{comm}\"")
             }
             Sender::User { uid, .. } => format!("user uid={uid}"),
-            Sender::Kernel => "kernel".into(),
-            Sender::Unknown => format!(
-                "unknown reason=\"{}\"",
-                self.doubt.as_deref().unwrap_or("the kernel is not recognised")
-            ),
+            Sender::Kernel => if self.doubt.is_some() { "other" } else { "kernel" }.into(),
+            Sender::Unknown => {
+                format!("unknown reason=\"{}\"", self.doubt.as_deref().unwrap_or_default())
+            }
         };
         let cgroup =
             self.sender.cgroup().map(|cgroup| format!(" cgroup=\"{cgroup}\"")).unwrap_or_default();

@@ -5,16 +5,16 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow};
 use nix::sys::eventfd::EventFd;
 use serde_json::{Value, json};
 use xfilter_datapath::now;
-use xfilter_guest::{Error, Guest, Health, Qemu};
-use xfilter_profiles::Profile;
+use xfilter_guest::{Error, Guest, Health, Qemu, Sources, recognise};
 
 use super::{Scene, ifindex_of};
+use crate::paths;
 
 /// A kernel's clock moves before it sends. One that has stood still for longer sent nothing lately,
 /// and may be what a reboot left in RAM.
@@ -32,7 +32,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 struct Search {
     qmp: PathBuf,
     tap: String,
-    known: Vec<Arc<Profile>>,
+    sources: Sources,
 }
 
 struct Sighting {
@@ -50,7 +50,7 @@ impl Search {
                 return Err(anyhow!("the QEMU at {:?} does not hold {}", self.qmp, self.tap));
             }
             tap = ifindex_of(&self.tap);
-            Ok(Guest::recognise(&mut qemu, &self.known)?)
+            Ok(recognise(&mut qemu, &self.sources)?)
         };
         let guest = search();
         Sighting { tap, guest }
@@ -63,8 +63,8 @@ pub struct Sight {
     guest: Option<Guest>,
     reason: String,
     tap: Option<u32>,
-    /// This guest's own. One guest's word about a kernel build is never taken for another's.
-    last_profile: Option<Arc<Profile>>,
+    sources: Sources,
+    library_modified: Option<SystemTime>,
     searching: Option<Receiver<Sighting>>,
     waiters: Vec<Sender<()>>,
     last_search: Duration,
@@ -77,13 +77,19 @@ pub struct Sight {
 
 impl Sight {
     pub(super) fn new(scene: Arc<Scene>, bell: Arc<EventFd>) -> Self {
+        let sources = Sources {
+            last: None,
+            guest_ram: !scene.shared.settings.no_discovery,
+            library: Some(paths::profiles()),
+        };
         Self {
             scene,
             bell,
             guest: None,
             reason: "the guest has not been looked at yet".into(),
             tap: None,
-            last_profile: None,
+            sources,
+            library_modified: None,
             searching: None,
             waiters: Vec::new(),
             last_search: Duration::ZERO,
@@ -119,13 +125,13 @@ impl Sight {
         self.still_for().is_some_and(|still| still < TRUSTED_WHILE_STILL)
     }
 
+    fn is_ticking(&mut self) -> bool {
+        self.still_for().is_some_and(|still| still < SHORTEST_PAUSE)
+    }
+
     fn search(&self) -> Search {
         let vm = &self.scene.vm;
-        Search {
-            qmp: vm.qmp.clone(),
-            tap: vm.tap.clone(),
-            known: self.last_profile.iter().cloned().collect(),
-        }
+        Search { qmp: vm.qmp.clone(), tap: vm.tap.clone(), sources: self.sources.clone() }
     }
 
     /// How long the guest's clock has stood still, or `None` if the view is of no use.
@@ -139,6 +145,12 @@ impl Sight {
     }
 
     pub fn tick(&mut self) {
+        if self.hopeless {
+            let modified = paths::profiles().modified();
+            if std::mem::replace(&mut self.library_modified, modified) != modified {
+                self.pause = Duration::ZERO;
+            }
+        }
         match self.still_for() {
             Some(still) if still < CONFIRM_WHEN_STILL => self.pause = SHORTEST_PAUSE,
             _ => self.search_after(self.pause),
@@ -210,7 +222,7 @@ impl Sight {
 
     fn see(&mut self, guest: Guest) {
         if self.guest.as_ref().is_none_or(|old| old.kernel.boot != guest.kernel.boot) {
-            let release = guest.kernel.profile.release();
+            let release = &guest.kernel.profile.build.release;
             self.scene.emit(
                 "kernel-recognised",
                 format!("Linux {release}"),
@@ -218,18 +230,19 @@ impl Sight {
             );
         }
         (self.hopeless, self.vain_waits) = (false, 0);
-        self.last_profile = Some(Arc::clone(&guest.kernel.profile));
+        self.sources.last = Some((Arc::clone(&guest.kernel.profile), guest.kernel.source.clone()));
         self.guest = Some(guest);
     }
 
     fn miss(&mut self, error: &anyhow::Error) {
-        if is_busy(error) && self.guest.is_some() {
+        // A kernel whose clock moves is running, whatever kept the search from seeing it.
+        if (is_busy(error) && self.guest.is_some()) || (self.tap.is_some() && self.is_ticking()) {
             return;
         }
         let pause = self.pause;
         self.lose(format!("{error:#}"));
         self.hopeless =
-            matches!(error.downcast_ref(), Some(Error::Kernel(cause)) if !cause.may_be_booting());
+            matches!(error.downcast_ref(), Some(Error::NoProfile(_) | Error::Refused { .. }));
         self.pause = if self.hopeless { pause } else { pause.min(CONFIRM_WHEN_STILL) };
     }
 

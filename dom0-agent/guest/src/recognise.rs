@@ -1,0 +1,121 @@
+//! Finds the profile that fits a guest's running kernel.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use xfilter_profiles::{Error as KernelError, Image, Library, Placed, Profile};
+
+use crate::ram::Ram;
+use crate::{Error, Guest, Qemu};
+
+/// Reading a profile copies the kernel's constants, so a host full of guests takes turns.
+static DISCOVERY: Mutex<()> = Mutex::new(());
+
+/// Where a profile may come from, in the order that they are tried.
+#[derive(Clone)]
+pub struct Sources {
+    /// The one that fitted this guest before. One guest's word about a kernel is never taken for another's.
+    pub last: Option<(Arc<Profile>, Source)>,
+    /// The guest's own kallsyms and BTF.
+    pub guest_ram: bool,
+    pub library: Option<Library>,
+}
+
+impl Default for Sources {
+    fn default() -> Self {
+        Self { last: None, guest_ram: true, library: None }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Source {
+    GuestRam,
+    Stored(String),
+}
+
+/// How a profile fares against a running kernel.
+pub struct Trial {
+    pub source: Source,
+    pub outcome: Result<(), KernelError>,
+    /// The entries in which it disagrees with the guest's own tables, if the guest has any.
+    pub differences: Option<Vec<String>>,
+}
+
+fn running_image<'a>(qemu: &mut Qemu, ram: &'a Ram) -> Result<Image<'a>, Error> {
+    let image = qemu.page_tables()?.into_iter().find_map(|paging| Image::locate(ram, paging).ok());
+    Ok(image.ok_or(KernelError::NoKernel)?)
+}
+
+fn discover(image: &Image<'_>) -> Result<Profile, KernelError> {
+    // A guest that makes its turn last cannot keep the others waiting.
+    let pause = |_| std::thread::sleep(Duration::from_millis(10));
+    let _turn = (0..100).find_map(|_| DISCOVERY.try_lock().map_err(pause).ok());
+    Profile::discover(image)
+}
+
+/// The stored profiles that claim to be for this kernel. `profile list` reports unreadable ones.
+fn stored_for(library: Option<&Library>, image: &Image<'_>) -> Vec<(Profile, Source)> {
+    let all = library.and_then(|library| library.profiles().ok()).unwrap_or_default();
+    let readable =
+        all.into_iter().filter_map(|(name, profile)| Some((profile.ok()?, Source::Stored(name))));
+    readable.filter(|(profile, _)| profile.identifies(image)).collect()
+}
+
+fn choose(
+    sources: &Sources,
+    image: &Image<'_>,
+    ram: &Ram,
+) -> Result<(Arc<Profile>, Source, Placed), Error> {
+    image.require_sealed()?;
+    let fit = |profile: Arc<Profile>, source| {
+        profile.place(image, ram.end()).map(|placed| (profile, source, placed))
+    };
+    if let Some(Ok(found)) = sources.last.clone().map(|(profile, source)| fit(profile, source)) {
+        return Ok(found);
+    }
+    let mut failure = Error::NoProfile(None);
+    if sources.guest_ram {
+        match discover(image).and_then(|profile| fit(Arc::new(profile), Source::GuestRam)) {
+            Ok(found) => return Ok(found),
+            Err(cause) => failure = Error::NoProfile(Some(cause)),
+        }
+    }
+    for (profile, source) in stored_for(sources.library.as_ref(), image) {
+        match (fit(Arc::new(profile), source.clone()), source) {
+            (Ok(found), _) => return Ok(found),
+            (Err(cause), Source::Stored(name)) => failure = Error::Refused { name, cause },
+            (Err(_), Source::GuestRam) => {}
+        }
+    }
+    Err(failure)
+}
+
+pub fn recognise(qemu: &mut Qemu, sources: &Sources) -> Result<Guest, Error> {
+    let ram = qemu.ram()?;
+    let (profile, source, placed) = choose(sources, &running_image(qemu, &ram)?, &ram)?;
+    // The first page tables may have been freed while they were read, so a second look must agree.
+    if !placed.is_at(&running_image(qemu, &ram)?) {
+        return Err(KernelError::NoKernel.into());
+    }
+    ram.shed();
+    Ok(Guest::new(ram, profile, source, placed).ok_or(KernelError::NoKernel)?)
+}
+
+/// Tries the guest's own profile, and each stored one that claims to be for its kernel.
+pub fn verify(qemu: &mut Qemu, library: &Library) -> Result<Vec<Trial>, Error> {
+    let ram = qemu.ram()?;
+    let image = running_image(qemu, &ram)?;
+    let place = |profile: &Profile| profile.place(&image, ram.end()).map(drop);
+    let own = discover(&image);
+    let first = Trial {
+        source: Source::GuestRam,
+        outcome: own.clone().and_then(|own| place(&own)),
+        differences: None,
+    };
+    let stored = stored_for(Some(library), &image).into_iter().map(|(profile, source)| Trial {
+        source,
+        outcome: place(&profile),
+        differences: own.as_ref().ok().map(|own| own.differences(&profile)),
+    });
+    Ok([first].into_iter().chain(stored).collect())
+}

@@ -1,0 +1,53 @@
+//! The libFuzzer entry point for the kallsyms, BTF and note readers. `make fuzz` builds it.
+
+use std::sync::LazyLock;
+
+use crate::{Btf, Region, profile, samples};
+
+static KALLSYMS: LazyLock<Vec<Region>> =
+    LazyLock::new(|| (0..samples::ARRANGEMENTS).map(samples::kallsyms).collect());
+
+/// Each four bytes of `edits` overwrite two of the sample's, or cut it short.
+fn damaged(mut sample: Vec<u8>, edits: &[u8]) -> Vec<u8> {
+    for &[low, high, first, second] in edits.as_chunks().0 {
+        let at = usize::from(u16::from_le_bytes([low, high])) % (sample.len() - 1);
+        if [first, second] == [0xde, 0xad] {
+            sample.truncate(at + 2);
+        }
+        sample[at..at + 2].copy_from_slice(&[first, second]);
+    }
+    sample
+}
+
+fn read_btf(bytes: &[u8]) {
+    if let Ok(btf) = Btf::parse(bytes) {
+        std::hint::black_box((
+            btf.bit_offset("outer.b.b"),
+            btf.bit_offset("inner.none"),
+            btf.size("outer"),
+        ));
+    }
+}
+
+/// # Safety
+///
+/// `data` must point at `size` readable bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn LLVMFuzzerTestOneInput(data: *const u8, size: usize) -> i32 {
+    // SAFETY: the caller promises it.
+    let Some((choice, rest)) = unsafe { std::slice::from_raw_parts(data, size) }.split_first()
+    else {
+        return 0;
+    };
+    match choice % 8 {
+        5 => read_btf(&damaged(samples::btf(), rest)),
+        6 => read_btf(rest),
+        7 => _ = (profile::build_id(rest), profile::banner(rest)),
+        arrangement => {
+            let Region { start, bytes } = &KALLSYMS[usize::from(arrangement)];
+            Region { start: *start, bytes: damaged(bytes.clone(), rest) }
+                .symbols(|_, name, _| assert!(name.len() < 128));
+        }
+    }
+    0
+}
