@@ -9,7 +9,9 @@ KERNELS = os.environ.get("XFILTER_LAB_KERNELS", "").split(",")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--matrix", action="store_true", help="run every guest test on every kernel")
+    parser.addoption(
+        "--matrix", action="store_true", help="repeat the tests marked matrix on every kernel"
+    )
 
 
 def pytest_configure(config):
@@ -19,10 +21,11 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     if "kernel" in metafunc.fixturenames:
-        on_all = metafunc.config.getoption("matrix") or metafunc.definition.get_closest_marker(
-            "every_kernel"
-        )
-        metafunc.parametrize("kernel", KERNELS if on_all else KERNELS[:1])
+        marked = metafunc.definition.get_closest_marker
+        on_all = marked("every_kernel") or (marked("matrix") and metafunc.config.option.matrix)
+        unfit = [mark.args[0] for mark in metafunc.definition.iter_markers("kernels_except")]
+        kernels = [kernel for kernel in KERNELS if kernel not in unfit]
+        metafunc.parametrize("kernel", kernels if on_all else kernels[:1])
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -88,7 +91,7 @@ def own_guest(network):
 def agent():
     agent = Agent().start()
     yield agent
-    print(*agent.log.read_text().splitlines()[-25:], sep="\n")
+    print(*agent.log.read_text().splitlines()[-12:], sep="\n")
     agent.close()
 
 

@@ -11,6 +11,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#define INHERITED_FD 9
 #define MUST(call) must((call), #call)
 
 static inline long must(long result, const char *call)

@@ -1,5 +1,6 @@
 """Runs a command in the lab: `python3 -m lab KERNELS COMMAND...`, as root.
 
+KERNELS are separated by commas, and one that ends in "+debug" gets its debug vmlinux too.
 The command gets network, mount and pid namespaces of its own. It has no route out, and however it
 ends, the kernel then removes every process, device, mount and scratch file that it made.
 """
@@ -18,7 +19,10 @@ def main(names, *command):
     if os.geteuid() != 0:
         sys.exit("The lab makes namespaces and loads BPF programs; run it as root.")
     for name in names.split(","):
-        kernels.fetch(name)
+        kernels.fetch(name.removesuffix("+debug"))
+        if name.endswith("+debug"):
+            kernels.fetch_debug(name.removesuffix("+debug"))
+    names = names.replace("+debug", "")
     SCRATCH.mkdir(parents=True, exist_ok=True)
     contain = ["setpriv", "--pdeathsig", "KILL", "unshare", "--net", "--mount", "--pid"]
     contain += ["--kill-child", "--mount-proc", "sh", "-c", ENTER, SCRATCH]

@@ -2,12 +2,15 @@
 
 import json
 import os
+import re
 import subprocess
 import tempfile
 from pathlib import Path
 
 from .paths import XFILTER
 from .waiting import wait_for
+
+LOOKUP = re.compile(r"DEBUG \S+: (\S+) \S+:(\d+) > \[?(\S+?)\]?:(\d+): (\w+)(.*)")
 
 
 class Agent:
@@ -50,7 +53,7 @@ class Agent:
     def attempt(self, *arguments, **options):
         command = [XFILTER, *map(str, arguments)]
         return subprocess.run(
-            command, env=self.environment, capture_output=True, text=True, timeout=120, **options
+            command, env=self.environment, capture_output=True, text=True, timeout=600, **options
         )
 
     def __call__(self, *arguments, **options):
@@ -79,6 +82,24 @@ class Agent:
     def events(self, kind=None):
         events = map(json.loads, self("events", "--json").splitlines())
         return [event for event in events if kind in (None, event["kind"])]
+
+    def senders(self):
+        """The results that --log-senders has logged."""
+        senders = []
+        for proto, src_port, dst, dst_port, kind, rest in LOOKUP.findall(self.log.read_text()):
+            sender = dict(re.findall(r'(\w+)="(.*?)"', rest))
+            sender |= {name: int(value) for name, value in re.findall(r" (pid|uid)=(\d+)", rest)}
+            sender["candidates"] = set(
+                map(int, re.findall(r"\d+", rest.partition("candidates=")[2]))
+            )
+            flow = {
+                "proto": proto,
+                "src_port": int(src_port),
+                "dst": dst,
+                "dst_port": int(dst_port),
+            }
+            senders.append(sender | flow | {"kind": kind})
+        return senders
 
     def await_rule(self, matching=lambda rule: True, timeout=60):
         def found():

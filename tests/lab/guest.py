@@ -134,13 +134,29 @@ class Guest:
 
     def install(self, name, path):
         """Copies one of the host's programs, with its libraries, to /opt."""
-        self.pipe("cd /; cpio -id; cat >/dev/null", initramfs.program(name, path))
+        self.pipe("cd /; cpio -id 2>/dev/null; cat >/dev/null", initramfs.program(name, path))
 
     def load_modules(self, *names):
         archive = initramfs.modules(kernels.cached(self.shape.kernel), names)
         self.pipe("cd /; rm -r modules; cpio -id; cat >/dev/null", archive)
         loaded = self.run("for m in /modules/*; do insmod $m; done", check=False).splitlines()
-        assert all("File exists" in line for line in loaded), loaded
+        # Some are in already, and some accelerate on CPUs that the guest does not have.
+        assert all("File exists" in x or "No such device" in x for x in loaded), loaded
+
+    def kexec(self, kernel):
+        self.pipe("cat >/tmp/kernel", kernel.image.read_bytes())
+        self.pipe("cat >/tmp/initrd", initramfs.build(kernel).read_bytes())
+        self.send(f"kexec /tmp/kernel /tmp/initrd '{self.kernel_arguments}'")
+
+    def resident_bytes(self):
+        """How much of the shared RAM the host has had to provide."""
+        files = Path(f"/proc/{self.process.pid}/fd").iterdir()
+        return sum(
+            512 * file.stat().st_blocks for file in files if "memfd:" in str(file.readlink())
+        )
+
+    def youngest(self, name):
+        return max(map(int, self.run(f"pidof {name}").split()))
 
     def end_jobs(self):
         self.run("kill -KILL -1", check=False)

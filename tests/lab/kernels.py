@@ -77,11 +77,9 @@ class Archive:
         names = re.findall(r"Depends: (linux-(?:image|binary|modules|base)-\d\S+)", depends)
         return {*names, *(more for name in names for more in self.kernel_packages(name))}
 
-    def unpack(self, packages, root):
+    def download(self, packages):
         output("apt-get", *self.options, "download", *packages, cwd=self.folder)
-        for deb in self.folder.glob("*.deb"):
-            output("dpkg", "-x", deb, root)
-            deb.unlink()
+        return list(self.folder.glob("*.deb"))
 
 
 @contextlib.contextmanager
@@ -109,8 +107,25 @@ def fetch(name):
     with staging(destination) as folder:
         root = folder / "root"
         archive = Archive(SUITES[name], folder)
-        archive.unpack(archive.kernel_packages(META_PACKAGE), root)
+        for deb in archive.download(archive.kernel_packages(META_PACKAGE)):
+            output("dpkg", "-x", deb, root)
         if (root / "usr/lib").exists():
             shutil.copytree(root / "usr/lib", root / "lib", symlinks=True, dirs_exist_ok=True)
             shutil.rmtree(root / "usr/lib")
         output("depmod", "-b", root, Kernel(root).release)
+
+
+def debug_vmlinux(name):
+    return CACHE / "debug" / f"vmlinux-{cached(name).release}"
+
+
+def fetch_debug(name):
+    """Keeps only the vmlinux, of a package that unpacks to gigabytes."""
+    vmlinux, release = debug_vmlinux(name), cached(name).release
+    if vmlinux.exists():
+        return
+    print(f"Downloading the debug package of Linux {release}", file=sys.stderr)
+    with staging(vmlinux) as folder:
+        (deb,) = Archive(SUITES[name], folder).download([f"linux-image-{release}-dbg"])
+        extract = 'dpkg --fsys-tarfile "$0" | tar -xO --occurrence "$1" >root'
+        output("sh", "-c", extract, deb, f"./usr/lib/debug/boot/{vmlinux.name}", cwd=folder)
