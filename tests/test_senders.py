@@ -156,10 +156,9 @@ def test_a_raw_scan_is_not_blamed_on_servers_sniffers_or_dhcp_clients(agent, wat
     watched.spawn("httpd -f -p 80 -h /www")
     send(watched, "idle_udp_server", 53)
     sniffer = watched.spawn("tcpdump -Z root -n -i eth0 -w /dev/null")
+    sniffer.await_output("listening")
     dhcp = watched.spawn("udhcpc -f -i eth0 -t 0 -T 1 -s /bin/true")
-    wait_for(
-        lambda: "listening" in sniffer.output() and "discover" in dhcp.output(), "the bystanders"
-    )
+    dhcp.await_output("discover")
     # Until the server counts as idle.
     time.sleep(2)
     scanner, rule = scan_until_blocked(agent, watched, nmap(scan, HOST), 0)

@@ -188,6 +188,13 @@ class Job:
     def output(self):
         return self.guest.run(f"cat {self.log}")
 
+    def await_output(self, text):
+        try:
+            wait_for(lambda: text in self.output(), f"{text!r} from guest process {self.pid}")
+        except TimeoutError as error:
+            error.add_note(self.guest.run(f"cat {self.log} /proc/{self.pid}/stack", check=False))
+            raise
+
     def is_running(self):
         stat = self.guest.run(f"cat /proc/{self.pid}/stat", check=False)
         return bool(re.search(r"\) [^Z] ", stat))

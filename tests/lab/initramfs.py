@@ -18,7 +18,8 @@ MODULES = ["virtio_pci", "virtio_net"]
 def add(root, source, destination=None):
     destination = root / str(destination or source).lstrip("/")
     destination.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copy(source, destination)
+    # With its date, so that unpacking in a running guest leaves the libraries in use alone.
+    shutil.copy2(source, destination)
 
 
 def add_program(root, name, program):
