@@ -10,6 +10,8 @@ use crate::{Details, Filter, Found, Memory, Query, Socket, Task, printable};
 
 /// A step is a task, a descriptor or a table entry.
 const MAX_STEPS: u64 = 2_000_000;
+/// For a lookup in memory that takes a system call to read, so that it too ends within a second.
+const MAX_SLOW_STEPS: u64 = 200_000;
 /// A listing takes far longer than a lookup, so a busy guest overtakes it more often.
 const LISTING_TRIES: usize = 20;
 
@@ -74,11 +76,11 @@ impl Inspector {
             uid_count: count(uids.len()),
         });
         let filter = filter.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
+        let max_steps = if memory.windows().is_empty() { MAX_SLOW_STEPS } else { MAX_STEPS };
+        let guest = xf_guest { max_steps, ..self.guest(&memory) };
         let lookups = self.lookups.as_mut_ptr();
         // SAFETY: everything pointed at outlives the call, and there are at least that many lookups.
-        unsafe {
-            xf_find_senders(&self.guest(&memory), method, filter, lookups, count(queries.len()))
-        };
+        unsafe { xf_find_senders(&raw const guest, method, filter, lookups, count(queries.len())) };
         self.lookups[..queries.len()].iter().map(Found::from).collect()
     }
 

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use jiff::{SignedDuration, Timestamp};
 
-use crate::{Rule, VmId};
+use crate::{Action, Rule, VmId};
 
 pub const MAX_RULES: usize = 100_000;
 
@@ -32,6 +32,10 @@ impl Entry {
             since.checked_add(SignedDuration::from_secs(secs.into())).ok()
         });
         idle.into_iter().chain(self.rule.expires).min()
+    }
+
+    pub fn has_expired(&self, now: Timestamp) -> bool {
+        self.deadline().is_some_and(|deadline| deadline <= now)
     }
 }
 
@@ -73,7 +77,8 @@ impl Rulebook {
         self.entries().filter(|entry| entry.rule.applies_to(vm))
     }
 
-    /// Plans adding rules. One that is already there keeps its id, and the later expiry.
+    /// Plans adding rules. One that is already there keeps its id, and the later expiry. An
+    /// `allow` lifts the generated rules that it covers.
     pub fn add(&self, rules: Vec<Rule>, now: Timestamp) -> Result<Change, BookError> {
         let timeless = |rule: &Rule| Rule { expires: None, ..rule.clone() };
         let mut ids: HashMap<Rule, RuleId> =
@@ -97,7 +102,18 @@ impl Rulebook {
         if ids.len() > MAX_RULES.max(self.entries.len()) {
             return Err(BookError::Full);
         }
-        Ok(Change { added: added.into_values().collect(), removed: Vec::new() })
+        let allows: Vec<&Rule> = added
+            .values()
+            .map(|entry| &entry.rule)
+            .filter(|rule| rule.action == Action::Allow)
+            .collect();
+        let is_lifted = |Entry { id, rule, .. }: &&Entry| {
+            rule.generated.is_some()
+                && !added.contains_key(id)
+                && allows.iter().any(|allow| allow.covers(rule))
+        };
+        let removed = self.entries().filter(is_lifted).cloned().collect();
+        Ok(Change { added: added.into_values().collect(), removed })
     }
 
     pub fn remove(&self, id: RuleId) -> Result<Change, BookError> {
@@ -106,7 +122,7 @@ impl Rulebook {
     }
 
     pub fn expire(&self, now: Timestamp) -> Change {
-        let is_due = |entry: &&Entry| entry.deadline().is_some_and(|deadline| deadline <= now);
+        let is_due = |entry: &&Entry| entry.has_expired(now);
         Change { added: Vec::new(), removed: self.entries().filter(is_due).cloned().collect() }
     }
 

@@ -36,7 +36,7 @@ pub enum Culprit {
     Unattributed,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Generation {
     pub widest: Width,
     pub idle_secs: u32,
@@ -62,6 +62,25 @@ pub enum GenerateError {
 }
 
 impl Rulebook {
+    pub fn check_not_allowed(
+        &self,
+        vm: &VmId,
+        culprit: &Culprit,
+        target: &Target,
+    ) -> Result<(), GenerateError> {
+        let sender = match culprit.clone() {
+            Culprit::Process(process) => Sender::Process(process),
+            Culprit::User { uid, cgroup } => Sender::User { uid, cgroup },
+            Culprit::Unattributed => Sender::Unknown,
+        };
+        let allow = self.entries_for(vm).find(|Entry { rule, .. }| {
+            rule.action == Action::Allow
+                && rule.target.covers(target)
+                && rule.matches_sender(&sender)
+        });
+        allow.map_or(Ok(()), |allow| Err(GenerateError::Allowed(allow.id)))
+    }
+
     /// Plans the rule that stops `culprit` from reaching `target`, merged with earlier ones.
     ///
     /// `youngest_ns` is the start time of the guest's youngest process: children that start later
@@ -87,21 +106,10 @@ impl Rulebook {
         if width(&rule) > settings.widest {
             return Err(GenerateError::TooWide);
         }
-        let sender = match culprit.clone() {
-            Culprit::Process(process) => Sender::Process(process),
-            Culprit::User { uid, cgroup } => Sender::User { uid, cgroup },
-            Culprit::Unattributed => Sender::Unknown,
-        };
-        if let Some(allow) = self.entries_for(vm).find(|Entry { rule: other, .. }| {
-            other.action == Action::Allow
-                && other.target.covers(&target)
-                && other.matches_sender(&sender)
-        }) {
-            return Err(GenerateError::Allowed(allow.id));
-        }
+        self.check_not_allowed(vm, culprit, &target)?;
 
-        let mut kept: Vec<&Entry> =
-            self.entries_for(vm).filter(|e| e.rule.generated.is_some()).collect();
+        let is_live = |e: &&Entry| e.rule.generated.is_some() && !e.has_expired(now);
+        let mut kept: Vec<&Entry> = self.entries_for(vm).filter(is_live).collect();
         let mut removed = Vec::new();
         for step in [Width::Process, Width::User, Width::Vm] {
             if step > settings.widest || is_unattributed(&rule) {
@@ -173,10 +181,6 @@ fn process_of(rule: &Rule) -> Option<(u32, Option<(u64, u64)>)> {
     rule.sender.pid.map(|pid| (pid, rule.identity().map(|id| (id.boot, id.start_ns))))
 }
 
-fn service(rule: &Rule) -> Option<&String> {
-    rule.sender.cgroup.as_ref().or_else(|| rule.generated.as_ref()?.service.as_ref())
-}
-
 /// Whether `old` would be absorbed if `new` were merged at this width.
 fn joins(step: Width, new: &Rule, old: &Rule) -> bool {
     let same_user = new.sender.uid.is_some() && old.sender.uid == new.sender.uid;
@@ -217,7 +221,7 @@ fn merge(step: Width, members: &[&Rule], blank: &Rule) -> Rule {
         Width::Process => rule = Rule { expires: blank.expires, ..members[0].clone() },
         Width::User => {
             rule.sender.uid = members[0].sender.uid;
-            rule.sender.cgroup = shared(members, service).cloned();
+            rule.sender.cgroup = shared(members, Rule::service).cloned();
         }
         Width::Vm => {}
     }

@@ -200,6 +200,28 @@ impl Rule {
         self.generated.as_ref().and_then(|generated| generated.identity)
     }
 
+    /// Whether this rule matches the VM, destinations and sender that `other` is aimed at.
+    pub(crate) fn covers(&self, other: &Self) -> bool {
+        fn includes<T: PartialEq>(wide: &Option<T>, narrow: &Option<T>) -> bool {
+            wide.is_none() || wide == narrow
+        }
+        let (Selector { pid, uid, cgroup, ancestor, comm }, inner) = (&self.sender, &other.sender);
+        includes(&self.vm, &other.vm)
+            && self.target.covers(&other.target)
+            && includes(pid, &inner.pid)
+            && includes(uid, &inner.uid)
+            && includes(ancestor, &inner.ancestor.or(inner.pid))
+            && includes(comm, &inner.comm)
+            && cgroup
+                .as_ref()
+                .is_none_or(|top| other.service().is_some_and(|own| is_below(own, top)))
+    }
+
+    /// The cgroup that the rule names, or that its process belongs to.
+    pub(crate) fn service(&self) -> Option<&String> {
+        self.sender.cgroup.as_ref().or_else(|| self.generated.as_ref()?.service.as_ref())
+    }
+
     pub fn matches_sender(&self, sender: &Sender) -> bool {
         let Selector { pid, uid, cgroup, ancestor, comm } = &self.sender;
         let process = sender.process();

@@ -9,6 +9,8 @@ pub struct Question {
     pub situation: Situation,
     /// The packet is the first of a flow that the guest opens.
     pub opens: bool,
+    /// The VM's policy counts an unknown sender as any that a deny rule names.
+    pub distrusts_unknown: bool,
 }
 
 impl Question {
@@ -21,7 +23,9 @@ impl Question {
     /// get past its rule by closing each socket before it can be looked up.
     pub fn suspects_unknown(&self, rule: &Rule) -> bool {
         let names_destination = rule.target.ip.is_some() || rule.target.port.is_some();
-        self.opens && rule.generated.is_some() && names_destination
+        self.opens
+            && rule.action == Action::Deny
+            && (self.distrusts_unknown || (rule.generated.is_some() && names_destination))
     }
 }
 

@@ -51,7 +51,10 @@ impl Host {
         let (src, dst) = ("192.0.2.200".parse().unwrap(), "192.0.2.1".parse().unwrap());
         let flow = Flow { proto: Proto::TCP, src, dst, src_port: 4000, dst_port: 80 };
         let rules = self.book.entries().map(|entry| (entry.id, &entry.rule));
-        matches!(decide(rules, &Question { flow, situation, opens }, sender), Verdict::Deny(_))
+        matches!(
+            decide(rules, &Question { flow, situation, opens, distrusts_unknown: false }, sender),
+            Verdict::Deny(_)
+        )
     }
 
     fn denies(&self, process: Process) -> bool {
@@ -217,4 +220,20 @@ fn a_lying_guest_cannot_make_a_rule_that_would_not_load() {
 fn initiated_spares_what_accepted_flows_depend_on() {
     assert!(!Host::with("deny initiated").denies_in(Situation::Essential, false, &Sender::Kernel));
     assert!(Host::with("deny").denies_in(Situation::Essential, false, &Sender::Kernel));
+}
+
+#[test]
+fn a_new_allow_lifts_the_generated_rules_that_it_covers() {
+    let lifts = |allow: &str| {
+        let mut host = Host::with("deny ip 192.0.2.1 vm web uid 5");
+        host.scan(Process { cgroup: Some("/a/b".into()), ..process(9, 5) }, 1);
+        let change = host.book.add(vec![parse_rule(allow).unwrap()], T0).unwrap();
+        change.removed.iter().map(|entry| entry.id).collect::<Vec<_>>()
+    };
+    for allow in ["allow", "allow vm web uid 5", "allow ip 192.0.2.0/24 pid 9", "allow cgroup /a"] {
+        assert_eq!(lifts(allow), [2], "{allow}");
+    }
+    for other in ["allow vm db", "allow uid 6", "allow port 80", "allow comm x", "deny uid 5"] {
+        assert_eq!(lifts(other), [0; 0], "{other}");
+    }
 }

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Each port has its own instance of every map, so one guest cannot crowd out another. */
+/* Each guest has its own instance of every map, so none can crowd out another. Its ports share
+ * them, as an answer may come in by another port. Those named xf_* are pinned. */
 #pragma once
 
 #include <linux/bpf.h>
@@ -76,14 +77,47 @@ struct {
     __uint(max_entries, 128 * 1024);
 } xf_observations SEC(".maps");
 
-/* The device that takes held packets. It goes with the agent, and the kernel then empties this
- * map, so a dead agent is noticed at once. */
+/* Flows whose SYN the agent denied. They are kept out of xf_flows, which a scan would flush, and
+ * count only while the agent is away. */
 struct {
-    __uint(type, BPF_MAP_TYPE_DEVMAP);
+    __uint(type, BPF_MAP_TYPE_LRU_HASH);
+    __uint(max_entries, 1024);
+    __type(key, struct xf_key);
+    __type(value, __u64);
+} xf_denied SEC(".maps");
+
+#define ANSWERED_SLOTS 1024
+#define SHED_SLOTS 32768
+
+/* Hashes, for shed.h. A newer one takes an older one's slot. */
+struct xf_memory {
+    __u32 answered[ANSWERED_SLOTS];
+    __u16 shed[SHED_SLOTS];
+};
+
+struct {
+    __uint(type, BPF_MAP_TYPE_ARRAY);
     __uint(max_entries, 1);
     __type(key, __u32);
+    __type(value, struct xf_memory);
+} xf_memory SEC(".maps");
+
+/* By port, the device that takes its held packets. Those go with the agent, and the kernel then
+ * empties this map, so a dead agent is noticed at once. */
+struct {
+    __uint(type, BPF_MAP_TYPE_DEVMAP_HASH);
+    __uint(max_entries, XF_MAX_PORTS);
+    __type(key, __u32);
     __type(value, __u32);
-} xf_hold_device SEC(".maps");
+} xf_hold_devices SEC(".maps");
+
+/* The reverse. Only the hold devices' own programs use it, so it need not outlive the agent. */
+struct {
+    __uint(type, BPF_MAP_TYPE_HASH);
+    __uint(max_entries, XF_MAX_PORTS);
+    __type(key, __u32);
+    __type(value, __u32);
+} release_ports SEC(".maps");
 
 static __always_inline void *only_entry(void *map)
 {

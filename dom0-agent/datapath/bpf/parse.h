@@ -34,6 +34,7 @@ enum kind {
 struct packet {
     struct xf_key key;
     __u32 fragment_id;
+    __u32 transport_offset;
     bool fragmented;
     bool fin;
 };
@@ -120,6 +121,7 @@ static __always_inline enum kind parse_transport(struct cursor *at, struct packe
     struct xf_key *key = &packet->key;
     __be16 ports[2];
 
+    packet->transport_offset = at->offset;
     if (key->proto != IPPROTO_TCP && key->proto != IPPROTO_UDP) {
         if (key->proto == (v6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP))
             return parse_icmp(at, packet, v6);

@@ -1,10 +1,11 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* The programs on a guest's port and on its hold device. */
+/* The programs on a guest's ports and on their hold devices. */
 #include <linux/pkt_cls.h>
 
 #include "classify.h"
 #include "maps.h"
 #include "parse.h"
+#include "shed.h"
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
@@ -12,6 +13,8 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
 #define PASS TC_ACT_UNSPEC
 #define DROP TC_ACT_SHOT
 #define HOLD TC_ACT_REDIRECT
+/* Dropped for want of room, and not by a verdict. It is never returned to the kernel. */
+#define SHED TC_ACT_STOLEN
 
 /* A guest cannot set skb->mark, so it cannot forge these. */
 #define MARK_HELD 0x78664801
@@ -27,11 +30,10 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
 #define CREDIT_PER_DATAGRAM 64
 #define MAX_CREDIT 4096
 
-const volatile __u32 port_ifindex;
-
 struct port {
     struct xf_control *control;
     struct xf_counters *counters;
+    struct __sk_buff *skb;
 };
 
 static __always_inline __s64 unreviewed(const struct port *port)
@@ -55,7 +57,7 @@ static __noinline void observe(const struct port *port, const struct xf_key *key
     observation->time_ns = bpf_ktime_get_ns();
     observation->key = *key;
     observation->happening = happening;
-    wake = unreviewed(port) >= WAKE_AT || port->control->watch_count ||
+    wake = unreviewed(port) >= WAKE_AT || port->control->watched.count ||
            bpf_ringbuf_query(&xf_observations, BPF_RB_AVAIL_DATA) > 32 * 1024;
     bpf_ringbuf_submit(observation, wake ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP);
 }
@@ -83,30 +85,24 @@ static __always_inline __u64 denying_rule(__u64 outcome)
     return outcome & XF_DENY ? outcome >> XF_RULE_SHIFT : 0;
 }
 
+static __always_inline __u32 *hold_device(const struct port *port)
+{
+    __u32 ifindex = port->skb->ifindex;
+
+    return bpf_map_lookup_elem(&xf_hold_devices, &ifindex);
+}
+
 static __noinline bool agent_is_there(const struct port *port)
 {
-    if (only_entry(&xf_hold_device) && bpf_ktime_get_ns() < port->control->alive_until_ns)
+    if (hold_device(port) && bpf_ktime_get_ns() < port->control->alive_until_ns)
         return true;
     port->counters->unattended++;
     return false;
 }
 
-static __always_inline bool is_watched(const struct xf_control *control, const struct xf_key *key)
+static __always_inline bool must_await_review(const struct port *port)
 {
-    REPEAT (i, XF_MAX_WATCHES) {
-        const struct xf_watch *watch = &control->watches[i];
-        __u32 difference = (watch->dst[0] ^ key->dst[0]) | (watch->dst[1] ^ key->dst[1]) |
-                           (watch->dst[2] ^ key->dst[2]) | (watch->dst[3] ^ key->dst[3]);
-
-        if (i >= control->watch_count)
-            break;
-        if (watch->proto == key->proto &&
-            (watch->aim == XF_AIM_HOST
-                 ? !difference
-                 : watch->aim == XF_AIM_ANYWHERE || watch->dst_port == key->dst_port))
-            return true;
-    }
-    return false;
+    return !(port->control->stance & (XF_OBSERVE | XF_UNBRAKED)) && unreviewed(port) >= HOLD_AT;
 }
 
 static __always_inline bool needs_sender(__u64 outcome)
@@ -146,15 +142,19 @@ static __noinline int judge_opening(const struct port *port, const struct xf_key
     bool ask = needs_sender(outcome);
 
     /* What a rule allows is no evidence of an attack, so the detectors never see it. */
-    flow.awaits_answer = !(outcome & (XF_ALLOW | XF_DENY)) &&
+    flow.awaits_answer = !(outcome & (XF_ALLOW | XF_DENY | XF_IGNORED)) &&
                          (key->proto == IPPROTO_TCP || key->proto == IPPROTO_UDP);
-    if (ask ||
-        (flow.awaits_answer && (outcome & XF_ALLOW_BY_SENDER || unreviewed(port) >= HOLD_AT ||
-                                is_watched(port->control, key)))) {
+    if (ask || (flow.awaits_answer && (outcome & XF_ALLOW_BY_SENDER || must_await_review(port) ||
+                                       fit(&port->control->watched, key)))) {
+        __u64 *denied_by;
+
         if (agent_is_there(port))
             return HOLD;
-        if (ask && was_denied_by)
-            return enforce(was_denied_by);
+        denied_by = bpf_map_lookup_elem(&xf_denied, key);
+        if (ask && (was_denied_by || denied_by))
+            return enforce(denied_by ? *denied_by : was_denied_by);
+        if (ask && !(outcome & XF_DENY) && port->control->stance & XF_FAIL_CLOSED)
+            return DROP;
     }
     if (outcome & XF_DENY)
         return enforce(denying_rule(outcome));
@@ -188,7 +188,12 @@ static __noinline int judge_again(const struct port *port, const struct xf_key *
     if (ask) {
         if (agent_is_there(port))
             return HOLD;
-        return enforce(flow && flow->generation ? flow->denied_by : denying_rule(outcome));
+        if (flow && flow->generation)
+            return enforce(flow->denied_by);
+        if (!(outcome & XF_DENY) && port->control->stance & XF_FAIL_CLOSED &&
+            situation != XF_ESSENTIAL)
+            return DROP;
+        return enforce(denying_rule(outcome));
     }
     if (!flow)
         flow = &fresh;
@@ -277,7 +282,7 @@ static __always_inline int judge(const struct port *port, const struct packet *p
     struct xf_flow *flow;
     int action = PASS;
 
-    if (kind == STREAM && !packet->fin && !port->control->has_rules)
+    if (kind == STREAM && !packet->fin && !port->control->has_deny)
         return PASS;
     if (released && (kind == OPENING || kind == DATAGRAM))
         note_attempt(key);
@@ -334,13 +339,43 @@ static __noinline int judge_later_fragment(const struct port *port, const struct
     return *first == PASS ? PASS : DROP;
 }
 
+/* Sends the packet to the agent, or in observe mode a copy of it. */
+static __noinline int hold(const struct port *port, const struct packet *packet, enum kind kind)
+{
+    struct xf_control *control = port->control;
+    struct __sk_buff *skb = port->skb;
+    __u32 *device = hold_device(port), mark = skb->mark, ifindex;
+
+    if (!device)
+        return DROP;
+    ifindex = *device;
+    if (!has_room(skb, control, packet, kind)) {
+        port->counters->shed++;
+        return SHED;
+    }
+    __sync_fetch_and_add(&control->queued, 1);
+    if (!control->held_since_ns)
+        control->held_since_ns = bpf_ktime_get_ns();
+    skb->mark = MARK_HELD;
+    if (!(control->stance & XF_OBSERVE)) {
+        port->counters->held++;
+        return bpf_redirect(ifindex, 0);
+    }
+    port->counters->copied++;
+    /* The answer can come before the agent has seen the copy. */
+    if (kind == OPENING || kind == DATAGRAM)
+        note_attempt(&packet->key);
+    bpf_clone_redirect(skb, ifindex, 0);
+    skb->mark = mark;
+    return PASS;
+}
+
 SEC("tc")
 int xf_from_guest(struct __sk_buff *skb)
 {
-    struct port port = {only_entry(&xf_control), only_entry(&xf_counters)};
+    struct port port = {only_entry(&xf_control), only_entry(&xf_counters), skb};
     bool released = skb->mark == MARK_RELEASED;
     struct packet packet = {};
-    __u32 *hold_device;
     enum kind kind;
     int action;
 
@@ -352,26 +387,32 @@ int xf_from_guest(struct __sk_buff *skb)
         port.counters->packets++;
 
     kind = parse(skb, &packet);
-    if (kind == LATER_FRAGMENT) {
+    if (kind == LATER_FRAGMENT)
         action = judge_later_fragment(&port, &packet, released);
-    } else {
+    else
         action = judge(&port, &packet, kind, released);
-        if (packet.fragmented)
-            remember_first_fragment(&packet, action);
-    }
-    if (action == PASS)
-        return PASS;
+    if (action == HOLD)
+        action = hold(&port, &packet, kind);
+    if (packet.fragmented && kind != LATER_FRAGMENT)
+        remember_first_fragment(&packet, action);
+    if (action == PASS || action == HOLD)
+        return action;
 
-    hold_device = action == HOLD ? only_entry(&xf_hold_device) : NULL;
-    if (!hold_device) {
-        port.counters->dropped++;
-        return DROP;
+    if (port.control->stance & XF_OBSERVE) {
+        port.counters->would_drop += action == DROP;
+        return PASS;
     }
-    port.counters->held++;
-    if (!port.control->held_since_ns)
-        port.control->held_since_ns = bpf_ktime_get_ns();
-    skb->mark = MARK_HELD;
-    return bpf_redirect(*hold_device, 0);
+    port.counters->dropped += action == DROP;
+    return DROP;
+}
+
+static __always_inline void note_outcome(const struct port *port, const struct xf_key *key,
+                                         enum kind kind)
+{
+    bpf_map_delete_elem(&xf_attempts, key);
+    observe(port, key, kind == RESET ? XF_REFUSED : XF_ANSWERED);
+    if (kind != RESET)
+        remember_answer(key);
 }
 
 static __always_inline void note_received(const struct port *port, const struct xf_key *key,
@@ -382,11 +423,9 @@ static __always_inline void note_received(const struct port *port, const struct 
 
     if (flow && flow->awaits_answer) {
         flow->awaits_answer = false;
-        observe(port, key, kind == RESET ? XF_REFUSED : XF_ANSWERED);
-        bpf_map_delete_elem(&xf_attempts, key);
+        note_outcome(port, key, kind);
     } else if (!flow && kind != OPENING && bpf_map_lookup_elem(&xf_attempts, key)) {
-        bpf_map_delete_elem(&xf_attempts, key);
-        observe(port, key, kind == RESET ? XF_REFUSED : XF_ANSWERED);
+        note_outcome(port, key, kind);
     } else if (kind == OPENING ||
                (kind == DATAGRAM && (!flow || flow->opener == XF_OPENER_UNKNOWN))) {
         /* A stray SYN must not turn a flow that the guest has open into an accepted one. */
@@ -398,8 +437,8 @@ static __always_inline void note_received(const struct port *port, const struct 
     }
     if (!flow)
         return;
-    /* Under rules the entry stays for the guest's last ACK, which would be held without it. */
-    if (kind == RESET || (fin && flow->guest_fin && !port->control->has_rules))
+    /* Under deny rules the entry stays for the guest's last ACK, which would be held without it. */
+    if (kind == RESET || (fin && flow->guest_fin && !port->control->has_deny))
         bpf_map_delete_elem(&xf_flows, key);
     else if (fin)
         flow->peer_fin = true;
@@ -418,7 +457,7 @@ int xf_to_guest(struct __sk_buff *skb)
 
     if (kind != OPENING && kind != SYN_ACK && kind != RESET && kind != DATAGRAM && !packet.fin)
         return PASS;
-    port = (struct port){only_entry(&xf_control), only_entry(&xf_counters)};
+    port = (struct port){only_entry(&xf_control), only_entry(&xf_counters), skb};
     if (!port.control || !port.counters)
         return PASS;
     __builtin_memcpy(key.src, packet.key.dst, sizeof(key.src));
@@ -443,6 +482,10 @@ int xf_to_agent(struct __sk_buff *skb)
 SEC("tc")
 int xf_from_agent(struct __sk_buff *skb)
 {
+    __u32 ifindex = skb->ifindex, *port = bpf_map_lookup_elem(&release_ports, &ifindex);
+
+    if (!port)
+        return DROP;
     skb->mark = MARK_RELEASED;
-    return bpf_redirect(port_ifindex, BPF_F_INGRESS);
+    return bpf_redirect(*port, BPF_F_INGRESS);
 }

@@ -1,18 +1,20 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /* What the programs and the agent share. The Rust types are generated from this file.
- * Maps outlive the agent, so a change to any layout here needs a new XF_LAYOUT_VERSION. */
+ * Maps outlive the agent, so a change to any layout here needs a new XF_LAYOUT_VERSION, and a step
+ * in src/pins.rs. */
 #pragma once
 
 #include <linux/types.h>
 
-#define XF_LAYOUT_VERSION 1
+#define XF_LAYOUT_VERSION 2
 
 #define XF_MAX_VLAN_TAGS 2
 #define XF_MAX_EXTENSION_HEADERS 8
 /* A classifier lookup searches the addresses, then the rules of up to this many nested networks. */
 #define XF_MAX_NESTING 8
 #define XF_SEARCH_STEPS 22
-#define XF_MAX_WATCHES 8
+#define XF_MAX_PATTERNS 8
+#define XF_MAX_PORTS 64
 #define XF_FLOWS 16384
 
 /* Addresses are in network order, IPv4 as ::ffff:a.b.c.d. Ports are in host order. The source is
@@ -56,22 +58,31 @@ struct xf_flow {
     __u8 unused;
 };
 
-enum xf_aim {
-    XF_AIM_HOST,
-    XF_AIM_PORT,
-    XF_AIM_ANYWHERE,
+/* Each mask is all ones if its field must be equal, and zero if not. */
+struct xf_pattern {
+    __u32 dst[4];
+    __u32 dst_mask;
+    __u32 proto;
+    __u16 dst_port;
+    __u16 dst_port_mask;
+    __u16 src_port;
+    __u16 src_port_mask;
 };
 
-/* A symptom under inspection. Attempts that fit it are held. */
-struct xf_watch {
-    __u32 dst[4];
-    __u16 dst_port;
-    __u8 proto;
-    __u8 aim;
+struct xf_patterns {
+    __u32 count;
+    struct xf_pattern list[XF_MAX_PATTERNS];
 };
+
+/* Nothing is dropped, and the agent gets a copy of what would be held. */
+#define XF_OBSERVE 1
+/* Without the agent, what needs a sender is dropped. */
+#define XF_FAIL_CLOSED 2
+/* No attempt waits for the agent to review those before it. */
+#define XF_UNBRAKED 4
 
 struct xf_control {
-    /* Counts from 1, and changes with the rules. */
+    /* Never 0, and changes with the rules. */
     __u32 generation;
     /* The agent's coarse clock. It stands still while the agent is away, so verdicts stay. */
     __u32 epoch;
@@ -84,9 +95,14 @@ struct xf_control {
     __u64 reviewed;
     /* When the first packet was held since the agent last cleared this. */
     __u64 held_since_ns;
-    __u32 watch_count;
-    struct xf_watch watches[XF_MAX_WATCHES];
-    __u32 unused;
+    /* Packets sent to the agent, and how many of them are no longer in its queues. */
+    __u64 queued;
+    __u64 served;
+    __u64 stance;
+    /* The symptoms under inspection. Attempts that fit one are held. */
+    struct xf_patterns watched;
+    /* What most of the packets that the agent has lately denied have in common. */
+    struct xf_patterns attacked;
 };
 
 /* A classifier outcome is a rule's id above these flags. */
@@ -94,6 +110,7 @@ struct xf_control {
 #define XF_DENY 2
 #define XF_ALLOW_BY_SENDER 4
 #define XF_DENY_BY_SENDER 8
+#define XF_IGNORED 16
 #define XF_RULE_SHIFT 8
 
 /* One interval of a sorted list; it ends where the next begins. `next` is the list to search
@@ -128,4 +145,8 @@ struct xf_counters {
     __u64 lost_observations;
     /* Packets that needed the agent while it was dead or hung. */
     __u64 unattended;
+    __u64 shed;
+    /* What would have been dropped and held, but for XF_OBSERVE. */
+    __u64 would_drop;
+    __u64 copied;
 };

@@ -1,18 +1,26 @@
-//! Puts programs on an interface, through tcx or clsact.
+//! Puts programs on an interface, beside whatever else the host has there.
 
 use std::ffi::CString;
-use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::{fs, io};
 
-use libbpf_rs::{Link, TC_EGRESS, TC_INGRESS, TcHook, libbpf_sys as sys};
+use libbpf_rs::query::LinkTypeInfo;
+use libbpf_rs::{Link, TC_CUSTOM, TC_EGRESS, TC_INGRESS, TcHook, libbpf_sys as sys};
+use netlink_packet_route::tc::TcHandle;
 
+use crate::netlink::{self, ROOT_MAJOR};
+use crate::pins::PortPins;
 use crate::{Doing, Error};
 
-/// Ours among the interface's clsact filters: first in line, under a handle that spells "xf".
+/// Ours among the interface's filters: first in line, under a handle that spells "xf".
 const PRIORITY: u32 = 1;
 const HANDLE: u32 = 0x7866;
+/// On a root qdisc libvirt has the first priority, for a filter that matches one firewall mark.
+const ROOT_PRIORITY: u32 = 2;
+/// Marks, among a port's pins, that its root qdisc is ours.
+const OWN_ROOT: &str = "root";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hook {
@@ -35,7 +43,44 @@ impl Hook {
     }
 }
 
-#[derive(Clone, Copy)]
+/// Where a port's programs are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    Tcx,
+    Clsact,
+    /// A rate limit's ingress qdisc stands where clsact would. It has no egress side, so what goes
+    /// to the guest is watched from the root qdisc.
+    Ingress,
+}
+
+pub(crate) struct Program {
+    pub fd: OwnedFd,
+    id: u32,
+}
+
+pub(crate) struct Programs {
+    pub ingress: Program,
+    pub egress: Program,
+}
+
+impl Programs {
+    pub fn keep(ingress: &impl AsFd, egress: &impl AsFd) -> Result<Self, Error> {
+        let keep = |fd: BorrowedFd<'_>| {
+            Ok(Program {
+                id: libbpf_rs::Program::id_from_fd(fd).doing("keep a program")?,
+                fd: fd.try_clone_to_owned().doing("keep a program")?,
+            })
+        };
+        Ok(Self { ingress: keep(ingress.as_fd())?, egress: keep(egress.as_fd())? })
+    }
+
+    /// Answers are watched first, so that no attempt is seen without its answer.
+    fn sides(&self) -> [(Side, &Program); 2] {
+        [(Side::Egress, &self.egress), (Side::Ingress, &self.ingress)]
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Side {
     Ingress,
     Egress,
@@ -44,6 +89,7 @@ pub(crate) enum Side {
 impl Side {
     pub const BOTH: [Self; 2] = [Self::Ingress, Self::Egress];
 
+    /// The pin is the tcx link, or for a filter, which has none, an empty folder.
     pub fn pin_name(self) -> &'static str {
         match self {
             Self::Ingress => "ingress",
@@ -56,22 +102,7 @@ fn checked(status: i32) -> io::Result<i32> {
     if status < 0 { Err(io::Error::from_raw_os_error(-status)) } else { Ok(status) }
 }
 
-/// The program stays attached until the link is closed, or with clsact until it is detached.
-pub(crate) fn attach(
-    hook: Hook,
-    program: BorrowedFd<'_>,
-    ifindex: u32,
-    side: Side,
-) -> Result<Option<OwnedFd>, Error> {
-    if hook == Hook::Clsact {
-        let mut filter = filter(program, ifindex, side);
-        // Callers do egress first, and the two sides share the qdisc.
-        if matches!(side, Side::Egress) {
-            filter.create().doing("add a clsact qdisc")?;
-        }
-        filter.attach().doing("add a clsact filter")?;
-        return Ok(None);
-    }
+fn tcx_link(program: &Program, ifindex: u32, side: Side) -> Result<OwnedFd, Error> {
     let options = sys::bpf_link_create_opts {
         sz: size_of::<sys::bpf_link_create_opts>() as _,
         flags: sys::BPF_F_BEFORE,
@@ -83,35 +114,31 @@ pub(crate) fn attach(
     };
     // SAFETY: the options are initialised and outlive the call.
     let status = unsafe {
-        sys::bpf_link_create(program.as_raw_fd(), ifindex.cast_signed(), point, &raw const options)
+        sys::bpf_link_create(
+            program.fd.as_raw_fd(),
+            ifindex.cast_signed(),
+            point,
+            &raw const options,
+        )
     };
     let link = checked(status).doing("attach with tcx")?;
     // SAFETY: the descriptor is new and ours.
-    Ok(Some(unsafe { OwnedFd::from_raw_fd(link) }))
+    Ok(unsafe { OwnedFd::from_raw_fd(link) })
 }
 
-/// Attaches past the agent's end. An earlier agent's program is replaced with no packet in between.
-///
-/// `pin` becomes the tcx link, or for clsact, which has none, an empty folder.
-pub(crate) fn attach_pinned(
-    hook: Hook,
-    program: BorrowedFd<'_>,
-    ifindex: u32,
-    side: Side,
-    pin: &Path,
-) -> Result<(), Error> {
-    if pin.is_file() {
-        let link = Link::open(pin).doing("open the pinned attachment")?;
+fn pinned_tcx_link(program: &Program, ifindex: u32, side: Side, pin: &Path) -> Result<(), Error> {
+    if let Ok(link) = Link::open(pin) {
         // SAFETY: both descriptors are open, and the options may be null.
         let status = unsafe {
-            sys::bpf_link_update(link.as_fd().as_raw_fd(), program.as_raw_fd(), std::ptr::null())
+            sys::bpf_link_update(link.as_fd().as_raw_fd(), program.fd.as_raw_fd(), std::ptr::null())
         };
-        return checked(status).map(drop).doing("replace the attached program");
+        // Someone has detached it.
+        if status != -libc::ENOLINK {
+            return checked(status).map(drop).doing("replace the attached program");
+        }
+        fs::remove_file(pin).doing("remove a detached link")?;
     }
-    let hook = if pin.is_dir() { Hook::Clsact } else { hook };
-    let Some(link) = attach(hook, program, ifindex, side)? else {
-        return std::fs::create_dir_all(pin).doing("record the attachment");
-    };
+    let link = tcx_link(program, ifindex, side)?;
     let path = CString::new(pin.as_os_str().as_bytes()).doing("pin the attachment")?;
     // SAFETY: the descriptor is open and the path is NUL-terminated.
     checked(unsafe { sys::bpf_obj_pin(link.as_raw_fd(), path.as_ptr()) })
@@ -119,26 +146,169 @@ pub(crate) fn attach_pinned(
         .doing("pin the attachment")
 }
 
-/// Removes whatever [`attach_pinned`] put there. The clsact qdisc stays, as others may use it by now.
-pub(crate) fn detach(ifindex: u32, side: Side, pin: &Path) {
-    // Either fails only if the interface or the filter has gone already.
-    if pin.is_file() {
-        let _ = Link::open(pin).and_then(|link| link.detach());
-    } else if pin.is_dir() {
-        // Detaching ignores the program, but the type wants a descriptor.
-        let _ = filter(io::stderr().as_fd(), ifindex, side).detach();
+fn filter(placement: Placement, program: BorrowedFd<'_>, ifindex: u32, side: Side) -> TcHook {
+    let mut filter = TcHook::new(program);
+    filter.ifindex(ifindex.cast_signed()).priority(PRIORITY).handle(HANDLE).replace(true);
+    *match (side, placement) {
+        (Side::Ingress, _) => filter.attach_point(TC_INGRESS),
+        (Side::Egress, Placement::Ingress) => filter
+            .attach_point(TC_CUSTOM)
+            .parent(u32::from(ROOT_MAJOR) << 16, 0)
+            .priority(ROOT_PRIORITY),
+        (Side::Egress, _) => filter.attach_point(TC_EGRESS),
     }
 }
 
-fn filter(program: BorrowedFd<'_>, ifindex: u32, side: Side) -> TcHook {
-    let point = match side {
-        Side::Ingress => TC_INGRESS,
-        Side::Egress => TC_EGRESS,
+fn add_filters(placement: Placement, programs: &Programs, ifindex: u32) -> Result<(), Error> {
+    for (side, program) in programs.sides() {
+        let mut filter = filter(placement, program.fd.as_fd(), ifindex, side);
+        if (side, placement) == (Side::Egress, Placement::Clsact) {
+            filter.create().doing("add a clsact qdisc")?;
+        }
+        filter.attach().doing("add a tc filter")?;
+    }
+    Ok(())
+}
+
+/// For a device that ends with the agent. The programs stay for as long as it and the result do.
+pub(crate) fn attach_own(
+    hook: Hook,
+    programs: &Programs,
+    ifindex: u32,
+) -> Result<Vec<OwnedFd>, Error> {
+    match hook {
+        Hook::Tcx => programs
+            .sides()
+            .into_iter()
+            .map(|(side, program)| tcx_link(program, ifindex, side))
+            .collect(),
+        Hook::Clsact => add_filters(Placement::Clsact, programs, ifindex).map(|()| Vec::new()),
+    }
+}
+
+/// Finds a place ahead of the port's other filters, or says why there is none.
+pub(crate) fn plan(hook: Hook, port: &PortPins) -> Result<Placement, Error> {
+    let refuse = |cause: String| Err(cause).doing("share the port");
+    let interface = netlink::interface(port.ifindex).doing("look at the port")?;
+    // On anything else, "ingress" need not be what the guest sends.
+    if let Some(kind) = interface.other_kind {
+        return refuse(format!("it is a {kind} device, and only a tap can be filtered"));
+    }
+    // What an earlier agent attached is replaced where it is.
+    let pin = port.folder.join(Side::Egress.pin_name());
+    if pin.is_file() || (hook == Hook::Tcx && !pin.is_dir()) {
+        return Ok(Placement::Tcx);
+    }
+
+    const ADVICE: &str = "remove it, or use Linux 6.6 or later, where tcx needs no qdisc";
+    let qdiscs = netlink::qdiscs(port.ifindex).doing("list the port's qdiscs")?;
+    let is_shared = qdiscs.ingress.as_deref() == Some("ingress");
+    let minors = [TcHandle::MIN_INGRESS, TcHandle::MIN_EGRESS];
+    for minor in minors.into_iter().take(if is_shared { 1 } else { 2 }) {
+        let filters = netlink::filters(port.ifindex, TcHandle { major: u16::MAX, minor });
+        let filters = filters.doing("list the port's filters")?;
+        if let Some((_, kind)) = filters.iter().find(|(at, kind)| *at == PRIORITY && kind != "bpf")
+        {
+            return refuse(format!(
+                "a {kind} filter has priority {PRIORITY} and would hide packets from xFilter; give it a later one, {ADVICE}"
+            ));
+        }
+    }
+    if !is_shared {
+        return Ok(Placement::Clsact);
+    }
+    let Some((root, major)) = qdiscs.root else { return Ok(Placement::Ingress) };
+    let filters = netlink::filters(port.ifindex, TcHandle { major, minor: 0 })
+        .doing("list the port's filters")?;
+    let is_harmless = |(at, kind): &(u32, String)| {
+        *at > ROOT_PRIORITY || kind == if *at == ROOT_PRIORITY { "bpf" } else { "fw" }
     };
-    *TcHook::new(program)
-        .ifindex(ifindex.cast_signed())
-        .attach_point(point)
-        .priority(PRIORITY)
-        .handle(HANDLE)
-        .replace(true)
+    // Open vSwitch may pick an htb's class itself, and such packets skip its filters.
+    let runs_filters = root == "prio" || (root == "htb" && !interface.is_on_open_vswitch);
+    if major == ROOT_MAJOR && runs_filters && filters.iter().all(is_harmless) {
+        return Ok(Placement::Ingress);
+    }
+    refuse(format!(
+        "it has an ingress qdisc, and its root qdisc, {root}, would hide the guest's answers from xFilter; {ADVICE}"
+    ))
+}
+
+/// Attaches past the agent's end. An earlier agent's programs are replaced with no packet in between.
+pub(crate) fn attach(
+    placement: Placement,
+    programs: &Programs,
+    port: &PortPins,
+) -> Result<(), Error> {
+    let mark = |name| fs::create_dir_all(port.folder.join(name)).doing("record the attachment");
+    if placement == Placement::Tcx {
+        mark("")?;
+        return programs.sides().into_iter().try_for_each(|(side, program)| {
+            pinned_tcx_link(program, port.ifindex, side, &port.folder.join(side.pin_name()))
+        });
+    }
+    // Recorded first, so that no kill leaves a filter that nobody knows of.
+    Side::BOTH.into_iter().try_for_each(|side| mark(side.pin_name()))?;
+    if placement == Placement::Clsact {
+        leave_root(port);
+    } else if netlink::qdiscs(port.ifindex).doing("list the port's qdiscs")?.root.is_none() {
+        mark(OWN_ROOT)?;
+        netlink::add_plain_root(port.ifindex).doing("add a root qdisc beside the rate limit")?;
+    }
+    add_filters(placement, programs, port.ifindex)
+}
+
+pub(crate) fn is_attached(placement: Placement, programs: &Programs, port: &PortPins) -> bool {
+    programs.sides().into_iter().all(|(side, program)| {
+        let pin = port.folder.join(side.pin_name());
+        if placement != Placement::Tcx {
+            let found = filter(placement, program.fd.as_fd(), port.ifindex, side).query();
+            return pin.is_dir() && found.is_ok_and(|id| id == program.id);
+        }
+        Link::open(pin).and_then(|link| link.info()).is_ok_and(|link| {
+            link.prog_id == program.id
+                && matches!(link.info, LinkTypeInfo::Tcx(tcx) if tcx.ifindex == port.ifindex)
+        })
+    })
+}
+
+/// Fails only if the interface or the filter has gone already.
+fn remove_filter(placement: Placement, ifindex: u32, side: Side) {
+    // Detaching ignores the program, but the type wants a descriptor.
+    let _ = filter(placement, io::stderr().as_fd(), ifindex, side).detach();
+}
+
+fn leave_root(port: &PortPins) {
+    remove_filter(Placement::Ingress, port.ifindex, Side::Egress);
+    if fs::remove_dir(port.folder.join(OWN_ROOT)).is_ok() {
+        let _ = netlink::remove_plain_root(port.ifindex);
+    }
+}
+
+/// Removes whatever [`attach`] put there, and a clsact qdisc that nobody else uses, as that would
+/// keep a rate limit from being set.
+pub(crate) fn detach(port: &PortPins) {
+    let mut had_filters = false;
+    for side in Side::BOTH {
+        let pin = port.folder.join(side.pin_name());
+        if pin.is_file() {
+            let _ = Link::open(pin).and_then(|link| link.detach());
+        } else if pin.is_dir() {
+            remove_filter(Placement::Clsact, port.ifindex, side);
+            had_filters = true;
+        }
+    }
+    if !had_filters {
+        return;
+    }
+    leave_root(port);
+    let is_empty = |minor| {
+        netlink::filters(port.ifindex, TcHandle { major: u16::MAX, minor })
+            .is_ok_and(|all| all.is_empty())
+    };
+    if [TcHandle::MIN_INGRESS, TcHandle::MIN_EGRESS].into_iter().all(is_empty) {
+        // This names the kind, so an ingress qdisc stays.
+        let mut qdisc =
+            filter(Placement::Clsact, io::stderr().as_fd(), port.ifindex, Side::Ingress);
+        let _ = qdisc.attach_point(TC_INGRESS | TC_EGRESS).destroy();
+    }
 }

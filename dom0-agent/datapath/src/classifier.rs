@@ -8,15 +8,24 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
-use xfilter_rules::{Action, Proto, Rule, RuleId, Situation};
+use xfilter_rules::{Action, Proto, Rule, RuleId, Situation, Target};
 
 use crate::flows::{address_number, situation_number};
 use crate::shared::{
-    XF_ALLOW, XF_ALLOW_BY_SENDER, XF_DENY, XF_DENY_BY_SENDER, XF_MAX_NESTING, XF_RULE_SHIFT,
-    xf_cell,
+    XF_ALLOW, XF_ALLOW_BY_SENDER, XF_DENY, XF_DENY_BY_SENDER, XF_IGNORED, XF_MAX_NESTING,
+    XF_RULE_SHIFT, xf_cell,
 };
 
-type Rules<'a> = Vec<(RuleId, &'a Rule)>;
+/// A rule, or a destination that the detectors ignore.
+#[derive(Clone, Copy)]
+struct Item<'a> {
+    id: RuleId,
+    flag: u32,
+    target: &'a Target,
+    rule: Option<&'a Rule>,
+}
+
+type Rules<'a> = Vec<Item<'a>>;
 
 /// Where a list lies in the table.
 #[derive(Clone, Copy, Default)]
@@ -36,10 +45,21 @@ struct Scope<'a> {
     rules: Rules<'a>,
 }
 
-pub(crate) fn compile<'a>(rules: impl IntoIterator<Item = (RuleId, &'a Rule)>) -> Vec<xf_cell> {
-    let mut by_network: BTreeMap<Option<IpNet>, Rules<'a>> = BTreeMap::new();
-    for (id, rule) in rules {
-        by_network.entry(rule.target.ip).or_default().push((id, rule));
+pub(crate) fn compile(rules: &[(RuleId, Rule)], ignored: &[Target]) -> Vec<xf_cell> {
+    let rules = rules.iter().map(|(id, rule)| {
+        let flag = match (rule.action, rule.names_sender()) {
+            (Action::Allow, false) => XF_ALLOW,
+            (Action::Deny, false) => XF_DENY,
+            (Action::Allow, true) => XF_ALLOW_BY_SENDER,
+            (Action::Deny, true) => XF_DENY_BY_SENDER,
+        };
+        Item { id: *id, flag, target: &rule.target, rule: Some(rule) }
+    });
+    let ignored =
+        (0..).zip(ignored).map(|(id, target)| Item { id, flag: XF_IGNORED, target, rule: None });
+    let mut by_network: BTreeMap<Option<IpNet>, Rules<'_>> = BTreeMap::new();
+    for item in rules.chain(ignored) {
+        by_network.entry(item.target.ip).or_default().push(item);
     }
     let mut cells = vec![xf_cell::default()];
     let everywhere = by_network.remove(&None).unwrap_or_default();
@@ -99,14 +119,8 @@ fn enter<'a>(cells: &mut Vec<xf_cell>, outer: &Scope<'a>, mut rules: Rules<'a>) 
 /// Where the outcome changes along the key of situation, protocol and port.
 fn services(rules: &Rules<'_>) -> impl Iterator<Item = (u32, u64)> {
     let mut edges: BTreeMap<u32, Vec<(bool, u32, RuleId)>> = BTreeMap::from([(0, Vec::new())]);
-    for &(id, rule) in rules {
-        let flag = match (rule.action, rule.names_sender()) {
-            (Action::Allow, false) => XF_ALLOW,
-            (Action::Deny, false) => XF_DENY,
-            (Action::Allow, true) => XF_ALLOW_BY_SENDER,
-            (Action::Deny, true) => XF_DENY_BY_SENDER,
-        };
-        for range in service_ranges(rule) {
+    for item @ &Item { id, flag, .. } in rules {
+        for range in service_ranges(item) {
             edges.entry(*range.start()).or_default().push((true, flag, id));
             edges.entry(range.end() + 1).or_default().push((false, flag, id));
         }
@@ -131,20 +145,20 @@ fn services(rules: &Rules<'_>) -> impl Iterator<Item = (u32, u64)> {
     })
 }
 
-fn service_ranges(rule: &Rule) -> Vec<RangeInclusive<u32>> {
-    let ports = rule.target.port.map_or(0..=0xffff, |range| range.first.into()..=range.last.into());
+fn service_ranges(Item { target, rule, .. }: &Item<'_>) -> Vec<RangeInclusive<u32>> {
+    let ports = target.port.map_or(0..=0xffff, |range| range.first.into()..=range.last.into());
     let of = |proto: Proto| {
         let base = u32::from(proto.number()) << 16;
         base + ports.start()..=base + ports.end()
     };
-    let within = match (rule.target.proto, rule.target.port) {
+    let within = match (target.proto, target.port) {
         (Some(proto), _) => vec![of(proto)],
         (None, Some(_)) => vec![of(Proto::TCP), of(Proto::UDP)],
         (None, None) => vec![0..=0xff_ffff],
     };
     [Situation::Initiated, Situation::Accepted, Situation::Essential]
         .into_iter()
-        .filter(|situation| rule.applies_in(*situation))
+        .filter(|situation| rule.is_none_or(|rule| rule.applies_in(*situation)))
         .map(|situation| situation_number(Some(situation)) << 24)
         .flat_map(|base| within.iter().map(move |range| base + range.start()..=base + range.end()))
         .collect()

@@ -7,13 +7,24 @@ use std::time::Duration;
 use libbpf_rs::MapHandle;
 use memmap2::{MmapOptions, MmapRaw};
 use nix::time::{ClockId, clock_gettime};
-use xfilter_detectors::{Aim, Symptom};
 
-use crate::flows::{address_words, byte};
-use crate::shared::{XF_AIM_ANYWHERE, XF_AIM_PORT, XF_MAX_WATCHES, xf_control, xf_watch};
-use crate::{Doing, Error};
+use crate::shared::{
+    XF_FAIL_CLOSED, XF_MAX_PATTERNS, XF_OBSERVE, XF_UNBRAKED, xf_control, xf_patterns,
+};
+use crate::{Doing, Error, Pattern};
 
-const _: () = assert!(xfilter_detectors::MAX_INQUIRIES <= XF_MAX_WATCHES as usize);
+const _: () = assert!(xfilter_detectors::MAX_INQUIRIES <= XF_MAX_PATTERNS as usize);
+
+/// How the programs carry out their verdicts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stance {
+    /// Nothing is dropped, and the agent gets a copy of what would be held.
+    pub observe: bool,
+    /// Without the agent, what needs a sender is dropped.
+    pub fail_closed: bool,
+    /// No attempt waits for the agent to review those before it.
+    pub unbraked: bool,
+}
 
 /// The clock that observations and the heartbeat use.
 pub fn now() -> Duration {
@@ -34,9 +45,12 @@ impl Control {
     pub(crate) fn map(map: &MapHandle) -> Result<Self, Error> {
         let mapping = MmapOptions::new().len(size_of::<xf_control>()).map_raw(&map.as_fd());
         let control = Self(mapping.doing("map the control page")?);
-        // Generation 0 marks a flow that has no verdict.
-        field!(control, AtomicU32, generation).fetch_max(1, SeqCst);
+        // After an upgrade this page is new and the cached verdicts are not, so it does not count from 1.
+        let unused = 1 << 31 | now().subsec_nanos();
+        let _ = field!(control, AtomicU32, generation).compare_exchange(0, unused, SeqCst, SeqCst);
         control.watch(&[]);
+        control.set_attacked(&[]);
+        control.drained(control.queued());
         Ok(control)
     }
 
@@ -55,7 +69,7 @@ impl Control {
     pub(crate) fn set_rules(&self, has_rules: bool, has_deny: bool) {
         field!(self, AtomicU32, has_deny).store(has_deny.into(), SeqCst);
         field!(self, AtomicU32, has_rules).store(has_rules.into(), SeqCst);
-        // Last, so that no verdict under the old flags carries the new generation.
+        // Last, so that no verdict under the old flags carries the new generation. 0 marks a flow that has none.
         field!(self, AtomicU32, generation).store(self.generation().wrapping_add(1).max(1), SeqCst);
     }
 
@@ -81,21 +95,44 @@ impl Control {
         (nanos != 0).then(|| Duration::from_nanos(nanos))
     }
 
-    /// Holds the attempts that fit these symptoms.
-    pub fn watch(&self, symptoms: &[Symptom]) {
-        let mut count = 0;
-        for (symptom, index) in symptoms.iter().zip(0..XF_MAX_WATCHES) {
-            let mut watch = xf_watch { proto: symptom.proto.number(), ..xf_watch::default() };
-            match symptom.aim {
-                Aim::Host(address) => watch.dst = address_words(address),
-                Aim::Port(port) => (watch.dst_port, watch.aim) = (port, byte(XF_AIM_PORT)),
-                Aim::Anywhere => watch.aim = byte(XF_AIM_ANYWHERE),
-            }
-            // SAFETY: the index is within the array. A program that reads a half-written watch holds
-            // or misses one packet, which changes no verdict.
-            unsafe { (&raw mut (*self.shared()).watches[index as usize]).write_volatile(watch) };
-            count = index + 1;
-        }
-        field!(self, AtomicU32, watch_count).store(count, SeqCst);
+    pub fn set_stance(&self, Stance { observe, fail_closed, unbraked }: Stance) {
+        let flags = [(observe, XF_OBSERVE), (fail_closed, XF_FAIL_CLOSED), (unbraked, XF_UNBRAKED)];
+        let bits: u32 = flags.into_iter().filter_map(|(is_set, bit)| is_set.then_some(bit)).sum();
+        field!(self, AtomicU64, stance).store(bits.into(), SeqCst);
     }
+
+    /// Read this before finding the queues empty, and then pass it to [`Self::drained`].
+    pub fn queued(&self) -> u64 {
+        field!(self, AtomicU64, queued).load(SeqCst)
+    }
+
+    pub fn drained(&self, queued: u64) {
+        field!(self, AtomicU64, served).store(queued, SeqCst);
+    }
+
+    pub(crate) fn served_one(&self) {
+        field!(self, AtomicU64, served).fetch_add(1, SeqCst);
+    }
+
+    /// Holds the attempts that fit these patterns.
+    pub fn watch(&self, patterns: &[Pattern]) {
+        // SAFETY: the field lies within the mapping. A program that reads it half written holds or
+        // misses one packet, which changes no verdict.
+        unsafe { (&raw mut (*self.shared()).watched).write_volatile(list(patterns)) };
+    }
+
+    /// Sheds what fits these patterns first. The most exact must come first.
+    pub fn set_attacked(&self, patterns: &[Pattern]) {
+        // SAFETY: as in `watch`.
+        unsafe { (&raw mut (*self.shared()).attacked).write_volatile(list(patterns)) };
+    }
+}
+
+fn list(patterns: &[Pattern]) -> xf_patterns {
+    let mut list = xf_patterns::default();
+    for (slot, pattern) in list.list.iter_mut().zip(patterns) {
+        *slot = pattern.into();
+        list.count += 1;
+    }
+    list
 }

@@ -1,19 +1,22 @@
-//! One port's programs and maps.
+//! One guest's programs and maps.
 
-use std::fs;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
+use std::{fs, io};
 
 use bytemuck::{bytes_of, cast_slice, pod_read_unaligned};
 use libbpf_rs::skel::{OpenSkel, SkelBuilder};
-use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, libbpf_sys as sys};
-use xfilter_rules::{Action, Rule, RuleId};
+use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, PrintLevel, libbpf_sys as sys};
+use xfilter_rules::{Action, Rule, RuleId, Target};
 
-use crate::attach::{Side, attach, attach_pinned};
+use crate::attach::{self, Programs};
+use crate::hold::HoldDevice;
 use crate::shared::xf_cell;
 use crate::skeleton::PortSkelBuilder;
-use crate::{Control, Doing, Error, Flows, HoldDevice, Hook, Observations, PortPins, classifier};
+use crate::{
+    Control, Doing, Error, Flows, GuestPins, Held, Hook, Observations, Placement, classifier,
+};
 
 pub use crate::shared::xf_counters as Counters;
 
@@ -28,28 +31,42 @@ pub enum Direction {
 pub struct Datapath {
     pub control: Control,
     pub flows: Flows,
-    pub hold: HoldDevice,
     pub observations: Observations,
     classifier: MapHandle,
     counters: MapHandle,
     hits: MapHandle,
-    from_guest: OwnedFd,
-    to_guest: OwnedFd,
-    _hold_links: [Option<OwnedFd>; 2],
+    hold_devices: MapHandle,
+    release_ports: MapHandle,
+    on_port: Programs,
+    on_hold_device: Programs,
+    ports: Vec<Port>,
+}
+
+struct Port {
+    ifindex: u32,
+    hold: HoldDevice,
+    _hold_links: Vec<OwnedFd>,
+    /// `None` until the programs are on the port.
+    placement: Option<Placement>,
+}
+
+/// Looking for a filter that has gone is routine, and every failure is returned anyway.
+fn print_libbpf(_: PrintLevel, message: String) {
+    if !message.contains("Kernel error message") {
+        let _ = io::Write::write_all(&mut io::stderr(), message.as_bytes());
+    }
 }
 
 impl Datapath {
-    /// Loads the programs for the port `ifindex`, without attaching them to it. With `pins`, the maps
-    /// are pinned there, or taken over if they already are.
-    pub fn load(ifindex: u32, hook: Hook, pins: Option<&PortPins>) -> Result<Self, Error> {
+    /// Loads the programs, without attaching them. With `pins`, the maps are pinned there, or taken
+    /// over if they already are.
+    pub fn load(pins: Option<&GuestPins>) -> Result<Self, Error> {
+        libbpf_rs::set_print(Some((PrintLevel::Warn, print_libbpf)));
         let mut storage = MaybeUninit::uninit();
         let mut open =
             PortSkelBuilder::default().open(&mut storage).doing("open the BPF programs")?;
-        if let Some(constants) = &mut open.maps.rodata_data {
-            constants.port_ifindex = ifindex;
-        }
         if let Some(pins) = pins {
-            fs::create_dir_all(pins.folder()).doing("create the port's folder of BPF pins")?;
+            fs::create_dir_all(pins.folder()).doing("create the guest's folder of BPF pins")?;
             for mut map in open.open_object_mut().maps_mut() {
                 if map.name().as_encoded_bytes().starts_with(b"xf_") {
                     map.set_pin_path(pins.folder().join(map.name())).doing("pin a BPF map")?;
@@ -60,53 +77,119 @@ impl Datapath {
             open.load().doing("load the BPF programs (they need root, and Linux 5.10 or later)")?;
         let (maps, programs) = (&loaded.maps, &loaded.progs);
 
-        let hold = HoldDevice::create().doing("create the tap for held packets")?;
-        let hold_links = [
-            attach(hook, programs.xf_to_agent.as_fd(), hold.ifindex, Side::Egress)?,
-            attach(hook, programs.xf_from_agent.as_fd(), hold.ifindex, Side::Ingress)?,
-        ];
-        maps.xf_hold_device
-            .update(ONLY_KEY, bytes_of(&hold.ifindex), MapFlags::ANY)
-            .doing("register the tap for held packets")?;
-
         // Only descriptors are kept: the loader's own state is far larger.
         let keep = |map| MapHandle::try_from(map).doing("keep a BPF map");
         Ok(Self {
             control: Control::map(&keep(&maps.xf_control)?)?,
-            flows: Flows(keep(&maps.xf_flows)?),
-            hold,
+            flows: Flows { cache: keep(&maps.xf_flows)?, denied_openings: keep(&maps.xf_denied)? },
             observations: Observations::open(keep(&maps.xf_observations)?)?,
             classifier: keep(&maps.xf_classifier)?,
             counters: keep(&maps.xf_counters)?,
             hits: keep(&maps.xf_hits)?,
-            from_guest: programs
-                .xf_from_guest
-                .as_fd()
-                .try_clone_to_owned()
-                .doing("keep a program")?,
-            to_guest: programs.xf_to_guest.as_fd().try_clone_to_owned().doing("keep a program")?,
-            _hold_links: hold_links,
+            hold_devices: keep(&maps.xf_hold_devices)?,
+            release_ports: keep(&maps.release_ports)?,
+            on_port: Programs::keep(&programs.xf_from_guest, &programs.xf_to_guest)?,
+            on_hold_device: Programs::keep(&programs.xf_from_agent, &programs.xf_to_agent)?,
+            ports: Vec::new(),
         })
     }
 
-    /// Starts filtering the port. It goes on until [`PortPins::remove`], even if the agent ends.
-    pub fn attach(&self, hook: Hook, pins: &PortPins) -> Result<(), Error> {
-        // Answers are watched first, so that no attempt is seen without its answer.
-        for (program, side) in [(&self.to_guest, Side::Egress), (&self.from_guest, Side::Ingress)] {
-            attach_pinned(
-                hook,
-                program.as_fd(),
-                pins.ifindex(),
-                side,
-                &pins.folder().join(side.pin_name()),
-            )?;
+    fn port(&self, ifindex: u32) -> Option<&Port> {
+        self.ports.iter().find(|port| port.ifindex == ifindex)
+    }
+
+    /// Makes ready to take a port's held packets.
+    pub fn open_port(&mut self, ifindex: u32, hook: Hook) -> Result<(), Error> {
+        if self.port(ifindex).is_some() {
+            return Ok(());
+        }
+        let hold = HoldDevice::create().doing("create the tap for held packets")?;
+        let hold_links = attach::attach_own(hook, &self.on_hold_device, hold.ifindex)?;
+        let (port, device) = (bytes_of(&ifindex), bytes_of(&hold.ifindex));
+        self.release_ports
+            .update(device, port, MapFlags::ANY)
+            .and_then(|()| self.hold_devices.update(port, device, MapFlags::ANY))
+            .doing("register the tap for held packets")?;
+        self.ports.push(Port { ifindex, hold, _hold_links: hold_links, placement: None });
+        Ok(())
+    }
+
+    /// Starts filtering a port, or puts back what is missing there. That goes on until
+    /// [`Self::detach`], even if the agent ends. If it fails, nothing is left on the port.
+    pub fn attach(&mut self, ifindex: u32, hook: Hook, pins: &GuestPins) -> Result<(), Error> {
+        let placed = attach::plan(hook, &pins.port(ifindex)).and_then(|placement| {
+            self.open_port(ifindex, hook)?;
+            attach::attach(placement, &self.on_port, &pins.port(ifindex)).map(|()| placement)
+        });
+        let placement = placed.or_else(|error| self.detach(ifindex, pins).and(Err(error)))?;
+        for port in self.ports.iter_mut().filter(|port| port.ifindex == ifindex) {
+            port.placement = Some(placement);
         }
         Ok(())
     }
 
-    /// Replaces the rules in one step, for open flows too.
-    pub fn set_rules(&self, rules: &[(RuleId, Rule)]) -> Result<(), Error> {
-        let cells = classifier::compile(rules.iter().map(|(id, rule)| (*id, rule)));
+    pub fn detach(&mut self, ifindex: u32, pins: &GuestPins) -> Result<(), Error> {
+        pins.port(ifindex).remove()?;
+        for port in self.ports.extract_if(.., |port| port.ifindex == ifindex) {
+            let _ = self.release_ports.delete(bytes_of(&port.hold.ifindex));
+        }
+        Ok(())
+    }
+
+    pub fn placement(&self, ifindex: u32) -> Option<Placement> {
+        self.port(ifindex)?.placement
+    }
+
+    /// Whether both programs are still where [`Self::attach`] put them.
+    pub fn is_attached(&self, ifindex: u32, pins: &GuestPins) -> bool {
+        self.placement(ifindex).is_some_and(|placement| {
+            attach::is_attached(placement, &self.on_port, &pins.port(ifindex))
+        })
+    }
+
+    /// If not, answers may have gone unseen.
+    pub fn is_intact(&self, pins: &GuestPins) -> bool {
+        self.ports.iter().all(|port| self.is_attached(port.ifindex, pins))
+    }
+
+    /// Where [`Self::attach`] would put the programs now.
+    pub fn plan(ifindex: u32, hook: Hook, pins: &GuestPins) -> Option<Placement> {
+        attach::plan(hook, &pins.port(ifindex)).ok()
+    }
+
+    /// Each becomes readable when a packet is held.
+    pub fn queues(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.ports.iter().map(|port| port.hold.as_fd())
+    }
+
+    /// The next held packet. Ports take turns.
+    pub fn receive(&mut self) -> io::Result<Option<Held>> {
+        let queued = self.control.queued();
+        for _ in 0..self.ports.len() {
+            self.ports.rotate_left(1);
+            if let Some(held) = self.ports[0].hold.receive()? {
+                self.control.served_one();
+                return Ok(Some(held));
+            }
+        }
+        self.control.drained(queued);
+        Ok(None)
+    }
+
+    /// Sends the packet on from the port that it came from. To drop a packet, do not release it.
+    pub fn release(&self, held: &Held) -> io::Result<()> {
+        let port = self.ports.iter().find(|port| port.hold.ifindex == held.device);
+        port.ok_or(io::ErrorKind::NotFound)?.hold.release(held)
+    }
+
+    /// How many packets found a queue full.
+    pub fn overflowed(&self) -> u64 {
+        self.ports.iter().filter_map(|port| port.hold.overflowed().ok()).sum()
+    }
+
+    /// Replaces the rules in one step, for open flows too. Attempts on `ignored` are not reported.
+    pub fn set_rules(&self, rules: &[(RuleId, Rule)], ignored: &[Target]) -> Result<(), Error> {
+        let cells = classifier::compile(rules, ignored);
         let count = u32::try_from(cells.len()).doing("build the rule table")?;
         let options = sys::bpf_map_create_opts {
             sz: size_of::<sys::bpf_map_create_opts>() as _,
@@ -131,7 +214,7 @@ impl Datapath {
             .update(ONLY_KEY, bytes_of(&table.as_fd().as_raw_fd()), MapFlags::ANY)
             .doing("install the rule table")?;
         self.control.set_rules(
-            !rules.is_empty(),
+            !rules.is_empty() || !ignored.is_empty(),
             rules.iter().any(|(_, rule)| rule.action == Action::Deny),
         );
         Ok(())
@@ -172,8 +255,8 @@ impl Datapath {
         repeat: i32,
     ) -> Result<(i32, Duration), Error> {
         let program = match direction {
-            Direction::FromGuest => &self.from_guest,
-            Direction::ToGuest => &self.to_guest,
+            Direction::FromGuest => &self.on_port.ingress.fd,
+            Direction::ToGuest => &self.on_port.egress.fd,
         };
         let mut options = sys::bpf_test_run_opts {
             sz: size_of::<sys::bpf_test_run_opts>() as _,

@@ -72,6 +72,8 @@ pub struct Known {
     pub seen: bool,
     /// A verdict reached since the packet was held: the rule that denies it, if any.
     pub verdict: Option<Option<RuleId>>,
+    /// The rule that last denied the flow, however long ago.
+    pub was_denied_by: Option<RuleId>,
 }
 
 /// How long a verdict is cached, unless the rules change first.
@@ -92,7 +94,10 @@ pub struct Ruling {
     pub await_answer: bool,
 }
 
-pub struct Flows(pub(crate) MapHandle);
+pub struct Flows {
+    pub(crate) cache: MapHandle,
+    pub(crate) denied_openings: MapHandle,
+}
 
 impl Flows {
     pub fn contains(&self, flow: &Flow) -> bool {
@@ -100,7 +105,7 @@ impl Flows {
     }
 
     fn entry(&self, flow: &Flow) -> Option<xf_flow> {
-        let value = self.0.lookup(bytes_of(&xf_key::from(flow)), MapFlags::ANY).ok()??;
+        let value = self.cache.lookup(bytes_of(&xf_key::from(flow)), MapFlags::ANY).ok()??;
         Some(pod_read_unaligned(&value))
     }
 
@@ -111,23 +116,29 @@ impl Flows {
         let is_current = state.generation == control.generation()
             && u32::from(state.situation) == situation_number(situation)
             && control.epoch() <= state.last_epoch;
+        let was_denied_by = (state.denied_by != 0).then_some(state.denied_by);
         Known {
             situation,
             opens: opens(packet.kind, &state),
             unanswered: state.awaits_answer != 0,
             seen: entry.is_some(),
-            verdict: is_current.then_some((state.denied_by != 0).then_some(state.denied_by)),
+            verdict: is_current.then_some(was_denied_by),
+            was_denied_by,
         }
     }
 
     /// Caches a verdict. Call it before releasing the packet, or the next one is held too.
     pub fn record(&self, packet: &Packet, ruling: &Ruling, control: &Control) -> Result<(), Error> {
         let key = xf_key::from(&packet.flow);
-        let mut state = match packet.kind {
-            Kind::Reset => return Ok(()),
+        let mut state = match (packet.kind, ruling.denied_by) {
+            (Kind::Reset, _) => return Ok(()),
             // A SYN is judged afresh anyway, and a blocked scan must not flush the cache.
-            Kind::Opening if ruling.denied_by.is_some() => return Ok(()),
-            Kind::Opening => xf_flow::default(),
+            (Kind::Opening, Some(id)) => {
+                let stored =
+                    self.denied_openings.update(bytes_of(&key), bytes_of(&id), MapFlags::ANY);
+                return stored.doing("cache a verdict");
+            }
+            (Kind::Opening, None) => xf_flow::default(),
             _ => self.entry(&packet.flow).unwrap_or_default(),
         };
         if opens(packet.kind, &state) && ruling.denied_by.is_none() {
@@ -145,7 +156,7 @@ impl Flows {
             }
             Lifetime::Packet => (0, 0),
         };
-        self.0.update(bytes_of(&key), bytes_of(&state), MapFlags::ANY).doing("cache a verdict")
+        self.cache.update(bytes_of(&key), bytes_of(&state), MapFlags::ANY).doing("cache a verdict")
     }
 }
 

@@ -10,18 +10,22 @@ use std::os::unix::net::UnixDatagram;
 use crate::{Parsed, parse};
 
 /// A guest that outruns the agent by this many packets loses the rest.
-const QUEUE_PACKETS: i32 = 1024;
+pub const QUEUE_PACKETS: u16 = 1024;
 const VIRTIO_HEADER_BYTES: usize = 10;
 const VIRTIO_NEEDS_CHECKSUM: u8 = 1;
 /// The kernel's largest GSO packet, with room for the headers before it.
 const MAX_FRAME_BYTES: usize = 9 << 16;
 
 /// A frame with its virtio header, which carries its offload state through the agent.
-pub struct Held(Box<[u8]>);
+pub struct Held {
+    bytes: Box<[u8]>,
+    /// The hold device that it came through.
+    pub(crate) device: u32,
+}
 
 impl Held {
     pub fn frame(&self) -> &[u8] {
-        self.0.get(VIRTIO_HEADER_BYTES..).unwrap_or_default()
+        self.bytes.get(VIRTIO_HEADER_BYTES..).unwrap_or_default()
     }
 
     pub fn parse(&self) -> Parsed {
@@ -30,12 +34,12 @@ impl Held {
 
     /// Raw sockets fill in their own checksums, so this tells that the TCP or UDP stack made it.
     pub fn checksum_is_offloaded(&self) -> bool {
-        self.0.first().is_some_and(|flags| flags & VIRTIO_NEEDS_CHECKSUM != 0)
+        self.bytes.first().is_some_and(|flags| flags & VIRTIO_NEEDS_CHECKSUM != 0)
     }
 }
 
 /// The device lasts as long as this handle.
-pub struct HoldDevice {
+pub(crate) struct HoldDevice {
     tap: File,
     pub(crate) ifindex: u32,
     name: String,
@@ -69,7 +73,7 @@ impl HoldDevice {
         let _ = fs::write(format!("/proc/sys/net/ipv6/conf/{name}/disable_ipv6"), "1");
         let socket = UnixDatagram::unbound()?;
         // The kernel's `ifr_qlen` is this member under another name.
-        request.ifr_ifru.ifru_ifindex = QUEUE_PACKETS;
+        request.ifr_ifru.ifru_ifindex = QUEUE_PACKETS.into();
         ioctl(&socket, libc::SIOCSIFTXQLEN, &mut request)?;
         request.ifr_ifru.ifru_flags = flags(libc::IFF_UP | libc::IFF_NOARP);
         ioctl(&socket, libc::SIOCSIFFLAGS, &mut request)?;
@@ -91,15 +95,17 @@ impl HoldDevice {
     /// The next held packet, if one is waiting.
     pub fn receive(&mut self) -> io::Result<Option<Held>> {
         match self.tap.read(&mut self.buffer) {
-            Ok(size) => Ok(Some(Held(self.buffer[..size.min(MAX_FRAME_BYTES)].into()))),
+            Ok(size) => Ok(Some(Held {
+                bytes: self.buffer[..size.min(MAX_FRAME_BYTES)].into(),
+                device: self.ifindex,
+            })),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
             Err(error) => Err(error),
         }
     }
 
-    /// Sends the packet on from the guest's port. To drop a packet, do not release it.
     pub fn release(&self, held: &Held) -> io::Result<()> {
-        (&self.tap).write(&held.0).map(drop)
+        (&self.tap).write(&held.bytes).map(drop)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The eBPF programs on a guest's port, and the agent's side of their maps.
+//! The eBPF programs on a guest's ports, and the agent's side of their maps.
 
 mod attach;
 mod classifier;
@@ -6,8 +6,10 @@ mod control;
 mod datapath;
 mod flows;
 mod hold;
+mod netlink;
 mod observations;
 mod packet;
+mod pattern;
 mod pins;
 
 #[allow(non_camel_case_types, dead_code, clippy::all, clippy::undocumented_unsafe_blocks)]
@@ -20,14 +22,15 @@ mod skeleton {
     include!(concat!(env!("OUT_DIR"), "/port.skel.rs"));
 }
 
-pub use attach::Hook;
-pub use control::{Control, now};
+pub use attach::{Hook, Placement};
+pub use control::{Control, Stance, now};
 pub use datapath::{Counters, Datapath, Direction};
 pub use flows::{Flows, Known, Lifetime, Ruling};
-pub use hold::{Held, HoldDevice};
+pub use hold::{Held, QUEUE_PACKETS};
 pub use observations::Observations;
 pub use packet::{Kind, Packet, Parsed, parse};
-pub use pins::{Pins, PortPins};
+pub use pattern::{Denials, Pattern};
+pub use pins::{GuestPins, Pins};
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot {action}: {cause}")]

@@ -1,4 +1,7 @@
 //! The BPF file system in which programs and maps outlive the agent.
+//!
+//! A guest has a folder, `v2-NAME`, with its maps and a folder `ifINDEX` for each port's attachments.
+//! In layout 1 a guest had one port, and everything lay in `v1-ifINDEX`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,73 +13,128 @@ use crate::attach::{Side, detach};
 use crate::shared::XF_LAYOUT_VERSION;
 use crate::{Doing, Error};
 
+const LAYOUT_1_PREFIX: &str = "v1-if";
+const CHANGED_SINCE_LAYOUT_1: [&str; 3] = ["xf_control", "xf_counters", "xf_hold_device"];
+
 pub struct Pins {
     mount_point: PathBuf,
 }
 
 impl Pins {
-    /// Mounts the file system, unless an earlier agent left it there.
+    /// The file system, if it is mounted.
+    pub fn find(mount_point: PathBuf) -> Option<Self> {
+        let is_mounted = statfs(&mount_point).is_ok_and(|at| at.filesystem_type() == BPF_FS_MAGIC);
+        is_mounted.then_some(Self { mount_point })
+    }
+
+    /// Mounts the file system, unless systemd or an earlier agent has.
     pub fn mount(mount_point: PathBuf) -> Result<Self, Error> {
-        fs::create_dir_all(&mount_point).doing("create the folder for BPF pins")?;
-        if statfs(&mount_point).doing("look at the folder for BPF pins")?.filesystem_type()
-            != BPF_FS_MAGIC
-        {
-            let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
-            mount(Some("xfilter"), &mount_point, Some("bpf"), flags, Some("mode=0700"))
-                .doing("mount a BPF file system (the agent must run as root)")?;
+        if let Some(pins) = Self::find(mount_point.clone()) {
+            return Ok(pins);
         }
+        fs::create_dir_all(&mount_point).doing("create the folder for BPF pins")?;
+        let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
+        mount(Some("xfilter"), &mount_point, Some("bpf"), flags, Some("mode=0700"))
+            .doing("mount a BPF file system (the agent must run as root)")?;
         Ok(Self { mount_point })
     }
 
-    pub fn port(&self, ifindex: u32) -> PortPins {
-        PortPins {
-            folder: self.mount_point.join(format!("v{XF_LAYOUT_VERSION}-if{ifindex}")),
-            ifindex,
-        }
+    pub fn guest(&self, name: &str) -> GuestPins {
+        // This file system allows no dot in a name.
+        let name = name.replace('.', ",");
+        GuestPins(self.mount_point.join(format!("v{XF_LAYOUT_VERSION}-{name}")))
     }
 
-    /// Every port that has pins.
-    pub fn ports(&self) -> Vec<PortPins> {
-        let entries = fs::read_dir(&self.mount_point).into_iter().flatten().flatten();
-        let port = |entry: fs::DirEntry| {
-            let ifindex = entry.file_name().to_str()?.split_once("-if")?.1.parse().ok()?;
-            Some(PortPins { folder: entry.path(), ifindex })
+    /// Every guest that has pins, in any layout.
+    pub fn guests(&self) -> Vec<GuestPins> {
+        folders(&self.mount_point).map(GuestPins).collect()
+    }
+
+    /// Gives `guest` what layout 1 has on this port. Its programs run on, and its flows are kept.
+    /// If this is cut short, calling it again finishes it.
+    pub fn upgrade(&self, ifindex: u32, guest: &GuestPins) -> Result<(), Error> {
+        let old = GuestPins(self.mount_point.join(format!("{LAYOUT_1_PREFIX}{ifindex}")));
+        if !old.0.exists() || guest.0.exists() {
+            return Ok(());
+        }
+        let port = old.port(ifindex).folder;
+        let steps = || {
+            fs::create_dir_all(&port)?;
+            for name in
+                Side::BOTH.map(Side::pin_name).iter().filter(|name| old.0.join(name).exists())
+            {
+                fs::rename(old.0.join(name), port.join(name))?;
+            }
+            for map in CHANGED_SINCE_LAYOUT_1
+                .map(|name| old.0.join(name))
+                .iter()
+                .filter(|map| map.exists())
+            {
+                fs::remove_file(map)?;
+            }
+            fs::rename(&old.0, &guest.0)
         };
-        entries.filter_map(port).collect()
+        steps().doing("take over an older release's BPF pins")
     }
 
-    pub fn unmount_if_empty(&self) -> Result<(), Error> {
-        if self.ports().is_empty() {
-            umount(&self.mount_point).doing("unmount the BPF file system")
-        } else {
-            Ok(())
+    /// Under systemd the agent may not unmount, and need not.
+    pub fn unmount_if_empty(&self) {
+        if self.guests().is_empty() {
+            let _ = umount(&self.mount_point);
         }
     }
+}
+
+fn folders(parent: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
+    entries.map(|entry| entry.path()).filter(|path| path.is_dir())
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PortPins {
-    folder: PathBuf,
-    ifindex: u32,
+pub struct GuestPins(PathBuf);
+
+impl GuestPins {
+    pub(crate) fn folder(&self) -> &Path {
+        &self.0
+    }
+
+    pub(crate) fn port(&self, ifindex: u32) -> PortPins {
+        PortPins { folder: self.0.join(format!("if{ifindex}")), ifindex }
+    }
+
+    fn port_pins(&self) -> impl Iterator<Item = PortPins> {
+        let named = |folder: PathBuf, prefix| {
+            let ifindex = folder.file_name()?.to_str()?.strip_prefix(prefix)?.parse().ok()?;
+            Some(PortPins { folder, ifindex })
+        };
+        let ports = folders(&self.0).filter_map(move |folder| named(folder, "if"));
+        ports.chain(named(self.0.clone(), LAYOUT_1_PREFIX))
+    }
+
+    /// The interfaces that programs were attached to. Some may have gone.
+    pub fn ports(&self) -> Vec<u32> {
+        self.port_pins().map(|port| port.ifindex).collect()
+    }
+
+    /// Takes the programs off every port and frees their maps.
+    pub fn remove(&self) -> Result<(), Error> {
+        self.port_pins().try_for_each(|port| port.remove())?;
+        remove_folder(&self.0)
+    }
+}
+
+pub(crate) struct PortPins {
+    pub folder: PathBuf,
+    pub ifindex: u32,
 }
 
 impl PortPins {
-    pub fn ifindex(&self) -> u32 {
-        self.ifindex
-    }
-
-    pub(crate) fn folder(&self) -> &Path {
-        &self.folder
-    }
-
-    /// Takes the programs off the port and frees their maps.
     pub fn remove(&self) -> Result<(), Error> {
-        if !self.folder.exists() {
-            return Ok(());
-        }
-        for side in Side::BOTH {
-            detach(self.ifindex, side, &self.folder.join(side.pin_name()));
-        }
-        fs::remove_dir_all(&self.folder).doing("remove the port's BPF pins")
+        detach(self);
+        remove_folder(&self.folder)
     }
+}
+
+fn remove_folder(folder: &Path) -> Result<(), Error> {
+    if folder.exists() { fs::remove_dir_all(folder).doing("remove BPF pins") } else { Ok(()) }
 }

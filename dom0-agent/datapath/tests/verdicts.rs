@@ -3,7 +3,7 @@ mod rig;
 use std::time::Duration;
 
 use rig::{Fate::*, *};
-use xfilter_datapath::{Lifetime, Parsed, Ruling, parse};
+use xfilter_datapath::{Denials, Lifetime, Parsed, Pattern, Ruling, Stance, parse};
 use xfilter_detectors::{Aim, Happening, Symptom};
 use xfilter_rules::{Flow, Proto};
 
@@ -154,7 +154,7 @@ fn a_scan_cannot_outrun_the_agent() {
 #[test]
 fn only_attempts_that_fit_a_symptom_are_held() {
     let rig = Rig::new("");
-    let symptom = |proto, aim| Symptom { proto, aim };
+    let symptom = |proto, aim| Pattern::from(Symptom { proto, aim });
     rig.datapath
         .control
         .watch(&[symptom(Proto::TCP, Aim::Host(tcp(1).dst)), symptom(Proto::UDP, Aim::Port(7))]);
@@ -180,4 +180,91 @@ fn an_answer_is_seen_even_after_a_flood_from_outside() {
     rig.reply(&tcp(0), SYN | ACK);
     let last = rig.datapath.observations.take().last().unwrap();
     assert_eq!((last.flow, last.happening), (tcp(0), Happening::Answered));
+}
+
+#[test]
+fn failing_closed_drops_only_new_flows_that_need_a_sender() {
+    let rig = Rig::new("deny port 1-99 uid 5");
+    rig.datapath.control.set_stance(Stance { fail_closed: true, ..Stance::default() });
+    rig.datapath.control.watch(&[Symptom { proto: Proto::TCP, aim: Aim::Anywhere }.into()]);
+    rule_on(&rig, &frame(&tcp(80), SYN), None, Lifetime::Flow);
+    rig.set("deny port 1-99 uid 6");
+    rig.datapath.control.beat(Duration::ZERO);
+    let needy = [frame(&tcp(81), SYN), frame(&tcp(81), ACK), frame(&udp(53), 0)];
+    assert_eq!(needy.map(|frame| rig.send(&frame)), [Drop; 3]);
+    let dhcp = frame(&Flow { src_port: 68, ..udp(67) }, 0);
+    let others = [frame(&tcp(80), ACK), frame(&tcp(100), SYN), dhcp];
+    assert_eq!(others.map(|frame| rig.send(&frame)), [Pass; 3]);
+}
+
+#[test]
+fn a_denied_syn_stays_denied_when_it_is_sent_again_without_the_agent() {
+    let rig = Rig::new("deny uid 5");
+    rule_on(&rig, &frame(&tcp(80), SYN), Some(1), Lifetime::Flow);
+    assert_eq!(rig.send(&frame(&tcp(80), SYN)), Hold);
+    rig.datapath.control.beat(Duration::ZERO);
+    assert_eq!([80, 81].map(|port| rig.send(&frame(&tcp(port), SYN))), [Drop, Pass]);
+}
+
+#[test]
+fn observing_passes_everything_and_copies_what_would_be_held() {
+    let mut rig = Rig::new("deny port 1\ndeny port 2 uid 5");
+    rig.datapath.control.set_stance(Stance { observe: true, fail_closed: true, unbraked: false });
+    let truncated = &frame(&tcp(3), SYN)[..35];
+    assert_eq!(rig.send(truncated), Pass);
+    assert!((1..500).all(|port| rig.send(&frame(&tcp(port), SYN)) == Pass));
+    assert_eq!(rig.datapath.receive().unwrap().unwrap().frame(), frame(&tcp(2), SYN));
+    assert!(rig.datapath.receive().unwrap().is_none());
+    assert!((0..2000).all(|_| rig.send_unserved(&frame(&tcp(2), SYN)) == Pass));
+    rig.datapath.control.beat(Duration::ZERO);
+    assert_eq!(rig.send(&frame(&tcp(2), SYN)), Pass);
+    let counters = rig.datapath.counters().unwrap();
+    assert_eq!((counters.dropped, counters.held, counters.would_drop), (0, 0, 3));
+}
+
+#[test]
+fn ignored_destinations_are_not_reported_but_rules_still_apply_to_them() {
+    let rig = Rig::new("");
+    let ignored = numbered("deny ip 192.0.2.0/24")[0].1.target;
+    rig.datapath.set_rules(&numbered("deny port 1"), &[ignored]).unwrap();
+    assert_eq!(rig.send(&frame(&tcp(1), SYN)), Drop);
+    assert!((2..500).all(|port| rig.send(&frame(&tcp(port), SYN)) == Pass));
+    let outside = flow(Proto::TCP, "198.51.100.1", 2);
+    rig.send(&frame(&outside, SYN));
+    assert_eq!(
+        rig.datapath.observations.take().map(|seen| seen.flow).collect::<Vec<_>>(),
+        [outside]
+    );
+}
+
+#[test]
+fn a_flood_is_shed_before_anything_else() {
+    let elsewhere = flow(Proto::TCP, "198.51.100.1", 443);
+    let host = |n: u16| std::net::IpAddr::from([0x2001, 0xdb8, 0, 0, 0, 0, 0, n]);
+    let sweep = |n, port| Flow { dst: host(n), src: host(0), src_port: n, ..tcp(port) };
+    // Each flood, and whether it leaves room for a destination that is new to the guest.
+    let floods: [(&dyn Fn(u16) -> Flow, bool); 5] = [
+        (&|n| Flow { src_port: n, ..tcp(80) }, true),
+        (&|n| Flow { src_port: n, ..tcp(n) }, true),
+        (&|n| sweep(n, 80), true),
+        (&|n| Flow { src_port: 7, ..sweep(n, n) }, true),
+        (&|n| sweep(n, n), false),
+    ];
+    for (flood, spares_new) in floods {
+        let rig = Rig::new("");
+        let familiar = Flow { src_port: 50_000, ..tcp(8080) };
+        rig.send(&frame(&tcp(8080), SYN));
+        rig.reply(&tcp(8080), SYN | ACK);
+        rig.set("deny uid 5");
+        let mut denials = Denials::default();
+        let attacked = (1000..2000).filter_map(|n| denials.note(flood(n))).last().unwrap();
+        rig.datapath.control.set_attacked(&attacked);
+
+        let send = |flow: Flow, flags| rig.send_unserved(&frame(&flow, flags));
+        assert_eq!((2000..4000).filter(|n| send(flood(*n), SYN) == Hold).count(), 64);
+        assert_eq!(rig.datapath.counters().unwrap().shed, 2000 - 64);
+        assert_eq!((send(tcp(8080), ACK), send(familiar, SYN)), (Hold, Hold));
+        assert_eq!(send(elsewhere, SYN) == Hold, spares_new);
+        assert_eq!((send(flood(5000), SYN), send(flood(5000), SYN)), (Drop, Hold), "a retry");
+    }
 }

@@ -21,7 +21,7 @@ const INQUIRY_LIMIT: Duration = Duration::from_secs(120);
 const GIVES_WAY_AFTER: Duration = Duration::from_millis(100);
 
 /// Counts of different destinations.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Threshold {
     /// Failed or still unanswered within a minute, by the whole guest.
     pub suspect: usize,
@@ -37,7 +37,7 @@ impl Threshold {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Thresholds {
     pub ports_on_a_host: Threshold,
     pub hosts_on_a_port: Threshold,
@@ -104,6 +104,11 @@ impl PortScan {
             inquiries: Vec::new(),
             findings: Vec::new(),
         }
+    }
+
+    /// Inquiries under way keep theirs.
+    pub fn set_thresholds(&mut self, thresholds: Thresholds) {
+        self.thresholds = thresholds;
     }
 
     /// The symptoms under inquiry.

@@ -135,7 +135,12 @@ impl Run {
         };
         decide(
             [(1, &self.rule)],
-            &Question { flow, situation: Situation::Initiated, opens: true },
+            &Question {
+                flow,
+                situation: Situation::Initiated,
+                opens: true,
+                distrusts_unknown: false,
+            },
             &sender,
         )
     }

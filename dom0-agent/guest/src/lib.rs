@@ -1,6 +1,8 @@
 //! Access to a running guest: its machine, its memory and its kernel. The guest is never paused.
 
 mod guest;
+pub mod libvirt;
+mod monitor;
 mod qemu;
 mod qmp;
 mod ram;
@@ -25,6 +27,16 @@ pub enum Error {
     Busy(PathBuf),
     #[error("unexpected answer from QEMU's monitor: {0}")]
     Monitor(String),
+    #[error(
+        "libvirt's library cannot be loaded ({0}); install libvirt0, or give --qmp and --tap for a bare QEMU"
+    )]
+    NoLibvirt(String),
+    #[error("cannot reach libvirt at {uri:?} ({cause}); start libvirtd, or set libvirt.uri")]
+    LibvirtUnreachable { uri: String, cause: String },
+    #[error("libvirt: {0}")]
+    Libvirt(String),
+    #[error("cannot use the domain's XML: {0}")]
+    Xml(String),
     #[error("guest RAM is not readable ({0}); run the agent as root, in QEMU's pid namespace")]
     Unreadable(io::Error),
     #[error("{}, and no stored profile is for it; make one with xfilter profile build", .0.as_ref().map_or("the kernel's own tables are not read".into(), ToString::to_string))]

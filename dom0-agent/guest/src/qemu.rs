@@ -8,6 +8,7 @@ use uuid::Uuid;
 use xfilter_inspector::{GuestPhys, Paging};
 
 use crate::Error;
+use crate::monitor::Monitor;
 use crate::qmp::Qmp;
 use crate::ram::{Bank, Ram};
 
@@ -16,16 +17,23 @@ const CR0_PAGING: u64 = 1 << 31;
 const CR4_FIVE_LEVELS: u64 = 1 << 12;
 const EFER_LONG_MODE: u64 = 1 << 10;
 
-/// Occupies QEMU's monitor until it is dropped.
-pub struct Qemu(Qmp);
+pub struct Qemu {
+    monitor: Box<dyn Monitor>,
+    pid: i32,
+}
 
 impl Qemu {
+    pub(crate) fn new(monitor: Box<dyn Monitor>, pid: i32) -> Self {
+        Self { monitor, pid }
+    }
+
+    /// The result occupies the socket until it is dropped.
     pub fn connect(qmp: &Path) -> Result<Self, Error> {
-        Qmp::connect(qmp).map(Self)
+        Qmp::connect(qmp).map(|qmp| Self { pid: qmp.pid, monitor: Box::new(qmp) })
     }
 
     pub fn uuid(&mut self) -> Result<Option<Uuid>, Error> {
-        let reply = self.0.execute("query-uuid", &json!({}))?;
+        let reply = self.monitor.execute("query-uuid", &json!({}))?;
         Ok(reply["UUID"]
             .as_str()
             .and_then(|text| Uuid::try_parse(text).ok())
@@ -35,7 +43,7 @@ impl Qemu {
     /// The taps that this QEMU has open.
     pub fn taps(&self) -> Result<Vec<String>, Error> {
         let descriptors =
-            fs::read_dir(format!("/proc/{}/fdinfo", self.0.pid)).map_err(Error::Unreadable)?;
+            fs::read_dir(format!("/proc/{}/fdinfo", self.pid)).map_err(Error::Unreadable)?;
         let tap = |entry: fs::DirEntry| {
             let info = fs::read_to_string(entry.path()).ok()?;
             info.lines()
@@ -46,7 +54,7 @@ impl Qemu {
     }
 
     pub(crate) fn ram(&mut self) -> Result<Ram, Error> {
-        let ranges = ram_ranges(&self.0.human("info mtree -f")?);
+        let ranges = ram_ranges(&self.monitor.human("info mtree -f")?);
         if ranges.is_empty() || ranges.len() > MAX_BANKS {
             return Err(Error::Monitor(format!(
                 "the memory map has {} ranges of RAM",
@@ -55,7 +63,7 @@ impl Qemu {
         }
         let mut banks = Vec::new();
         for (start, size) in ranges {
-            let reply = self.0.human(&format!("gpa2hva {:#x}", start.0))?;
+            let reply = self.monitor.human(&format!("gpa2hva {:#x}", start.0))?;
             // Firmware may have unmapped the range meanwhile.
             if let Some(host_address) =
                 reply.rsplit_once(" is 0x").and_then(|(_, address)| hex(address))
@@ -63,12 +71,12 @@ impl Qemu {
                 banks.push(Bank { start, size, host_address });
             }
         }
-        Ram::open(self.0.pid, banks).map_err(Error::Unreadable)
+        Ram::open(self.pid, banks).map_err(Error::Unreadable)
     }
 
     /// The page tables of each vCPU that is in 64-bit mode.
     pub(crate) fn page_tables(&mut self) -> Result<Vec<Paging>, Error> {
-        Ok(page_tables(&self.0.human("info registers -a")?))
+        Ok(page_tables(&self.monitor.human("info registers -a")?))
     }
 }
 

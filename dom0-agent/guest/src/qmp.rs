@@ -10,9 +10,9 @@ use nix::sys::socket::{
     AddressFamily, SockFlag, SockType, UnixAddr, connect, getsockopt, socket, sockopt,
 };
 use serde_json::{Value, json};
-use xfilter_inspector::printable;
 
 use crate::Error;
+use crate::monitor::{Monitor, outcome};
 
 const PATIENCE: Duration = Duration::from_secs(3);
 const MAX_REPLY_BYTES: u64 = 16 << 20;
@@ -57,8 +57,10 @@ impl Qmp {
             Err(cause) => Err(failure(&self.path, cause)),
         }
     }
+}
 
-    pub fn execute(&mut self, command: &str, arguments: &Value) -> Result<Value, Error> {
+impl Monitor for Qmp {
+    fn execute(&mut self, command: &str, arguments: &Value) -> Result<Value, Error> {
         let request = format!("{}\n", json!({"execute": command, "arguments": arguments}));
         self.stream
             .get_mut()
@@ -67,23 +69,11 @@ impl Qmp {
         // Events come in between, and a guest can cause them without end.
         let deadline = Instant::now() + PATIENCE;
         while Instant::now() < deadline {
-            let mut message = self.receive()?;
-            if let Some(result) = message.get_mut("return") {
-                return Ok(result.take());
-            }
-            if let Some(error) = message.get("error") {
-                return Err(Error::Monitor(printable(
-                    error["desc"].as_str().unwrap_or(command).as_bytes(),
-                )));
+            if let Some(result) = outcome(self.receive()?, command) {
+                return result;
             }
         }
         Err(Error::Busy(self.path.clone()))
-    }
-
-    /// QMP has no commands for the memory map and the registers; the human monitor does.
-    pub fn human(&mut self, command: &str) -> Result<String, Error> {
-        let reply = self.execute("human-monitor-command", &json!({"command-line": command}))?;
-        Ok(reply.as_str().unwrap_or_default().to_owned())
     }
 }
 

@@ -28,6 +28,15 @@ pub fn profiles() -> Library {
     Library(state_dir().join("profiles"))
 }
 
+pub fn pins() -> PathBuf {
+    run_dir().join("bpf")
+}
+
+/// Locked for as long as an agent runs.
+pub fn run_lock() -> PathBuf {
+    run_dir().join("run.lock")
+}
+
 pub fn socket() -> PathBuf {
     run_dir().join(SOCKET)
 }

@@ -32,17 +32,25 @@ pub fn numbered(text: &str) -> Vec<(RuleId, Rule)> {
 impl Rig {
     pub fn new(rules: &str) -> Self {
         unshare(CloneFlags::CLONE_NEWNET).expect("these tests need root; run make check");
-        let rig = Self { datapath: Datapath::load(1, Hook::best(), None).unwrap() };
+        let mut rig = Self { datapath: Datapath::load(None).unwrap() };
+        // The kernel's test runs take place on the loopback device.
+        rig.datapath.open_port(1, Hook::best()).unwrap();
         rig.datapath.control.beat(now() + Duration::from_secs(3600));
         rig.set(rules);
         rig
     }
 
     pub fn set(&self, rules: &str) {
-        self.datapath.set_rules(&numbered(rules)).unwrap();
+        self.datapath.set_rules(&numbered(rules), &[]).unwrap();
     }
 
+    /// Plays an agent that keeps up with held packets.
     pub fn send(&self, frame: &[u8]) -> Fate {
+        self.datapath.control.drained(self.datapath.control.queued());
+        self.send_unserved(frame)
+    }
+
+    pub fn send_unserved(&self, frame: &[u8]) -> Fate {
         match self.datapath.dry_run(Direction::FromGuest, frame, 1).unwrap().0 {
             -1 => Fate::Pass,
             2 => Fate::Drop,

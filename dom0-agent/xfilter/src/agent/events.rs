@@ -10,6 +10,20 @@ use tokio::sync::watch;
 use crate::api::model::Event;
 
 const KEPT: usize = 4096;
+/// The kinds that an operator should hear of.
+const ALERTS: [&str; 11] = [
+    "attack-confirmed",
+    "attack-unconfirmed",
+    "brake-engaged",
+    "config-refused",
+    "error",
+    "filter-restored",
+    "header-only",
+    "libvirt-lost",
+    "overloaded",
+    "port-clash",
+    "port-refused",
+];
 
 #[derive(Default)]
 pub struct Events(watch::Sender<VecDeque<Event>>);
@@ -17,7 +31,12 @@ pub struct Events(watch::Sender<VecDeque<Event>>);
 impl Events {
     /// `details` is an object whose members join the event's own, or null.
     pub fn emit(&self, kind: &str, vm: Option<&str>, message: String, details: Value) {
-        tracing::info!("{}: {kind}: {message}", vm.unwrap_or("host"));
+        let (alert, subject) = (ALERTS.contains(&kind), vm.unwrap_or("host"));
+        if alert {
+            tracing::warn!("{subject}: {kind}: {message}");
+        } else {
+            tracing::info!("{subject}: {kind}: {message}");
+        }
         let details = match details {
             Value::Object(members) => members,
             _ => serde_json::Map::new(),
@@ -32,6 +51,7 @@ impl Events {
                 time: Timestamp::now(),
                 kind: kind.into(),
                 vm: vm.map(Into::into),
+                alert,
                 message,
                 details,
             });
@@ -40,6 +60,13 @@ impl Events {
 
     pub fn error(&self, vm: Option<&str>, error: &anyhow::Error) {
         self.emit("error", vm, format!("{error:#}"), Value::Null);
+    }
+
+    /// For a failure that must not stop the caller.
+    pub fn failed(&self, vm: Option<&str>, result: anyhow::Result<()>) {
+        if let Err(error) = result {
+            self.error(vm, &error);
+        }
     }
 
     /// The events after `seq`, waiting up to `patience` for the first.

@@ -1,17 +1,18 @@
 //! The protected VMs of this host.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::collections::{BTreeMap, HashSet};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
-use xfilter_guest::{Guest, Qemu};
+use uuid::Uuid;
+use xfilter_guest::Guest;
 use xfilter_rules::{VmId, VmRef};
 
-use super::{Shared, StoredVm, lock};
+use super::{Machine, Report, Shared, StoredVm, Vm, ifindex_of, lock};
 use crate::api::model;
 use crate::paths;
-use crate::worker::{Handle, Worker, ifindex_of};
+use crate::worker::{Handle, INTROSPECTION_OFF, Worker};
 
 /// A request that cannot be met as it stands.
 #[derive(Debug, thiserror::Error)]
@@ -27,39 +28,62 @@ pub enum Refusal {
 pub struct Host {
     pub shared: Arc<Shared>,
     vms: Mutex<BTreeMap<String, Arc<Handle>>>,
-    /// Held while a VM is protected or unprotected.
-    changing: Mutex<()>,
+    roster: Mutex<Roster>,
+}
+
+/// Whoever holds this may change which VMs are protected. They must not call libvirt meanwhile: it
+/// may be waiting for its hook, which waits for this.
+pub(super) struct Roster {
+    /// Domains that were unprotected by hand, and that no pattern chooses again.
+    pub excluded: HashSet<Uuid>,
 }
 
 impl Host {
     /// Takes up the VMs in the store, and clears away the pins of any others.
     pub fn restore(shared: Arc<Shared>) -> Result<Self> {
-        let stored = shared.store.vms()?;
-        let in_use: Vec<_> = stored
-            .iter()
-            .filter_map(|vm| ifindex_of(&vm.tap))
-            .map(|ifindex| shared.pins.port(ifindex))
-            .collect();
-        for port in shared.pins.ports().iter().filter(|port| !in_use.contains(port)) {
-            port.remove()?;
+        let new = |stored| Arc::new(Vm::new(stored, None, Arc::clone(&shared)));
+        let vms: Vec<_> = shared.store.vms()?.into_iter().map(new).collect();
+        for vm in &vms {
+            if let Machine::Qemu { tap, .. } = &vm.machine
+                && let Some(ifindex) = ifindex_of(tap)
+            {
+                shared.pins.upgrade(ifindex, &vm.pins)?;
+            }
         }
-        let start = |vm: StoredVm| {
-            Ok((vm.id.name.clone(), Arc::new(Handle::spawn(vm, Arc::clone(&shared))?)))
-        };
-        let vms = stored.into_iter().map(start).collect::<Result<_>>()?;
-        Ok(Self { shared, vms: Mutex::new(vms), changing: Mutex::new(()) })
+        for orphan in
+            shared.pins.guests().iter().filter(|pins| vms.iter().all(|vm| vm.pins != **pins))
+        {
+            orphan.remove()?;
+        }
+        let start = |vm: Arc<Vm>| Ok((vm.id.name.clone(), Arc::new(Handle::spawn(vm)?)));
+        let vms = vms.into_iter().map(start).collect::<Result<_>>()?;
+        let roster = Roster { excluded: shared.store.excluded()? };
+        Ok(Self { shared, vms: Mutex::new(vms), roster: Mutex::new(roster) })
     }
 
     /// The programs stay on their ports, and go on enforcing what they can decide alone.
     pub fn shut_down(&self) {
+        // Nothing may be protected from here until the process ends.
+        std::mem::forget(self.roster());
         for handle in std::mem::take(&mut *lock(&self.vms)).into_values() {
             let _ = handle.stop(Worker::report_hits);
         }
-        let results =
-            [self.shared.rules.save(), self.shared.pins.unmount_if_empty().map_err(Into::into)];
-        for error in results.into_iter().filter_map(Result::err) {
-            self.shared.events.error(None, &error);
+        for rules in [&self.shared.rules, &self.shared.observed] {
+            self.shared.events.failed(None, rules.save());
         }
+        self.shared.pins.unmount_if_empty();
+    }
+
+    pub(super) fn roster(&self) -> MutexGuard<'_, Roster> {
+        lock(&self.roster)
+    }
+
+    pub(super) fn handles(&self) -> Vec<Arc<Handle>> {
+        lock(&self.vms).values().cloned().collect()
+    }
+
+    pub(super) fn handle_where(&self, fits: impl Fn(&Vm) -> bool) -> Option<Arc<Handle>> {
+        lock(&self.vms).values().find(|handle| fits(&handle.vm)).cloned()
     }
 
     pub(super) fn ids(&self) -> Vec<VmId> {
@@ -82,13 +106,39 @@ impl Host {
             .collect()
     }
 
-    fn find(&self, name: &str) -> Result<Arc<Handle>> {
-        let vms = lock(&self.vms);
-        let handle = VmRef::parse(name)
-            .and_then(|wanted| vms.values().find(|handle| handle.vm.id.is(&wanted)));
-        Ok(handle.cloned().ok_or_else(|| {
+    pub(super) fn named(&self, wanted: &VmRef) -> Option<Arc<Handle>> {
+        self.handle_where(|vm| match wanted {
+            VmRef::Number(number) => {
+                vm.report().is_some_and(|report| report.number == Some(*number))
+            }
+            _ => vm.id.is(wanted),
+        })
+    }
+
+    pub(super) fn find(&self, name: &str) -> Result<Arc<Handle>> {
+        let handle = VmRef::parse(name).and_then(|wanted| self.named(&wanted));
+        Ok(handle.ok_or_else(|| {
             Refusal::NotFound(format!("no protected VM is called {name:?}; see xfilter vm list"))
         })?)
+    }
+
+    /// Starts a VM's thread. The caller syncs and stores it.
+    pub(super) fn enlist(
+        &self,
+        _: &Roster,
+        stored: StoredVm,
+        report: Option<Report>,
+    ) -> Result<Arc<Handle>> {
+        let handle =
+            Arc::new(Handle::spawn(Arc::new(Vm::new(stored, report, Arc::clone(&self.shared))))?);
+        lock(&self.vms).insert(handle.vm.id.name.clone(), Arc::clone(&handle));
+        Ok(handle)
+    }
+
+    /// Takes the filters off a VM and ends its thread.
+    pub(super) fn dismiss(&self, _: &Roster, handle: &Handle) -> Result<()> {
+        lock(&self.vms).remove(&handle.vm.id.name);
+        handle.stop(Worker::detach)
     }
 
     pub fn vms(&self) -> Result<Vec<model::Vm>> {
@@ -110,10 +160,18 @@ impl Host {
     }
 
     pub fn verify_profiles(&self, name: &str) -> Result<Vec<model::Trial>> {
-        let vm = &self.find(name)?.vm;
-        let trials = Qemu::connect(&vm.qmp)
-            .and_then(|mut qemu| xfilter_guest::verify(&mut qemu, &paths::profiles()));
+        let vm = &self.readable(name)?.vm;
+        let trials =
+            vm.qemu().and_then(|mut qemu| xfilter_guest::verify(&mut qemu, &paths::profiles()));
         Ok(trials.with_context(|| vm.id.name.clone())?.into_iter().map(Into::into).collect())
+    }
+
+    fn readable(&self, name: &str) -> Result<Arc<Handle>> {
+        let handle = self.find(name)?;
+        if !handle.vm.policy().reads_memory() {
+            bail!(Refusal::Conflict(format!("{}: {INTROSPECTION_OFF}", handle.vm.id.name)));
+        }
+        Ok(handle)
     }
 
     /// A listing runs on the caller's thread, so that it delays no verdict.
@@ -122,7 +180,7 @@ impl Host {
         name: &str,
         read: fn(&mut Guest) -> Result<Vec<T>, xfilter_inspector::Error>,
     ) -> Result<Vec<U>> {
-        let handle = self.find(name)?;
+        let handle = self.readable(name)?;
         let list = || {
             let mut guest = handle.call(|worker| Ok(worker.view()))?()?;
             anyhow::Ok(read(&mut guest)?.into_iter().map(U::from).collect())
@@ -130,80 +188,39 @@ impl Host {
         list().with_context(|| handle.vm.id.name.clone())
     }
 
-    pub fn protect(&self, model::Protect { name, qmp, tap }: model::Protect) -> Result<model::Vm> {
-        if !matches!(VmRef::parse(&name), Some(VmRef::Name(_))) {
-            bail!(Refusal::Invalid(format!(
-                "{name:?} cannot name a VM: use {}, but not a number or a UUID",
-                VmRef::NAME_SYNTAX
-            )));
+    /// Reads the configuration again. If it is bad, the running one stays.
+    pub fn reload(&self) -> Result<model::Host> {
+        if let Err(error) = self.shared.reload() {
+            let message = format!("{error:#}; the running configuration stays");
+            self.shared.events.emit("config-refused", None, message.clone(), Value::Null);
+            bail!(Refusal::Invalid(message));
         }
-        if !qmp.is_absolute() {
-            bail!(Refusal::Invalid(format!(
-                "{name}: give the monitor's socket as an absolute path, not {qmp:?}"
-            )));
-        }
-        let changing = lock(&self.changing);
-        let (uuid, taps) = Qemu::connect(&qmp)
-            .and_then(|mut qemu| Ok((qemu.uuid()?, qemu.taps()?)))
-            .with_context(|| name.clone())?;
-        // Filtering any other interface would blame this guest for its traffic, or cut the host off.
-        if !taps.contains(&tap) {
-            bail!(Refusal::Invalid(format!(
-                "{name}: {tap:?} is not a tap of that QEMU, which has {taps:?}"
-            )));
-        }
-        let vm = StoredVm { id: VmId { name: name.clone(), uuid }, qmp, tap };
-        let clashes = |other: &&StoredVm| {
-            other.id.name == name
-                || other.tap == vm.tap
-                || (uuid.is_some() && other.id.uuid == uuid)
-        };
-        let clash = lock(&self.vms).values().map(|handle| &handle.vm).find(clashes).cloned();
-        match clash {
-            Some(other) if other == vm => {}
-            Some(StoredVm { id, tap, .. }) => bail!(Refusal::Conflict(format!(
-                "{} is already protected, on {tap}, with the same name, tap or UUID; unprotect it first",
-                id.name
-            ))),
-            None => self.start(vm).with_context(|| name.clone())?,
-        }
-        drop(changing);
-        let handle = self.find(&name)?;
-        handle.call(|worker| Ok(worker.look_for_kernel()))?.recv().ok();
-        handle.call(Worker::status)
-    }
-
-    fn start(&self, vm: StoredVm) -> Result<()> {
-        let handle = Arc::new(Handle::spawn(vm.clone(), Arc::clone(&self.shared))?);
-        // Listed first, so that it misses no change of the rules.
-        lock(&self.vms).insert(vm.id.name.clone(), Arc::clone(&handle));
-        if let Err(error) = handle.call(Worker::attach).and_then(|()| self.shared.store.add_vm(&vm))
-        {
-            lock(&self.vms).remove(&vm.id.name);
-            return handle.stop(Worker::detach).and(Err(error));
-        }
+        self.on_all(Worker::sync).context("the configuration is loaded, but not yet in force")?;
         self.shared.events.emit(
-            "vm-protected",
-            Some(&vm.id.name),
-            format!("filtering {}", vm.tap),
+            "config-reloaded",
+            None,
+            format!("{:?}", self.shared.settings.config_path()),
             Value::Null,
         );
-        Ok(())
+        if self.needs_libvirt() {
+            // If libvirt is away, that is reported and made up for when it is back.
+            let _ = self.review_domains();
+        }
+        Ok(self.status())
     }
 
-    pub fn unprotect(&self, name: &str) -> Result<model::Vm> {
-        let _changing = lock(&self.changing);
-        let handle = self.find(name)?;
-        let last = handle.call(Worker::status)?;
-        self.shared.store.remove_vm(&last.name)?;
-        lock(&self.vms).remove(&last.name);
-        handle.stop(Worker::detach)?;
-        self.shared.events.emit(
-            "vm-unprotected",
-            Some(&last.name),
-            format!("no longer filtering {}", last.tap),
-            Value::Null,
-        );
-        Ok(last)
+    pub fn status(&self) -> model::Host {
+        let shared = &self.shared;
+        let libvirt = self.needs_libvirt().then(|| model::Libvirt {
+            uri: shared.config().libvirt.uri.clone(),
+            problem: shared.libvirt.connection().err().map(|error| error.to_string()),
+        });
+        model::Host {
+            version: env!("CARGO_PKG_VERSION").into(),
+            config: shared.settings.config_path().into(),
+            paused_until: shared.brakes.paused_until(None),
+            braked_until: shared.brakes.braked_until(),
+            libvirt,
+        }
     }
 }

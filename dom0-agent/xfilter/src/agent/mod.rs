@@ -1,39 +1,70 @@
 //! The agent: its start and end, and what its parts share.
 
+mod brakes;
+mod domains;
 mod events;
 mod host;
+mod libvirt;
+mod open_vswitch;
+mod pause_requests;
+mod protection;
 mod rule_requests;
 mod rules;
 mod settings;
 mod store;
+mod vm;
 
 use std::fs::{self, File};
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, umask};
+use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use xfilter_datapath::{Hook, Pins};
 
+use self::brakes::Brakes;
 pub use self::events::Events;
 pub use self::host::{Host, Refusal};
+use self::libvirt::Link;
 pub use self::rule_requests::shown;
 pub use self::rules::Rules;
 pub use self::settings::{Lookup, Settings};
-pub use self::store::{Store, StoredVm};
+use self::store::{RuleTable, Store};
+pub use self::vm::{Machine, Nic, Record, Report, StoredVm, Vm, ifindex_of, no_such_tap};
+use crate::config::Config;
 use crate::{api, paths};
 
 pub struct Shared {
     pub settings: Settings,
     pub hook: Hook,
     pub pins: Pins,
-    pub store: Arc<Store>,
     pub rules: Rules,
+    /// The rules that would have been made, but for observe mode, a pause, the brake or a preset.
+    pub observed: Rules,
+    pub brakes: Brakes,
     pub events: Events,
+    config: Mutex<Arc<Config>>,
+    libvirt: Link,
+    store: Arc<Store>,
+}
+
+impl Shared {
+    pub fn config(&self) -> Arc<Config> {
+        Arc::clone(&lock(&self.config))
+    }
+
+    /// A file that has gone is a mistake, and no wish for the defaults.
+    fn reload(&self) -> Result<()> {
+        let config = self.settings.read_config()?;
+        *lock(&self.config) = Arc::new(config);
+        Ok(())
+    }
 }
 
 /// One VM's thread failing must not stop the others, so a poisoned lock is taken all the same.
@@ -48,6 +79,8 @@ pub fn run(settings: Settings) -> Result<()> {
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         .with_target(false)
+        // Its complaint about a log on a full disk would be a panic.
+        .log_internal_errors(false)
         .with_max_level(settings.log_level())
         .init();
     // The socket and the store are root's alone.
@@ -55,30 +88,49 @@ pub fn run(settings: Settings) -> Result<()> {
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
 
-    let _claims =
-        [claim(&paths::run_dir(), "run.lock")?, claim(&paths::state_dir(), "state.lock")?];
+    // A core dump would hold pieces of tenants' memory.
+    nix::sys::prctl::set_dumpable(false)?;
+
+    let config = settings.first_config()?;
+    let _claims = [claim(&paths::run_lock())?, claim(&paths::state_dir().join("state.lock"))?];
     let store = Arc::new(Store::open(&paths::state_dir().join("xfilter.db"))?);
+    let (libvirt, news) = Link::new();
     let shared = Shared {
         hook: settings.hook(),
         settings,
-        rules: Rules::load(Arc::clone(&store))?,
-        pins: Pins::mount(paths::run_dir().join("bpf"))?,
-        store,
+        rules: Rules::load(Arc::clone(&store), RuleTable::InForce)?,
+        observed: Rules::load(Arc::clone(&store), RuleTable::Observed)?,
+        brakes: Brakes::new(store.pauses()?),
+        pins: Pins::mount(paths::pins())?,
         events: Events::default(),
+        config: Mutex::new(Arc::new(config)),
+        libvirt,
+        store,
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let host = Arc::new(Host::restore(Arc::new(shared))?);
+    spawn("libvirt", &host, move |host| host.follow_libvirt(&news))?;
+    if host.shared.hook == Hook::Clsact {
+        spawn("Open vSwitch", &host, |host| host.follow_open_vswitch())?;
+    }
     let served = runtime.block_on(serve(Arc::clone(&host)));
-    // This waits for the requests under way.
-    drop(runtime);
+    // Requests under way may finish, unless they hang on libvirt.
+    runtime.shutdown_timeout(Duration::from_secs(10));
     let _ = fs::remove_file(paths::socket());
     host.shut_down();
     served
 }
 
-fn claim(folder: &Path, name: &str) -> Result<File> {
+fn spawn(name: &str, host: &Arc<Host>, work: impl FnOnce(&Host) + Send + 'static) -> Result<()> {
+    let host = Arc::clone(host);
+    thread::Builder::new().name(name.into()).spawn(move || work(&host))?;
+    Ok(())
+}
+
+fn claim(path: &Path) -> Result<File> {
+    let folder = path.parent().unwrap_or(path);
     let file = fs::create_dir_all(folder)
-        .and_then(|()| File::create(folder.join(name)))
+        .and_then(|()| File::create(path))
         .with_context(|| format!("cannot write in {folder:?}"))?;
     if file.try_lock().is_err() {
         bail!(
@@ -91,6 +143,7 @@ fn claim(folder: &Path, name: &str) -> Result<File> {
 async fn serve(host: Arc<Host>) -> Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut hangup = signal(SignalKind::hangup())?;
     // A killed agent leaves its socket behind.
     let _ = fs::remove_file(paths::socket());
     let listener = paths::with_socket_address(|address| UnixListener::bind(address))
@@ -100,16 +153,31 @@ async fn serve(host: Arc<Host>) -> Result<()> {
         axum::serve(tokio::net::UnixListener::from_std(listener)?, api::router(Arc::clone(&host)));
     tracing::info!("listening on {:?}", paths::socket());
 
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
+
     let housekeeping = async {
-        loop {
+        for second in 0.. {
             tokio::time::sleep(Duration::from_secs(1)).await;
             let host = Arc::clone(&host);
-            let _ = tokio::task::spawn_blocking(move || host.keep_house()).await;
+            let _ = tokio::task::spawn_blocking(move || host.keep_house(second)).await;
+        }
+    };
+    let watchdog = async {
+        loop {
+            let _ = sd_notify::notify(&[NotifyState::Watchdog]);
+            tokio::time::sleep(Duration::from_secs(5)).await;
+        }
+    };
+    let reloads = async {
+        while hangup.recv().await.is_some() {
+            let host = Arc::clone(&host);
+            // An event tells the outcome.
+            let _ = tokio::task::spawn_blocking(move || host.reload()).await;
         }
     };
     tokio::select! {
         served = server => served.context("the API stopped"),
-        () = housekeeping => Ok(()),
+        _ = async { tokio::join!(housekeeping, watchdog, reloads) } => Ok(()),
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     }

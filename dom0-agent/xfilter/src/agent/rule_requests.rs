@@ -1,7 +1,7 @@
 //! Changes to the rules that come from the operator or from the clock. Each is in force on every
 //! port before it returns.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::convert::Infallible;
 use std::fmt::Write;
 use std::time::Duration;
@@ -10,12 +10,17 @@ use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use xfilter_rules::{
-    EXPORT_HEADER, Entry, Full, Rule, RuleId, VmId, VmRef, parse_file, parse_rule,
+    Change, EXPORT_HEADER, Entry, Full, Rule, RuleId, VmId, VmRef, parse_file, parse_rule,
 };
 
-use super::{Host, Refusal};
+use super::{Host, Refusal, Rules};
 use crate::api::model;
 use crate::worker::Worker;
+
+/// How many rules that would have been made are kept once they have expired, and for how long.
+const MAX_OBSERVED_PER_VM: usize = 200;
+const MAX_OBSERVED: usize = 20_000;
+const OBSERVED_FOR: Duration = Duration::from_secs(30 * 86_400);
 
 /// Rules are stored by UUID, and shown by name.
 pub fn shown(mut entry: Entry, vms: &[VmId]) -> model::Rule {
@@ -27,9 +32,17 @@ pub fn shown(mut entry: Entry, vms: &[VmId]) -> model::Rule {
 
 impl Host {
     pub fn rules(&self) -> Result<Vec<model::Rule>> {
+        self.list(&self.shared.rules)
+    }
+
+    pub fn observed_rules(&self) -> Result<Vec<model::Rule>> {
+        self.list(&self.shared.observed)
+    }
+
+    fn list(&self, rules: &Rules) -> Result<Vec<model::Rule>> {
         self.on_all(Worker::report_hits)?;
         let vms = self.ids();
-        let entries: Vec<Entry> = self.shared.rules.read(|book| book.entries().cloned().collect());
+        let entries: Vec<Entry> = rules.read(|book| book.entries().cloned().collect());
         // A generated rule that has been shown is on disk too.
         self.save();
         Ok(entries.into_iter().map(|entry| shown(entry, &vms)).collect())
@@ -73,11 +86,11 @@ impl Host {
         let mut rules = Vec::new();
         for (line, mut rule) in lines {
             if let Some(named) = &rule.vm {
-                match (vms.iter().find(|vm| vm.is(named)), named) {
-                    (Some(vm), _) => rule.vm = Some(vm.reference()),
+                match (self.named(named), named) {
+                    (Some(handle), _) => rule.vm = Some(handle.vm.id.reference()),
                     (None, VmRef::Number(number)) => {
                         bail!(Refusal::Invalid(format!(
-                            "line {line}: no running domain has the number {number}; use the VM's name"
+                            "line {line}: no running domain has the number {number}, of those that are protected; use the VM's name"
                         )))
                     }
                     (None, _) => {
@@ -96,7 +109,9 @@ impl Host {
         let change = self.shared.rules.commit(|book| book.add(rules, now))?;
         self.enforce()?;
         let rules = change.added.into_iter().map(|entry| shown(entry, &vms)).collect();
-        Ok(model::Added { rules, warnings: warnings.into_iter().collect() })
+        let lifted: Vec<_> = change.removed.into_iter().map(|entry| shown(entry, &vms)).collect();
+        lifted.iter().for_each(|rule| self.announce("rule-lifted", rule));
+        Ok(model::Added { rules, lifted, warnings: warnings.into_iter().collect() })
     }
 
     pub fn delete_rule(&self, id: RuleId) -> Result<model::Rule> {
@@ -122,18 +137,39 @@ impl Host {
         );
     }
 
-    /// Expires rules and stores the agent's own changes. Call it about once a second.
-    pub fn keep_house(&self) {
-        if let Err(error) = self.expire() {
-            self.shared.events.error(None, &error);
+    /// Ends what is due and stores the agent's own changes. Call it about once a second.
+    pub fn keep_house(&self, second: u64) {
+        self.shared.events.failed(None, self.expire());
+        self.shared.events.failed(None, self.expire_pauses());
+        if second.is_multiple_of(60) {
+            self.forget_observed();
         }
         self.save();
     }
 
     fn save(&self) {
-        if let Err(error) = self.shared.rules.save_if_due() {
-            self.shared.events.error(None, &error);
+        for rules in [&self.shared.rules, &self.shared.observed] {
+            self.shared.events.failed(None, rules.save_if_due());
         }
+    }
+
+    fn forget_observed(&self) {
+        let now = Timestamp::now();
+        let Ok(_) = self.shared.observed.impose(|book| {
+            let (mut by_vm, mut kept) = (HashMap::<_, usize>::new(), 0);
+            let mut removed = book.expire(now).removed;
+            removed.reverse();
+            removed.retain(|entry| {
+                let own = by_vm.entry(entry.rule.vm.clone()).or_default();
+                let stays = *own < MAX_OBSERVED_PER_VM
+                    && kept < MAX_OBSERVED
+                    && !entry.has_expired(now - OBSERVED_FOR);
+                *own += usize::from(stays);
+                kept += usize::from(stays);
+                !stays
+            });
+            Ok::<_, Infallible>(Change { added: Vec::new(), removed })
+        });
     }
 
     fn expire(&self) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The rules in force, kept in step with the store.
+//! A set of rules, kept in step with the store.
 //!
 //! The VMs' threads use this while packets are held, so nothing they call waits for the disk.
 
@@ -11,7 +11,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use xfilter_rules::{Change, Entry, RuleId, Rulebook};
 
-use super::{Store, lock};
+use super::{RuleTable, Store, lock};
 
 /// Hit counts alone are not worth more frequent writes, and a failed write is not retried sooner.
 const SAVE_EVERY: Duration = Duration::from_secs(30);
@@ -19,6 +19,7 @@ const SAVE_EVERY: Duration = Duration::from_secs(30);
 pub struct Rules {
     /// Held, before `state`, from planning a write until it is applied.
     store: Mutex<Arc<Store>>,
+    table: RuleTable,
     state: Mutex<State>,
     version: AtomicU64,
 }
@@ -32,14 +33,19 @@ struct State {
 }
 
 impl Rules {
-    pub fn load(store: Arc<Store>) -> Result<Self> {
+    pub(super) fn load(store: Arc<Store>, table: RuleTable) -> Result<Self> {
         let state = State {
-            book: store.rulebook()?,
+            book: store.rulebook(table)?,
             unsaved: HashSet::new(),
             gone: Vec::new(),
             save_by: Instant::now(),
         };
-        Ok(Self { store: Mutex::new(store), state: Mutex::new(state), version: AtomicU64::new(1) })
+        Ok(Self {
+            store: Mutex::new(store),
+            table,
+            state: Mutex::new(state),
+            version: AtomicU64::new(1),
+        })
     }
 
     /// Changes whenever a rule does.
@@ -61,7 +67,7 @@ impl Rules {
         let change = plan(&state.book).map_err(Into::into)?;
         state.book.reserve(&change);
         drop(state);
-        store.apply(&change)?;
+        store.apply(self.table, &change)?;
         lock(&self.state).book.apply(&change);
         self.version.fetch_add(1, Ordering::SeqCst);
         Ok(change)
@@ -113,7 +119,7 @@ impl Rules {
         if change == Change::default() {
             return Ok(());
         }
-        store.apply(&change).inspect_err(|_| {
+        store.apply(self.table, &change).inspect_err(|_| {
             let mut state = lock(&self.state);
             state.unsaved.extend(change.added.iter().map(|entry| entry.id));
             state.gone.extend(change.removed.iter().cloned());

@@ -1,24 +1,29 @@
 //! The agent's flags.
 
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::Result;
 use clap::{Args, ValueEnum};
 use xfilter_datapath::Hook;
-use xfilter_rules::{Generation, Width};
 
 use crate::cli::duration;
+use crate::config::{Config, DEFAULT_PATH, Overrides, Widest};
 
 #[derive(Debug, Args)]
 pub struct Settings {
-    /// How long a generated rule lasts without a hit
-    #[arg(long, value_name = "DURATION", default_value = "30m", value_parser = duration)]
-    rule_idle: Duration,
-    /// How long a generated rule lasts in any case
-    #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = duration)]
-    rule_lifetime: Duration,
-    /// The most that one generated rule may stop
-    #[arg(long, value_enum, default_value_t = Widest::Vm)]
-    widest_rule: Widest,
+    /// The configuration [default: /etc/xfilter/xfilter.toml, if it exists]
+    #[arg(long, value_name = "FILE", env = "XFILTER_CONFIG")]
+    config: Option<PathBuf>,
+    /// How long a generated rule lasts without a hit [default: 30m]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    rule_idle: Option<Duration>,
+    /// How long a generated rule lasts in any case [default: 24h]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    rule_lifetime: Option<Duration>,
+    /// The most that one generated rule may stop [default: vm]
+    #[arg(long, value_enum)]
+    widest_rule: Option<Widest>,
     /// How senders are found in guest memory
     #[arg(long, value_enum, default_value_t = Lookup::Tables)]
     pub lookup: Lookup,
@@ -36,13 +41,6 @@ pub struct Settings {
     log_senders: bool,
 }
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
-enum Widest {
-    Process,
-    User,
-    Vm,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Lookup {
     /// Through the guest's own hash tables
@@ -58,16 +56,25 @@ enum Attach {
 }
 
 impl Settings {
-    pub fn generation(&self) -> Generation {
-        Generation {
-            widest: match self.widest_rule {
-                Widest::Process => Width::Process,
-                Widest::User => Width::User,
-                Widest::Vm => Width::Vm,
-            },
-            idle_secs: self.rule_idle.as_secs().try_into().unwrap_or(u32::MAX),
-            lifetime: self.rule_lifetime,
+    pub fn config_path(&self) -> &Path {
+        self.config.as_deref().unwrap_or(Path::new(DEFAULT_PATH))
+    }
+
+    fn flags(&self) -> Overrides {
+        Overrides::from_flags(self.widest_rule, self.rule_idle, self.rule_lifetime)
+    }
+
+    pub fn read_config(&self) -> Result<Config> {
+        Ok(Config::read(self.config_path())?.with_flags(self.flags()))
+    }
+
+    /// The agent needs no file, unless it was given one.
+    pub fn first_config(&self) -> Result<Config> {
+        if self.config.is_none() && !self.config_path().is_symlink() && !self.config_path().exists()
+        {
+            return Ok(Config::default().with_flags(self.flags()));
         }
+        self.read_config()
     }
 
     pub fn hook(&self) -> Hook {

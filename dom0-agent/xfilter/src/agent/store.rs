@@ -1,16 +1,22 @@
-//! Rules and protected VMs, in SQLite. A write has reached the disk when it returns.
+//! Rules, protected VMs and pauses, in SQLite. A write has reached the disk when it returns.
 
-use std::path::{Path, PathBuf};
+use std::collections::HashSet;
+use std::path::Path;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail};
-use rusqlite::{Connection, Row, params};
+use clap::ValueEnum;
+use rusqlite::{Connection, Row, Transaction, params};
+use uuid::Uuid;
 use xfilter_rules::{Change, Entry, Full, Rulebook, VmId, parse_rule};
 
-use super::lock;
+use super::brakes::Pauses;
+use super::{Machine, Record, StoredVm, lock};
+use crate::config::Mode;
 
 /// The format's version is how many of these have been applied. Released ones never change.
-const MIGRATIONS: [&str; 1] = ["
+const MIGRATIONS: [&str; 2] = [
+    "
     CREATE TABLE rules (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
         rule TEXT NOT NULL,
@@ -19,21 +25,46 @@ const MIGRATIONS: [&str; 1] = ["
         last_hit TEXT
     );
     CREATE TABLE vms (name TEXT PRIMARY KEY, uuid TEXT, qmp TEXT NOT NULL, tap TEXT NOT NULL);
-"];
+",
+    "
+    ALTER TABLE vms ADD COLUMN domain TEXT; -- Null for a bare QEMU.
+    ALTER TABLE vms ADD COLUMN by_pattern INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE vms ADD COLUMN mode TEXT;
+    ALTER TABLE vms ADD COLUMN openstack TEXT;
+    CREATE TABLE excluded_domains (uuid TEXT PRIMARY KEY);
+    CREATE TABLE pauses (vm TEXT PRIMARY KEY, until TEXT NOT NULL);
+    CREATE TABLE observed_rules (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        rule TEXT NOT NULL,
+        created TEXT NOT NULL,
+        hits INTEGER NOT NULL,
+        last_hit TEXT
+    );
+",
+];
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct StoredVm {
-    pub id: VmId,
-    pub qmp: PathBuf,
-    pub tap: String,
+#[derive(Clone, Copy)]
+pub enum RuleTable {
+    InForce,
+    Observed,
+}
+
+impl RuleTable {
+    fn name(self) -> &'static str {
+        match self {
+            Self::InForce => "rules",
+            Self::Observed => "observed_rules",
+        }
+    }
 }
 
 pub struct Store(Mutex<Connection>);
 
 impl Store {
     pub fn open(path: &Path) -> Result<Self> {
-        let open = || {
+        let open = |locking: &str| {
             let mut db = Connection::open(path)?;
+            db.pragma_update(None, "locking_mode", locking)?;
             let version: usize = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
             if version > MIGRATIONS.len() {
                 bail!(
@@ -51,39 +82,59 @@ impl Store {
             }
             Ok(Self(Mutex::new(db)))
         };
-        open().with_context(|| format!("cannot open the store {path:?}"))
+        // On a full disk there is no room for the file through which readers share the store.
+        open("NORMAL")
+            .or_else(|_| open("EXCLUSIVE"))
+            .with_context(|| format!("cannot open the store {path:?}"))
     }
 
     fn rows<T>(&self, query: &str, read: impl Fn(&Row<'_>) -> Result<T>) -> Result<Vec<T>> {
         lock(&self.0).prepare(query)?.query_and_then([], read)?.collect()
     }
 
-    pub fn rulebook(&self) -> Result<Rulebook> {
-        let entries = self.rows("SELECT id, rule, created, hits, last_hit FROM rules", |row| {
-            let id = row.get(0)?;
-            Ok(Entry {
-                id,
-                rule: parse_rule(&row.get::<_, String>(1)?)
-                    .with_context(|| format!("stored rule {id} is damaged"))?,
-                created: row.get::<_, String>(2)?.parse()?,
-                hits: row.get(3)?,
-                last_hit: row.get::<_, Option<String>>(4)?.map(|time| time.parse()).transpose()?,
-            })
-        })?;
+    fn write(
+        &self,
+        what: &str,
+        write: impl FnOnce(&Transaction<'_>) -> rusqlite::Result<()>,
+    ) -> Result<()> {
+        let mut db = lock(&self.0);
+        let written = db.transaction().and_then(|all| write(&all).and_then(|()| all.commit()));
+        written.map_err(|cause| anyhow::anyhow!("cannot store {what}: {cause}"))
+    }
+
+    pub fn rulebook(&self, table: RuleTable) -> Result<Rulebook> {
+        let table = table.name();
+        let entries =
+            self.rows(&format!("SELECT id, rule, created, hits, last_hit FROM {table}"), |row| {
+                let id = row.get(0)?;
+                Ok(Entry {
+                    id,
+                    rule: parse_rule(&row.get::<_, String>(1)?)
+                        .with_context(|| format!("stored rule {id} is damaged"))?,
+                    created: row.get::<_, String>(2)?.parse()?,
+                    hits: row.get(3)?,
+                    last_hit: row
+                        .get::<_, Option<String>>(4)?
+                        .map(|time| time.parse())
+                        .transpose()?,
+                })
+            })?;
         let last_id = self
-            .rows("SELECT seq FROM sqlite_sequence WHERE name = 'rules'", |row| Ok(row.get(0)?))?;
+            .rows(&format!("SELECT seq FROM sqlite_sequence WHERE name = '{table}'"), |row| {
+                Ok(row.get(0)?)
+            })?;
         Ok(Rulebook::restore(entries, last_id.first().copied().unwrap_or(0)))
     }
 
-    pub fn apply(&self, change: &Change) -> Result<()> {
-        let write = || {
-            let mut db = lock(&self.0);
-            let transaction = db.transaction()?;
+    pub fn apply(&self, table: RuleTable, change: &Change) -> Result<()> {
+        let table = table.name();
+        self.write("the rules", |db| {
+            let mut delete = db.prepare(&format!("DELETE FROM {table} WHERE id = ?"))?;
             for entry in &change.removed {
-                transaction.execute("DELETE FROM rules WHERE id = ?", [entry.id])?;
+                delete.execute([entry.id])?;
             }
             let mut insert =
-                transaction.prepare("INSERT OR REPLACE INTO rules VALUES (?, ?, ?, ?, ?)")?;
+                db.prepare(&format!("INSERT OR REPLACE INTO {table} VALUES (?, ?, ?, ?, ?)"))?;
             for Entry { id, rule, created, hits, last_hit } in &change.added {
                 let last_hit = last_hit.map(|time| time.to_string());
                 insert.execute(params![
@@ -94,36 +145,90 @@ impl Store {
                     last_hit
                 ])?;
             }
-            drop(insert);
-            transaction.commit()
-        };
-        write().context("cannot store the rules")
-    }
-
-    pub fn vms(&self) -> Result<Vec<StoredVm>> {
-        self.rows("SELECT name, uuid, qmp, tap FROM vms", |row| {
-            let uuid = row.get::<_, Option<String>>(1)?.map(|uuid| uuid.parse()).transpose()?;
-            Ok(StoredVm {
-                id: VmId { name: row.get(0)?, uuid },
-                qmp: row.get::<_, String>(2)?.into(),
-                tap: row.get(3)?,
-            })
+            Ok(())
         })
     }
 
-    pub fn add_vm(&self, vm: &StoredVm) -> Result<()> {
-        let values =
-            params![vm.id.name, vm.id.uuid.map(|uuid| uuid.to_string()), vm.qmp.to_str(), vm.tap];
-        lock(&self.0)
-            .execute("INSERT INTO vms VALUES (?, ?, ?, ?)", values)
-            .map(drop)
-            .context("cannot store the VM")
+    pub fn vms(&self) -> Result<Vec<StoredVm>> {
+        self.rows(
+            "SELECT name, uuid, qmp, tap, domain, by_pattern, mode, openstack FROM vms",
+            |row| {
+                let text = |column| row.get::<_, Option<String>>(column);
+                let record = Record {
+                    domain: text(4)?,
+                    by_pattern: row.get(5)?,
+                    mode: text(6)?
+                        .map(|mode| Mode::from_str(&mode, false))
+                        .transpose()
+                        .map_err(anyhow::Error::msg)?,
+                    openstack: text(7)?.map(|json| serde_json::from_str(&json)).transpose()?,
+                };
+                let machine = match record.domain {
+                    Some(_) => Machine::Libvirt,
+                    None => {
+                        Machine::Qemu { qmp: row.get::<_, String>(2)?.into(), tap: row.get(3)? }
+                    }
+                };
+                let uuid = text(1)?.map(|uuid| uuid.parse()).transpose()?;
+                Ok(StoredVm { id: VmId { name: row.get(0)?, uuid }, machine, record })
+            },
+        )
     }
 
-    pub fn remove_vm(&self, name: &str) -> Result<()> {
-        lock(&self.0)
-            .execute("DELETE FROM vms WHERE name = ?", [name])
-            .map(drop)
-            .context("cannot store the change")
+    /// Its domain is no longer excluded.
+    pub fn put_vm(&self, StoredVm { id, machine, record }: &StoredVm) -> Result<()> {
+        let (qmp, tap) = match machine {
+            Machine::Qemu { qmp, tap } => (qmp.to_str(), tap.as_str()),
+            Machine::Libvirt => (Some(""), ""),
+        };
+        let uuid = id.uuid.map(|uuid| uuid.to_string());
+        let mode = record.mode.map(|mode| mode.to_string());
+        let openstack = record.openstack.as_ref().map(serde_json::to_string).transpose()?;
+        self.write("the VM", |db| {
+            // A row under an earlier name is left if the disk was full when the domain was renamed.
+            db.execute("DELETE FROM vms WHERE uuid = ?", [&uuid])?;
+            db.execute("DELETE FROM excluded_domains WHERE uuid = ?", [&uuid])?;
+            let values =
+                params![id.name, uuid, qmp, tap, record.domain, record.by_pattern, mode, openstack];
+            db.execute("INSERT OR REPLACE INTO vms VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
+                .map(drop)
+        })
+    }
+
+    pub fn remove_vm(&self, name: &str, exclude: Option<Uuid>) -> Result<()> {
+        self.write("the change", |db| {
+            if let Some(uuid) = exclude {
+                db.execute(
+                    "INSERT OR REPLACE INTO excluded_domains VALUES (?)",
+                    [uuid.to_string()],
+                )?;
+            }
+            db.execute("DELETE FROM vms WHERE name = ?", [name]).map(drop)
+        })
+    }
+
+    pub fn excluded(&self) -> Result<HashSet<Uuid>> {
+        let uuids = self.rows("SELECT uuid FROM excluded_domains", |row| {
+            Ok(row.get::<_, String>(0)?.parse()?)
+        })?;
+        Ok(uuids.into_iter().collect())
+    }
+
+    /// Those that are not over.
+    pub fn pauses(&self) -> Result<Pauses> {
+        let pauses = self.rows("SELECT vm, until FROM pauses", |row| {
+            Ok((row.get(0)?, row.get::<_, String>(1)?.parse()?))
+        })?;
+        Ok(pauses.into_iter().filter(|(_, until)| *until > jiff::Timestamp::now()).collect())
+    }
+
+    /// `pauses` is called with the store locked, so the last to write has the latest.
+    pub fn set_pauses(&self, pauses: impl FnOnce() -> Pauses) -> Result<()> {
+        self.write("the change", |db| {
+            db.execute("DELETE FROM pauses", [])?;
+            pauses().iter().try_for_each(|(vm, until)| {
+                db.execute("INSERT INTO pauses VALUES (?, ?)", [vm, &until.to_string()]).map(drop)
+            })
+        })
     }
 }

@@ -17,6 +17,7 @@ use xfilter_rules::{BookError, MAX_FILE_BYTES, ParseError, RuleId, decode};
 use crate::agent::{Host, Refusal};
 
 const MAX_WAIT_SECS: u64 = 60;
+pub const MAX_XML_BYTES: usize = 10 << 20;
 
 type Agent = State<Arc<Host>>;
 
@@ -31,6 +32,15 @@ pub fn router(host: Arc<Host>) -> Router {
         .route("/v1/rules/{id}", delete(delete_rule))
         .route("/v1/rules/import", post(import_rules).layer(DefaultBodyLimit::max(MAX_FILE_BYTES)))
         .route("/v1/rules/export", get(export_rules))
+        .route("/v1/rules/observed", get(|host: Agent| answer(host, Host::observed_rules)))
+        .route("/v1/host", get(|host: Agent| answer(host, |host| Ok(host.status()))))
+        .route("/v1/config/reload", post(|host: Agent| answer(host, Host::reload)))
+        .route("/v1/pause", post(pause))
+        .route("/v1/resume", post(resume))
+        .route(
+            "/v1/libvirt/starting",
+            post(domain_starts).layer(DefaultBodyLimit::max(MAX_XML_BYTES)),
+        )
         .route("/v1/events", get(events))
         .with_state(host)
 }
@@ -69,6 +79,18 @@ async fn delete_rule(host: Agent, Path(id): Path<RuleId>) -> Response {
 
 async fn import_rules(host: Agent, file: Bytes) -> Response {
     answer(host, move |host| host.import_rules(&decode(&file))).await
+}
+
+async fn pause(host: Agent, Json(request): Json<model::Pause>) -> Response {
+    answer(host, |host| host.pause(request)).await
+}
+
+async fn resume(host: Agent, Json(request): Json<model::Resume>) -> Response {
+    answer(host, |host| host.resume(request)).await
+}
+
+async fn domain_starts(host: Agent, xml: Bytes) -> Response {
+    answer(host, move |host| host.domain_starts(&String::from_utf8_lossy(&xml))).await
 }
 
 async fn export_rules(State(host): Agent) -> Response {

@@ -7,9 +7,11 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
-use xfilter_guest::Source;
+use xfilter_guest::{Source, libvirt};
 use xfilter_inspector::{self as inspector, SocketKind, Task};
 use xfilter_rules::{Entry, RuleId};
+
+use crate::config::Mode;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Problem {
@@ -20,18 +22,32 @@ pub struct Problem {
 #[serde(deny_unknown_fields)]
 pub struct Protect {
     pub name: String,
-    pub qmp: PathBuf,
-    pub tap: String,
+    /// Both of these, or neither for a libvirt domain.
+    pub qmp: Option<PathBuf>,
+    pub tap: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mode: Option<Mode>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Vm {
     pub name: String,
     pub uuid: Option<Uuid>,
+    /// Empty for a libvirt domain.
     pub qmp: PathBuf,
+    /// The first of `ports`, or empty.
     pub tap: String,
-    /// `detection`, `inspection`, or `stopped` while the tap is gone.
+    /// `detection`, `inspection`, `stopped` while it has no port, or `unfiltered` if all are refused.
     pub phase: String,
+    pub mode: Mode,
+    pub paused_until: Option<Timestamp>,
+    /// The configuration chose it, and no command.
+    pub by_pattern: bool,
+    pub domain: Option<Domain>,
+    pub openstack: Option<OpenStack>,
+    pub ports: Vec<VmPort>,
+    /// The settings in force, under the names that the file uses.
+    pub policy: serde_json::Value,
     pub kernel: Option<String>,
     /// Why there is no kernel.
     pub reason: Option<String>,
@@ -42,6 +58,73 @@ pub struct Vm {
     /// `tcx` or `clsact`.
     pub hook: String,
     pub counters: Counters,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Domain {
+    pub name: String,
+    pub number: Option<u32>,
+    /// `stopped`, `starting`, `running`, `paused`, or `unknown` until libvirt has been heard.
+    pub state: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OpenStack {
+    pub instance: Option<String>,
+    pub project: Option<String>,
+    pub project_id: Option<String>,
+}
+
+impl From<libvirt::OpenStack> for OpenStack {
+    fn from(libvirt::OpenStack { instance, project, project_id }: libvirt::OpenStack) -> Self {
+        Self { instance, project, project_id }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct VmPort {
+    pub name: String,
+    /// `tcx`, `clsact` or `ingress`, if it is filtered.
+    pub hook: Option<String>,
+    pub problem: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Host {
+    pub version: String,
+    pub config: PathBuf,
+    pub paused_until: Option<Timestamp>,
+    pub braked_until: Option<Timestamp>,
+    /// `None` while nothing calls for libvirt.
+    pub libvirt: Option<Libvirt>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Libvirt {
+    pub uri: String,
+    pub problem: Option<String>,
+}
+
+/// Without a VM, these are for the whole host.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Pause {
+    pub vm: Option<String>,
+    pub for_secs: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Resume {
+    pub vm: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Paused {
+    pub vm: Option<String>,
+    /// `None` if it is not paused.
+    pub until: Option<Timestamp>,
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -57,6 +140,9 @@ pub struct Counters {
     pub malformed: u64,
     pub lost_observations: u64,
     pub unattended: u64,
+    pub shed: u64,
+    pub would_drop: u64,
+    pub copied: u64,
 }
 
 pub fn profile_name(source: &Source) -> String {
@@ -156,6 +242,8 @@ pub struct AddRule {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Added {
     pub rules: Vec<Rule>,
+    /// Generated rules that a new `allow` covers, and has removed.
+    pub lifted: Vec<Rule>,
     pub warnings: Vec<String>,
 }
 
@@ -234,6 +322,8 @@ pub struct Event {
     pub time: Timestamp,
     pub kind: String,
     pub vm: Option<String>,
+    /// An operator should hear of it.
+    pub alert: bool,
     pub message: String,
     #[serde(flatten)]
     pub details: serde_json::Map<String, serde_json::Value>,

@@ -21,6 +21,11 @@ pub fn get<T: DeserializeOwned>(path: &str) -> Result<T> {
     decode(&request(Method::GET, path, None)?)
 }
 
+/// For callers that have something to say about an agent that hangs.
+pub fn get_within<T: DeserializeOwned>(path: &str, patience: Duration) -> Result<T> {
+    decode(&request_within(Method::GET, path, None, patience)?)
+}
+
 pub fn get_text(path: &str) -> Result<String> {
     Ok(String::from_utf8(request(Method::GET, path, None)?.into())?)
 }
@@ -53,6 +58,15 @@ fn connect() -> Result<UnixStream> {
 }
 
 fn request(method: Method, path: &str, body: Option<(&str, Vec<u8>)>) -> Result<Bytes> {
+    request_within(method, path, body, PATIENCE)
+}
+
+fn request_within(
+    method: Method,
+    path: &str,
+    body: Option<(&str, Vec<u8>)>,
+    patience: Duration,
+) -> Result<Bytes> {
     let stream = connect()?;
     stream.set_nonblocking(true)?;
     let (content_type, body) = body.unwrap_or(("text/plain", Vec::new()));
@@ -71,8 +85,8 @@ fn request(method: Method, path: &str, body: Option<(&str, Vec<u8>)>) -> Result<
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (status, body) = runtime
-        .block_on(async { tokio::time::timeout(PATIENCE, exchange).await })
-        .map_err(|_| anyhow!("the agent has not answered in {} seconds", PATIENCE.as_secs()))?
+        .block_on(async { tokio::time::timeout(patience, exchange).await })
+        .map_err(|_| anyhow!("the agent has not answered in {} seconds", patience.as_secs()))?
         .map_err(|error| anyhow!("the agent went away: {error:#}"))?;
     if status.is_success() {
         return Ok(body);

@@ -1,19 +1,24 @@
 //! The command line.
 
+mod brakes;
 mod client;
+mod config;
+mod doctor;
 mod events;
 mod output;
 mod profile;
 mod rule;
 mod vm;
 
+use std::io::{Read, Write};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use self::output::Output;
-use crate::agent;
+use crate::{agent, api};
 
 /// Finds the process behind an attack that leaves a VM, and blocks just that sender
 #[derive(Parser)]
@@ -53,6 +58,31 @@ enum Command {
         #[arg(long, short)]
         follow: bool,
     },
+    /// Check and reload the configuration
+    #[command(subcommand)]
+    Config(config::Command),
+    /// Block nothing for a time, and keep watching
+    Pause {
+        /// [default: every VM]
+        vm: Option<String>,
+        /// How long until enforcement resumes by itself
+        #[arg(long = "for", value_name = "DURATION", default_value = "1h", value_parser = duration)]
+        time: Duration,
+    },
+    /// End a VM's pause; without a VM, end every pause and release the brake
+    Resume { vm: Option<String> },
+    /// Take every filter off the host, with the agent stopped
+    Detach,
+    /// Check the host, and say how to fix what is wrong
+    Doctor,
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
+    /// For libvirt's hook: tell the agent of a starting domain, whose XML is on standard input
+    #[command(hide = true)]
+    DomainStarts,
 }
 
 impl Cli {
@@ -66,6 +96,23 @@ impl Cli {
             Command::Rule(command) => command.run(output),
             Command::Profile(command) => command.run(output),
             Command::Events { follow } => events::show(follow, output),
+            Command::Config(command) => command.run(output),
+            Command::Pause { vm, time } => brakes::pause(vm, time, output),
+            Command::Resume { vm } => brakes::resume(vm, output),
+            Command::Detach => brakes::detach(output),
+            Command::Doctor => doctor::run(output),
+            Command::Completions { shell } => {
+                // The generator panics if it cannot write.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "xfilter", &mut script);
+                Ok(std::io::stdout().write_all(&script)?)
+            }
+            Command::Manual { folder } => Ok(clap_mangen::generate_to(Self::command(), folder)?),
+            Command::DomainStarts => {
+                let mut xml = Vec::new();
+                std::io::stdin().take(api::MAX_XML_BYTES as u64 + 1).read_to_end(&mut xml)?;
+                client::post_text::<bool>("/v1/libvirt/starting", xml).map(drop)
+            }
         }
     }
 }

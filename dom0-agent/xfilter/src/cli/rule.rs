@@ -28,7 +28,11 @@ pub enum Command {
     /// Delete a rule
     Del { id: RuleId },
     /// List the rules in force
-    List,
+    List {
+        /// List those that would have been made, but were not enforced
+        #[arg(long)]
+        observed: bool,
+    },
     /// Print a file's rules in canonical form, without an agent
     Check {
         /// A file, or - for standard input
@@ -62,9 +66,25 @@ impl Command {
                 .show(&client::delete(&format!("/v1/rules/{id}"))?, |rule: &Rule| {
                     format!("deleted rule {id}: {}", rule.text)
                 }),
-            Self::List => output.show(&client::get("/v1/rules")?, |rules: &Vec<Rule>| {
-                titled(["ID", "ORIGIN", "HITS", "EXPIRES", "RULE"], rules.iter().map(row))
-            }),
+            Self::List { observed: true } => {
+                output.show(&client::get("/v1/rules/observed")?, |rules: &Vec<Rule>| {
+                    let row = |rule: &Rule| {
+                        let last = rule.last_hit.unwrap_or(rule.created);
+                        [
+                            format!("{:.0}", rule.created),
+                            format!("{last:.0}"),
+                            rule.hits.to_string(),
+                            text(rule),
+                        ]
+                    };
+                    titled(["FIRST", "LAST", "HITS", "RULE"], rules.iter().map(row))
+                })
+            }
+            Self::List { observed: false } => {
+                output.show(&client::get("/v1/rules")?, |rules: &Vec<Rule>| {
+                    titled(["ID", "ORIGIN", "HITS", "EXPIRES", "RULE"], rules.iter().map(row))
+                })
+            }
             Self::Check { file } => {
                 let rules = parse_file(&decode(&read(&file)?)).with_context(|| label(&file))?;
                 output.show(&rules.iter().map(|(_, rule)| Full(rule).to_string()).collect(), lines)
@@ -101,6 +121,10 @@ fn join(words: &[String]) -> String {
 
 fn warn(added: Added) -> Vec<Rule> {
     added.warnings.iter().for_each(|warning| eprintln!("xfilter: {warning}"));
+    added
+        .lifted
+        .iter()
+        .for_each(|rule| eprintln!("xfilter: lifted rule {}: {}", rule.id, rule.text));
     added.rules
 }
 
@@ -139,7 +163,9 @@ fn row(rule: &Rule) -> [String; 5] {
             secs => format!("in {}h", (secs + 1800) / 3600),
         }
     });
-    let text =
-        if rule.unattributed { format!("{} (unattributed)", rule.text) } else { rule.text.clone() };
-    [rule.id.to_string(), rule.origin.clone(), rule.hits.to_string(), expires, text]
+    [rule.id.to_string(), rule.origin.clone(), rule.hits.to_string(), expires, text(rule)]
+}
+
+fn text(rule: &Rule) -> String {
+    if rule.unattributed { format!("{} (unattributed)", rule.text) } else { rule.text.clone() }
 }

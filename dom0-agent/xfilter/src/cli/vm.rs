@@ -5,49 +5,50 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::Subcommand;
+use serde_json::Value;
 use xfilter_rules::VmRef;
 
 use super::client;
 use super::output::{Output, or_dash, table, titled};
 use crate::api::model::{Process, Protect, Socket, Vm};
+use crate::config::Mode;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Start filtering a running QEMU
+    /// Start filtering a libvirt domain or a bare QEMU, or change a VM's mode
     Protect {
-        /// What rules and events call the VM
+        /// The domain's name, UUID or number; for a bare QEMU, what rules and events call it
         name: String,
-        /// QEMU's monitor socket
-        #[arg(long, value_name = "PATH")]
-        qmp: PathBuf,
-        /// The guest's tap device
-        #[arg(long, value_name = "IF")]
-        tap: String,
+        /// [default: what the configuration says, or else enforce]
+        #[arg(long, value_enum, ignore_case = true)]
+        mode: Option<Mode>,
+        /// A bare QEMU's monitor socket
+        #[arg(long, value_name = "PATH", requires = "tap")]
+        qmp: Option<PathBuf>,
+        /// A bare QEMU's tap device
+        #[arg(long, value_name = "IF", requires = "qmp")]
+        tap: Option<String>,
     },
     /// Stop filtering a VM; its rules are kept
     Unprotect { name: String },
     /// List the protected VMs
     List,
-    /// Show a VM's kernel and counters
+    /// Show a VM's kernel, ports, policy and counters
     Show { name: String },
 }
 
 impl Command {
     pub fn run(self, output: Output) -> Result<()> {
         match self {
-            Self::Protect { name, qmp, tap } => {
-                let vm = client::post(
-                    "/v1/vms",
-                    &Protect { name, qmp: std::path::absolute(qmp)?, tap },
-                )?;
-                output.show(&vm, |vm: &Vm| match &vm.kernel {
-                    Some(kernel) => format!("{} is protected; it runs Linux {kernel}", vm.name),
-                    None => format!(
-                        "{} is protected, by header rules only for now: {}",
-                        vm.name,
-                        or_dash(vm.reason.as_ref())
-                    ),
-                })
+            Self::Protect { name, mode, qmp, tap } => {
+                let qmp = qmp.map(std::path::absolute).transpose()?;
+                let vm: Vm = client::post("/v1/vms", &Protect { name, qmp, tap, mode })?;
+                for port in &vm.ports {
+                    port.problem
+                        .iter()
+                        .for_each(|problem| eprintln!("xfilter: {}: {problem}", port.name));
+                }
+                output.show(&vm, announce)
             }
             Self::Unprotect { name } => output.show(&client::delete(&route(&name)?)?, |vm: &Vm| {
                 format!("{} is no longer protected", vm.name)
@@ -58,11 +59,16 @@ impl Command {
                         vm.name.clone(),
                         vm.phase.clone(),
                         or_dash(vm.kernel.as_ref()),
-                        vm.tap.clone(),
+                        or_dash(Some(&vm.tap).filter(|tap| !tap.is_empty())),
                         vm.counters.dropped.to_string(),
+                        if vm.paused_until.is_some() {
+                            "paused".into()
+                        } else {
+                            vm.mode.to_string()
+                        },
                     ]
                 };
-                titled(["NAME", "PHASE", "KERNEL", "TAP", "DROPPED"], vms.iter().map(row))
+                titled(["NAME", "PHASE", "KERNEL", "TAP", "DROPPED", "MODE"], vms.iter().map(row))
             }),
             Self::Show { name } => output.show(&client::get(&route(&name)?)?, describe),
         }
@@ -75,28 +81,79 @@ pub fn route(name: &str) -> Result<String> {
     Ok(format!("/v1/vms/{vm}"))
 }
 
+fn announce(vm: &Vm) -> String {
+    let protected = match (vm.mode, vm.paused_until) {
+        (Mode::Observe, _) => format!("{} is observed, and nothing is blocked", vm.name),
+        (_, Some(until)) => format!("{} is protected, but paused until {until:.0}", vm.name),
+        _ => format!("{} is protected", vm.name),
+    };
+    match &vm.kernel {
+        Some(kernel) => format!("{protected}; it runs Linux {kernel}"),
+        None if vm.domain.as_ref().is_some_and(|domain| domain.state == "stopped") => {
+            format!("{protected}, from when it starts")
+        }
+        None => {
+            format!("{protected}, by header rules only for now: {}", or_dash(vm.reason.as_ref()))
+        }
+    }
+}
+
 fn describe(vm: &Vm) -> String {
     let kernel = vm
         .kernel
         .clone()
         .unwrap_or_else(|| format!("not recognised: {}", or_dash(vm.reason.as_ref())));
-    let facts = [
+    let mut facts = vec![
         ("name", vm.name.clone()),
         ("uuid", or_dash(vm.uuid)),
         ("phase", vm.phase.clone()),
+        ("chosen by", if vm.by_pattern { "the configuration" } else { "command" }.into()),
         ("kernel", kernel),
         ("profile", or_dash(vm.profile.as_ref())),
         ("memory", or_dash(vm.memory.as_ref())),
-        ("monitor", vm.qmp.to_string_lossy().escape_debug().to_string()),
-        ("tap", format!("{} ({})", vm.tap, vm.hook)),
+        match &vm.domain {
+            Some(domain) => ("domain", format!("{} ({})", domain.name, domain.state)),
+            None => ("monitor", vm.qmp.to_string_lossy().escape_debug().to_string()),
+        },
     ];
+    facts.extend(vm.paused_until.map(|until| ("paused until", format!("{until:.0}"))));
+    if let Some(openstack) = &vm.openstack {
+        facts.push(("instance", or_dash(openstack.instance.as_ref())));
+        facts.push((
+            "project",
+            format!(
+                "{} ({})",
+                or_dash(openstack.project.as_ref()),
+                or_dash(openstack.project_id.as_ref())
+            ),
+        ));
+    }
+    facts.extend(vm.ports.iter().map(|port| {
+        let state: Vec<_> =
+            [port.hook.as_deref().or(Some("not filtered")), port.problem.as_deref()]
+                .into_iter()
+                .flatten()
+                .collect();
+        ("tap", format!("{} ({})", port.name, state.join(": ")))
+    }));
     let counters = serde_json::to_value(vm.counters).unwrap_or_default();
-    let counters = counters
-        .as_object()
-        .into_iter()
-        .flatten()
-        .map(|(name, count)| [name.replace('_', " "), count.to_string()]);
-    table(facts.into_iter().map(|(name, value)| [name.into(), value]).chain(counters))
+    let members = [&vm.policy, &counters].into_iter().filter_map(Value::as_object).flatten();
+    let members = members.map(|(name, value)| [name.replace('_', " "), plain(value)]);
+    table(facts.into_iter().map(|(name, value)| [name.into(), value]).chain(members))
+}
+
+fn plain(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Array(items) if items.is_empty() => "-".into(),
+        Value::Array(items) => items.iter().map(plain).collect::<Vec<_>>().join("\n"),
+        Value::Object(members) => {
+            let lines: Vec<_> =
+                members.iter().map(|(name, value)| format!("{name} {}", plain(value))).collect();
+            lines.join(if members.values().any(Value::is_object) { "\n" } else { ", " })
+        }
+        other => other.to_string(),
+    }
 }
 
 pub fn processes(name: &str, output: Output) -> Result<()> {

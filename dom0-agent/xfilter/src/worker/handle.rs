@@ -8,24 +8,24 @@ use anyhow::{Context, Result};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::Worker;
-use crate::agent::{Shared, StoredVm};
+use crate::agent::Vm;
 
 pub(super) type Task = Box<dyn FnOnce(&mut Worker) + Send>;
 
 pub struct Handle {
-    pub vm: StoredVm,
+    pub vm: Arc<Vm>,
     tasks: Sender<Task>,
     bell: Arc<EventFd>,
 }
 
 impl Handle {
-    pub fn spawn(vm: StoredVm, shared: Arc<Shared>) -> Result<Self> {
+    pub fn spawn(vm: Arc<Vm>) -> Result<Self> {
         let (tasks, inbox) = channel();
         let bell = Arc::new(EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?);
-        let (its_vm, its_bell) = (vm.clone(), Arc::clone(&bell));
+        let (its_vm, its_bell) = (Arc::clone(&vm), Arc::clone(&bell));
         thread::Builder::new()
             .name(vm.id.name.clone())
-            .spawn(move || Worker::new(its_vm, shared, its_bell).run(&inbox))?;
+            .spawn(move || Worker::new(its_vm, its_bell).run(&inbox))?;
         Ok(Self { vm, tasks, bell })
     }
 

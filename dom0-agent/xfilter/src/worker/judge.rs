@@ -5,58 +5,83 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use xfilter_datapath::{Datapath, Held, Kind, Known, Lifetime, Packet, Parsed, Ruling, now};
-use xfilter_detectors::{Happening, Observation, Outcome, PortScan, Thresholds};
-use xfilter_inspector::{Doubt, Method, Who};
-use xfilter_rules::{Flow, Proto, Question, Rule, RuleId, Sender, Situation, Verdict, decide};
+use lru::LruCache;
+use serde_json::json;
+use xfilter_datapath::{
+    Datapath, Denials, Held, Kind, Known, Lifetime, Packet, Parsed, QUEUE_PACKETS, Ruling, now,
+};
+use xfilter_detectors::{Happening, Observation, Outcome, PortScan};
+use xfilter_rules::{Flow, Proto, Question, RuleId, Sender, Situation, Verdict, decide};
 
-use super::port_reuse::PortReuse;
+use super::findings::Reporter;
+use super::lookups::Lookups;
+use super::ruleset::{self, Duty, Ruleset};
 use super::senders::{self, Attribution};
 use super::sight::Sight;
-use super::{Scene, findings};
-use crate::agent::Lookup;
+use crate::agent::{Lookup, Vm};
 use crate::api::model::Counters;
+use crate::config::{Policy, Preset, UnknownSenders};
 
 const BATCH: usize = 64;
+/// After this long the thread sees to its other duties, however slow the guest is to read.
+const SLICE: Duration = Duration::from_millis(5);
 /// Attempts beyond these, and larger ones, are dropped instead of kept waiting.
 const MAX_WAITING: usize = 1024;
 const MAX_WAITING_FRAME_BYTES: usize = 9216;
+/// A flood's destinations are shed first for this long after its last packets.
+const FLOOD_MEMORY: Duration = Duration::from_secs(5);
+const OVERLOAD_ALERT_EVERY: Duration = Duration::from_secs(300);
+const MAX_EARLY_OUTCOMES: usize = 2048;
 
 struct Case {
     held: Held,
+    /// The packet itself has passed.
+    is_copy: bool,
     /// `None` for a later fragment, which the datapath judges by its first.
     packet: Option<Packet>,
     attribution: Option<Attribution>,
 }
 
 pub struct Judge {
-    scene: Arc<Scene>,
+    vm: Arc<Vm>,
     pub datapath: Datapath,
-    rules: Vec<(RuleId, Rule)>,
-    rules_version: Option<u64>,
+    ruleset: Ruleset,
     detector: PortScan,
+    lookups: Lookups,
+    /// Taken from the datapath, and not decided yet.
+    pending: VecDeque<Case>,
     /// Attempts that an inquiry has asked to keep back.
     waiting: VecDeque<Case>,
-    port_reuse: PortReuse,
+    /// How many of the queued packets may have been held before observing began. Those are sent on:
+    /// better a duplicate than a loss.
+    originals: usize,
+    /// While observing, an attempt's outcome can be here before its copy is.
+    early_outcomes: LruCache<Flow, Happening>,
+    denials: Denials,
+    flooded_until: Option<Duration>,
+    /// The count of shed packets at the last look, and when that may next raise an alert.
+    overload: (Option<u64>, Duration),
     hits: HashMap<RuleId, u64>,
     counters: Counters,
-    /// The raw-socket holders behind the latest packet that had any.
-    candidates: Vec<xfilter_inspector::Task>,
 }
 
 impl Judge {
-    pub(super) fn new(scene: Arc<Scene>, datapath: Datapath) -> Self {
+    pub(super) fn new(vm: Arc<Vm>, policy: Arc<Policy>, datapath: Datapath) -> Self {
         Self {
-            scene,
+            vm,
             datapath,
-            rules: Vec::new(),
-            rules_version: None,
-            detector: PortScan::new(Thresholds::default()),
+            detector: PortScan::new(policy.thresholds),
+            ruleset: Ruleset::new(policy),
+            lookups: Lookups::default(),
+            pending: VecDeque::new(),
             waiting: VecDeque::new(),
-            port_reuse: PortReuse::default(),
+            originals: 0,
+            early_outcomes: LruCache::unbounded(),
+            denials: Denials::default(),
+            flooded_until: None,
+            overload: (None, Duration::ZERO),
             hits: HashMap::new(),
             counters: Counters::default(),
-            candidates: Vec::new(),
         }
     }
 
@@ -65,11 +90,20 @@ impl Judge {
     }
 
     pub fn is_idle(&self) -> bool {
-        !self.is_inspecting() && !self.rules.iter().any(|(_, rule)| rule.names_sender())
+        !self.is_inspecting() && !self.ruleset.names_senders()
+    }
+
+    fn is_observing(&self) -> bool {
+        self.ruleset.duty == Duty::Observe
+    }
+
+    /// A router's packets have no sender to look up, and must not wait.
+    fn holds_attempts(&self) -> bool {
+        self.ruleset.policy.preset != Preset::Router
     }
 
     pub fn next_timeout(&self) -> Option<Duration> {
-        self.detector.next_timeout()
+        if self.pending.is_empty() { self.detector.next_timeout() } else { Some(Duration::ZERO) }
     }
 
     pub fn counters(&self) -> Result<Counters> {
@@ -78,195 +112,296 @@ impl Judge {
             packets: kernel.packets,
             dropped: kernel.dropped + self.counters.dropped,
             held: kernel.held,
-            overflowed: self.datapath.hold.overflowed().unwrap_or(0),
+            released: self.counters.released,
+            overflowed: self.datapath.overflowed(),
             cache_hits: kernel.cache_hits,
+            lookups: self.lookups.made,
+            unknown_senders: self.lookups.unknown,
             malformed: kernel.malformed,
             lost_observations: kernel.lost_observations,
             unattended: kernel.unattended,
-            ..self.counters
+            shed: kernel.shed,
+            would_drop: kernel.would_drop + self.counters.would_drop,
+            copied: kernel.copied,
         })
     }
 
-    pub fn sync_rules(&mut self) -> Result<()> {
-        let Scene { vm, shared } = &*self.scene;
-        let version = Some(shared.rules.version());
-        if version == self.rules_version {
-            return Ok(());
+    pub fn sync(&mut self, policy: Arc<Policy>) -> Result<()> {
+        let (was_observing, held_attempts) = (self.is_observing(), self.holds_attempts());
+        self.detector.set_thresholds(policy.thresholds);
+        self.ruleset.sync(&self.vm, policy, &self.datapath)?;
+        if self.is_observing() && !was_observing {
+            self.originals = usize::from(QUEUE_PACKETS) * self.datapath.queues().count();
         }
-        let rules: Vec<_> = shared.rules.read(|book| {
-            book.entries_for(&vm.id).map(|entry| (entry.id, entry.rule.clone())).collect()
-        });
-        if rules != self.rules || self.rules_version.is_none() {
-            self.datapath.set_rules(&rules)?;
+        if self.holds_attempts() != held_attempts {
+            self.forget_evidence();
         }
-        (self.rules, self.rules_version) = (rules, version);
         Ok(())
+    }
+
+    pub fn forget_evidence(&mut self) {
+        self.datapath.observations.take().for_each(drop);
+        self.detector = PortScan::new(self.ruleset.policy.thresholds);
+        self.datapath.control.watch(&[]);
+    }
+
+    pub fn tick(&mut self) -> Result<()> {
+        if self.flooded_until.take_if(|until| now() >= *until).is_some() {
+            self.datapath.control.set_attacked(&[]);
+        }
+        let shed = self.datapath.counters()?.shed;
+        let more = self.overload.0.replace(shed).map_or(0, |before| shed - before);
+        if more > 0 && !self.is_observing() && now() >= self.overload.1 {
+            self.overload.1 = now() + OVERLOAD_ALERT_EVERY;
+            let message =
+                "new flows come faster than their senders are found; the excess is dropped";
+            self.vm.emit("overloaded", message.into(), json!({"count": more}));
+        }
+        self.report_hits()
     }
 
     pub fn report_hits(&mut self) -> Result<()> {
-        self.scene
-            .shared
-            .rules
-            .record_hits(self.datapath.take_hits()?.into_iter().chain(self.hits.drain()));
+        ruleset::record_hits(
+            &self.vm.shared,
+            self.datapath.take_hits()?.into_iter().chain(self.hits.drain()),
+        );
         Ok(())
     }
 
-    /// Deals with what the datapath has reported and held. Returns after one batch, so that a flood
-    /// cannot keep the thread from its other duties.
+    /// Deals with what the datapath has reported and held, for one batch or one slice of time.
     pub fn serve(&mut self, sight: &mut Sight) -> Result<()> {
-        let unanswered = self.datapath.control.unanswered();
+        let (unanswered, deadline) = (self.datapath.control.unanswered(), now() + SLICE);
         self.catch_up(sight)?;
         self.datapath.control.reviewed(unanswered);
 
-        let mut cases = std::mem::take(&mut self.waiting);
-        self.port_reuse.note_held(self.datapath.control.take_held_since());
-        let batch_end = cases.len() + BATCH;
-        for _ in 0..BATCH {
-            let Some(held) = self.datapath.hold.receive().context("cannot read held packets")?
-            else {
-                break;
-            };
-            match held.parse() {
-                Parsed::Packet(packet) => {
-                    cases.push_back(Case { held, packet: Some(packet), attribution: None })
-                }
-                Parsed::LaterFragment => {
-                    cases.push_back(Case { held, packet: None, attribution: None })
-                }
-                Parsed::NotIp | Parsed::Malformed => self.counters.dropped += 1,
-            }
+        let mut drained = false;
+        if self.pending.is_empty() {
+            std::mem::swap(&mut self.pending, &mut self.waiting);
+            drained = self.receive()?;
         }
-        let drained = cases.len() < batch_end;
-        while let Some(first) = cases.front() {
-            if self.lacks_sender(first).is_some() {
-                self.look_up(cases.make_contiguous(), sight);
+        while let Some(mut case) = self.pending.pop_front() {
+            let known = case
+                .packet
+                .map(|packet| self.datapath.flows.known(&packet, &self.datapath.control));
+            if let Some(known) = known.filter(|known| self.lacks_sender(&case, known)) {
+                self.look_up(&mut case, known, sight);
             }
-            if let Some(case) = cases.pop_front() {
-                self.decide(case)?;
-            }
+            self.decide(case, known)?;
             self.catch_up(sight)?;
+            if now() >= deadline && !self.pending.is_empty() {
+                return Ok(());
+            }
         }
         if drained {
-            self.port_reuse.note_drained();
+            self.lookups.note_drained();
         }
         Ok(())
+    }
+
+    /// Takes a batch from the datapath, and returns whether that was all.
+    fn receive(&mut self) -> Result<bool> {
+        self.lookups.note_held(self.datapath.control.take_held_since());
+        for _ in 0..BATCH {
+            let Some(held) = self.datapath.receive().context("cannot read held packets")? else {
+                self.originals = 0;
+                return Ok(true);
+            };
+            let is_copy = self.is_observing() && self.originals == 0;
+            self.originals = self.originals.saturating_sub(1);
+            let packet = match held.parse() {
+                Parsed::Packet(packet) => Some(packet),
+                Parsed::LaterFragment => None,
+                Parsed::NotIp | Parsed::Malformed => {
+                    self.counters.dropped += u64::from(!is_copy);
+                    continue;
+                }
+            };
+            self.pending.push_back(Case { held, is_copy, packet, attribution: None });
+        }
+        Ok(false)
     }
 
     fn catch_up(&mut self, sight: &mut Sight) -> Result<()> {
         // Read first: an answer that came before this moment is then among the observations.
         let time = now();
+        let (is_observing, holds_attempts) = (self.is_observing(), self.holds_attempts());
         for observation in self.datapath.observations.take() {
-            self.detector.observe(&observation, None);
+            let is_evidence = !holds_attempts
+                && !self.detector.should_wait(&observation.flow, Some(&Sender::Unknown));
+            self.detector.observe(&observation, is_evidence.then_some(&Sender::Unknown));
+            if is_observing && observation.happening != Happening::Attempt {
+                self.early_outcomes.put(observation.flow, observation.happening);
+                if self.early_outcomes.len() > MAX_EARLY_OUTCOMES {
+                    self.early_outcomes.pop_lru();
+                }
+            }
         }
         let found = self.detector.advance(time);
         if found.is_empty() {
             return Ok(());
         }
+        let policy = Arc::clone(&self.ruleset.policy);
+        let reporter = Reporter {
+            vm: &self.vm,
+            policy: &policy,
+            datapath: &self.datapath,
+            candidates: &self.lookups.candidates,
+        };
         for finding in &found {
-            findings::act_on(&self.scene, finding, &self.candidates, sight);
+            reporter.act_on(finding, sight);
         }
         // The rule goes in before the watch comes off.
-        let synced = self.sync_rules();
-        self.datapath.control.watch(&self.detector.symptoms());
+        let synced = self.sync(policy);
+        if holds_attempts {
+            let symptoms = self.detector.symptoms().into_iter().map(Into::into);
+            self.datapath.control.watch(&symptoms.collect::<Vec<_>>());
+        }
         if found.iter().any(|finding| matches!(finding.outcome, Outcome::Confirmed { .. })) {
-            self.candidates.clear();
+            self.lookups.candidates.clear();
         }
         synced
     }
 
-    /// If the case cannot be decided without a lookup, what is known of it so far.
-    fn lacks_sender(&self, case: &Case) -> Option<(Packet, Known)> {
-        let packet = case.packet.filter(|_| case.attribution.is_none())?;
-        let known = self.datapath.flows.known(&packet, &self.datapath.control);
-        let question = question(&packet, &known, Situation::Initiated);
-        let needed = known.situation.is_none()
-            || self.rules.iter().any(|(_, rule)| rule.names_sender() && question.concerns(rule))
-            || (known.opens && self.detector.wants_sender(&packet.flow));
-        (needed && known.verdict.is_none() && !is_icmp_reply(&packet, &known))
-            .then_some((packet, known))
+    /// `presumed` stands in where the datapath does not know who opened the flow.
+    fn question(&self, packet: &Packet, known: &Known, presumed: Situation) -> Question {
+        let opens = match packet.kind {
+            Kind::Datagram => known.opens || known.unanswered,
+            Kind::Reset => !known.seen,
+            _ => known.opens,
+        };
+        Question {
+            flow: packet.flow,
+            situation: known.situation.unwrap_or(presumed),
+            opens,
+            distrusts_unknown: self.ruleset.policy.unknown_senders == UnknownSenders::Deny,
+        }
     }
 
-    /// Looks up, in one call, the first case and each after it that lacks a sender.
-    fn look_up(&mut self, cases: &mut [Case], sight: &mut Sight) {
+    fn lacks_sender(&self, case: &Case, known: &Known) -> bool {
+        let Some(packet) =
+            case.packet.filter(|_| case.attribution.is_none() && known.verdict.is_none())
+        else {
+            return false;
+        };
+        let question = self.question(&packet, known, Situation::Initiated);
+        // The kernel answers pings itself.
+        let is_icmp_reply =
+            packet.flow.proto == Proto::ICMP && known.situation == Some(Situation::Accepted);
+        !is_icmp_reply
+            && (known.situation.is_none()
+                || self
+                    .ruleset
+                    .rules
+                    .iter()
+                    .any(|(_, rule)| rule.names_sender() && question.concerns(rule))
+                || (known.opens && self.detector.wants_sender(&packet.flow)))
+    }
+
+    /// A traversal serves the pending cases too, at little more cost. The tables serve one flow at a time.
+    fn look_up(&mut self, first: &mut Case, known: Known, sight: &mut Sight) {
+        let by_traversal = self.vm.shared.settings.lookup == Lookup::Traversal;
+        let mut others =
+            if by_traversal { std::mem::take(&mut self.pending) } else { VecDeque::new() };
+        let lacking = others.iter_mut().filter_map(|case| {
+            let known = self.datapath.flows.known(&case.packet?, &self.datapath.control);
+            self.lacks_sender(case, &known).then_some((case, known))
+        });
         let mut flows = HashSet::new();
-        let wanted: Vec<(&mut Case, Packet, Known)> = cases
-            .iter_mut()
-            .filter_map(|case| self.lacks_sender(case).map(|(packet, known)| (case, packet, known)))
+        let wanted: Vec<(Packet, Known, &mut Case)> = [(first, known)]
+            .into_iter()
+            .chain(lacking)
+            .filter_map(|(case, known)| Some((case.packet?, known, case)))
             // The rest of a flow gets the first packet's verdict from the cache.
-            .filter(|(_, packet, _)| flows.insert(packet.flow) || packet.kind == Kind::Opening)
+            .filter(|(packet, ..)| {
+                !by_traversal || flows.insert(packet.flow) || packet.kind == Kind::Opening
+            })
             .take(BATCH)
             .collect();
-        let queries: Vec<_> = wanted
+        let (flows, queries): (Vec<_>, Vec<_>) = wanted
             .iter()
-            .map(|(case, packet, known)| senders::query(&case.held, packet, known))
-            .collect();
+            .map(|(packet, known, case)| (packet.flow, senders::query(&case.held, packet, known)))
+            .unzip();
 
-        let by_traversal = self.scene.shared.settings.lookup == Lookup::Traversal;
-        let for_rules_alone =
-            || !self.is_inspecting() && wanted.iter().all(|(.., known)| known.situation.is_some());
+        let for_rules_alone = || {
+            !self.is_inspecting() && wanted.iter().all(|(_, known, _)| known.situation.is_some())
+        };
         let filter = (by_traversal && for_rules_alone()).then(|| {
             let questions: Vec<_> = wanted
                 .iter()
-                .map(|(_, packet, known)| question(packet, known, Situation::Initiated))
+                .map(|(packet, known, _)| self.question(packet, known, Situation::Initiated))
                 .collect();
-            senders::filter(&questions, self.rules.iter().map(|(_, rule)| rule))
+            senders::filter(&questions, self.ruleset.rules.iter().map(|(_, rule)| rule))
         });
-        let filter = filter.flatten();
-        let method = if by_traversal { Method::Traversal(filter.as_ref()) } else { Method::Tables };
-        let (found, boot) = sight
-            .current()
-            .map(|guest| (guest.senders(method, &queries), guest.kernel.boot))
-            .unwrap_or_default();
-        if found.iter().any(|found| found.who == Who::Unknown(Doubt::Torn)) {
-            sight.doubt();
-        }
-
-        let mut found = found.into_iter();
-        for (case, packet, _) in wanted {
-            let Flow { proto, src_port, .. } = packet.flow;
-            let attribution = match found.next() {
-                None => Attribution::unknown("the kernel is not recognised", Lifetime::Epochs(0)),
-                Some(found)
-                    if proto == Proto::UDP
-                        && self.port_reuse.casts_doubt(src_port, found.rebindable, now()) =>
-                {
-                    Attribution::unknown("its port may have changed hands", Lifetime::Packet)
-                }
-                Some(found) => Attribution::new(found, proto, boot),
-            };
-            tracing::debug!(
-                "{}: {}: {}",
-                self.scene.vm.id.name,
-                packet.flow,
-                attribution.describe()
-            );
-            self.counters.lookups += 1;
-            self.counters.unknown_senders += u64::from(attribution.sender == Sender::Unknown);
-            if !attribution.candidates.is_empty() {
-                self.candidates.clone_from(&attribution.candidates);
-            }
+        let found =
+            self.lookups.find(&self.vm, sight, (&flows, &queries), filter.flatten().as_ref());
+        for ((.., case), attribution) in wanted.into_iter().zip(found) {
             case.attribution = Some(attribution);
         }
+        self.pending.append(&mut others);
     }
 
-    fn decide(&mut self, case: Case) -> Result<()> {
-        let Some(packet) = case.packet else {
+    fn decide(&mut self, case: Case, known: Option<Known>) -> Result<()> {
+        let Some((packet, known)) = case.packet.zip(known) else {
             // Its first fragment may be among those that wait.
-            if self.waiting.is_empty() {
-                self.release(&case.held)
+            if self.waiting.is_empty() || self.is_observing() {
+                self.release(&case)
             } else {
                 self.keep_waiting(case)
             }
             return Ok(());
         };
-        let known = self.datapath.flows.known(&packet, &self.datapath.control);
         if let Some(denied_by) = known.verdict {
-            self.carry_out(&case.held, denied_by.map_or(Verdict::Pass, Verdict::Deny));
+            self.carry_out(&case, denied_by.map_or(Verdict::Pass, Verdict::Deny));
             return Ok(());
         }
 
-        let attribution = case.attribution.as_ref();
-        // Without an attribution, no rule that names a sender concerns the packet, or the kernel made it.
+        let (attribution, flow) = (case.attribution.as_ref(), packet.flow);
+        let verdict = self.verdict(&packet, &known, attribution);
+        let mut await_answer = known.opens
+            && verdict == Verdict::Pass
+            && flow.proto.has_ports()
+            && !self.ruleset.ignores(&flow);
+        if await_answer {
+            let mut sender = attribution.map(|attribution| &attribution.sender);
+            if self.detector.should_wait(&flow, sender) {
+                if !self.is_observing() {
+                    self.keep_waiting(case);
+                    return Ok(());
+                }
+                // The inquiry has enough to go on, and more would push that out.
+                sender = None;
+            }
+            let outcome = self.early_outcomes.pop(&flow).filter(|_| case.is_copy);
+            // A socket that the answer has closed would have been found, had the packet been held.
+            if outcome.is_some()
+                && attribution
+                    .is_some_and(|found| found.sender == Sender::Unknown && !found.is_blind)
+            {
+                sender = None;
+            }
+            for happening in [Some(Happening::Attempt), outcome].into_iter().flatten() {
+                self.detector.observe(&Observation { time: now(), flow, happening }, sender);
+            }
+            await_answer = outcome.is_none();
+        }
+        let ruling = Ruling {
+            denied_by: if let Verdict::Deny(id) = verdict { Some(id) } else { None },
+            accepted: attribution.is_some_and(|attribution| attribution.accepted),
+            lifetime: attribution.map_or(Lifetime::Flow, |attribution| attribution.lifetime),
+            await_answer,
+        };
+        let recorded = self.datapath.flows.record(&packet, &ruling, &self.datapath.control);
+        self.carry_out(&case, verdict);
+        Ok(recorded?)
+    }
+
+    /// Without an attribution, no rule that names a sender concerns the packet, or the kernel made it.
+    fn verdict(
+        &self,
+        packet: &Packet,
+        known: &Known,
+        attribution: Option<&Attribution>,
+    ) -> Verdict {
         let sender = attribution.map_or(&Sender::Kernel, |attribution| &attribution.sender);
         let accepted = attribution.is_some_and(|attribution| attribution.accepted);
         // A flow whose opening nobody saw, and whose socket says nothing, gets the benefit of the doubt.
@@ -275,44 +410,45 @@ impl Judge {
         } else {
             Situation::Initiated
         };
-        let verdict = decide(
-            self.rules.iter().map(|(id, rule)| (*id, rule)),
-            &question(&packet, &known, presumed),
-            sender,
-        );
-
-        let is_attempt = known.opens && verdict == Verdict::Pass && packet.flow.proto.has_ports();
-        if is_attempt && self.detector.should_wait(&packet.flow, attribution.map(|_| sender)) {
-            self.keep_waiting(case);
-            return Ok(());
+        let rules = || self.ruleset.rules.iter().map(|(id, rule)| (*id, rule));
+        let verdict = decide(rules(), &self.question(packet, known, presumed), sender);
+        // Losing sight of the guest, as a new agent has, does not free a flow that was denied.
+        let is_blind = attribution.is_some_and(|attribution| attribution.is_blind);
+        match known.was_denied_by {
+            Some(id)
+                if is_blind
+                    && verdict == Verdict::Pass
+                    && rules().any(|(other, _)| other == id) =>
+            {
+                Verdict::Deny(id)
+            }
+            _ => verdict,
         }
-        if is_attempt {
-            let observation =
-                Observation { time: now(), flow: packet.flow, happening: Happening::Attempt };
-            self.detector.observe(&observation, attribution.map(|attribution| &attribution.sender));
-        }
-        let lifetime = attribution.map_or(Lifetime::Flow, |attribution| attribution.lifetime);
-        let denied_by = if let Verdict::Deny(id) = verdict { Some(id) } else { None };
-        let ruling = Ruling { denied_by, accepted, lifetime, await_answer: is_attempt };
-        let recorded = self.datapath.flows.record(&packet, &ruling, &self.datapath.control);
-        self.carry_out(&case.held, verdict);
-        Ok(recorded?)
     }
 
-    fn carry_out(&mut self, held: &Held, verdict: Verdict) {
+    fn carry_out(&mut self, case: &Case, verdict: Verdict) {
         if let Verdict::Allow(id) | Verdict::Deny(id) = verdict {
             *self.hits.entry(id).or_default() += 1;
         }
-        if matches!(verdict, Verdict::Deny(_)) {
-            self.counters.dropped += 1
+        let Verdict::Deny(_) = verdict else { return self.release(case) };
+        if let Some(patterns) = case.packet.and_then(|packet| self.denials.note(packet.flow)) {
+            self.datapath.control.set_attacked(&patterns);
+            self.flooded_until = Some(now() + FLOOD_MEMORY);
+        }
+        if self.is_observing() || case.is_copy {
+            self.counters.would_drop += 1;
+            self.release(case);
         } else {
-            self.release(held)
+            self.counters.dropped += 1;
         }
     }
 
-    fn release(&mut self, held: &Held) {
+    fn release(&mut self, case: &Case) {
+        if case.is_copy {
+            return;
+        }
         // The kernel may refuse a frame, and the guest made it; that is no fault of the agent's.
-        match self.datapath.hold.release(held) {
+        match self.datapath.release(&case.held) {
             Ok(()) => self.counters.released += 1,
             Err(_) => self.counters.dropped += 1,
         }
@@ -325,19 +461,4 @@ impl Judge {
             self.counters.dropped += 1;
         }
     }
-}
-
-/// `presumed` stands in where the datapath does not know who opened the flow.
-fn question(packet: &Packet, known: &Known, presumed: Situation) -> Question {
-    let opens = match packet.kind {
-        Kind::Datagram => known.opens || known.unanswered,
-        Kind::Reset => !known.seen,
-        _ => known.opens,
-    };
-    Question { flow: packet.flow, situation: known.situation.unwrap_or(presumed), opens }
-}
-
-/// The kernel answers pings itself.
-fn is_icmp_reply(packet: &Packet, known: &Known) -> bool {
-    packet.flow.proto == Proto::ICMP && known.situation == Some(Situation::Accepted)
 }

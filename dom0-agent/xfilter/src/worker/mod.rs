@@ -1,11 +1,16 @@
-//! One thread for each VM, so that none can delay another: its port, its guest and its verdicts.
+//! One thread for each VM, so that none can delay another: its ports, its guest and its verdicts.
 
+mod budget;
 mod findings;
 mod handle;
 mod judge;
+mod lookups;
 mod port_reuse;
+mod ports;
+mod ruleset;
 mod senders;
 mod sight;
+mod status;
 
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -14,17 +19,23 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use nix::net::if_::if_indextoname;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::EventFd;
-use xfilter_datapath::{Datapath, Hook, PortPins, now};
+use serde_json::json;
+use xfilter_datapath::{Datapath, now};
 use xfilter_guest::Guest;
+use xfilter_guest::libvirt::State;
 
+use self::budget::{Budget, thread_cpu_time};
 pub use self::handle::Handle;
 use self::handle::Task;
 use self::judge::Judge;
+use self::ports::Ports;
+pub use self::sight::INTROSPECTION_OFF;
 use self::sight::Sight;
-use crate::agent::{Shared, StoredVm};
-use crate::api::model;
+use crate::agent::{Machine, Nic, Record, Report, Vm, ifindex_of};
+use crate::config::{Config, Policy};
 
 /// The length of an epoch while verdicts depend on senders, and otherwise.
 const BUSY_TICK: Duration = Duration::from_millis(250);
@@ -33,46 +44,38 @@ const IDLE_TICK: Duration = Duration::from_secs(1);
 const HEARTBEAT: Duration = Duration::from_secs(3);
 const NICENESS: i32 = -10;
 
-pub fn ifindex_of(tap: &str) -> Option<u32> {
-    nix::net::if_::if_nametoindex(tap).ok()
-}
-
-/// What everything on a VM's thread needs to know.
-struct Scene {
-    vm: StoredVm,
-    shared: Arc<Shared>,
-}
-
-impl Scene {
-    fn emit(&self, kind: &str, message: String, details: serde_json::Value) {
-        self.shared.events.emit(kind, Some(&self.vm.id.name), message, details);
-    }
-}
-
-struct Port {
-    pins: PortPins,
-    judge: Judge,
-}
-
 pub struct Worker {
-    scene: Arc<Scene>,
+    vm: Arc<Vm>,
     bell: Arc<EventFd>,
+    policy: Arc<Policy>,
+    /// What `policy` was made from.
+    basis: (Arc<Config>, Record),
+    /// The domain's state and number, as last acted on.
+    run: Option<(State, Option<u32>)>,
     sight: Sight,
-    port: Option<Port>,
+    ports: Ports,
+    /// There is one while the VM has ports.
+    judge: Option<Judge>,
+    budget: Budget,
     last_tick: Duration,
     last_error: String,
     stopping: bool,
 }
 
 impl Worker {
-    fn new(vm: StoredVm, shared: Arc<Shared>, bell: Arc<EventFd>) -> Self {
-        let scene = Arc::new(Scene { vm, shared });
-        let sight = Sight::new(Arc::clone(&scene), Arc::clone(&bell));
+    fn new(vm: Arc<Vm>, bell: Arc<EventFd>) -> Self {
+        let basis = (vm.shared.config(), vm.record());
+        let policy = Arc::new(vm.policy());
         Self {
-            scene,
+            sight: Sight::new(Arc::clone(&vm), Arc::clone(&bell), policy.reads_memory()),
+            vm,
             bell,
-            sight,
-            port: None,
+            policy,
+            basis,
+            run: None,
+            ports: Ports::default(),
+            judge: None,
+            budget: Budget::default(),
             last_tick: Duration::ZERO,
             last_error: String::new(),
             stopping: false,
@@ -99,7 +102,7 @@ impl Worker {
     fn complain(&mut self, error: &anyhow::Error) {
         let text = format!("{error:#}");
         if text != std::mem::replace(&mut self.last_error, text.clone()) {
-            self.scene.shared.events.error(Some(&self.scene.vm.id.name), error);
+            self.vm.shared.events.error(Some(&self.vm.id.name), error);
         }
     }
 
@@ -114,20 +117,34 @@ impl Worker {
                 return Ok(());
             }
         }
-        self.port.as_mut().map_or(Ok(()), |port| port.judge.serve(&mut self.sight)).and(ticked)
+        let Some(judge) = self.judge.as_mut().filter(|_| now() >= self.budget.rests_until()) else {
+            return ticked;
+        };
+        let before = thread_cpu_time();
+        let served = judge.serve(&mut self.sight);
+        self.budget.spend(thread_cpu_time() - before, self.policy.cpu_percent, now());
+        served.and(ticked)
     }
 
     fn next_tick(&self) -> Duration {
-        let is_idle = self.port.as_ref().is_some_and(|port| port.judge.is_idle())
-            && self.sight.guest().is_some();
+        let is_idle = self.judge.as_ref().is_none_or(Judge::is_idle)
+            && !self.ports.any_is_lost()
+            && !(self.is_running() && self.sight.is_looking());
         self.last_tick + if is_idle { IDLE_TICK } else { BUSY_TICK }
+    }
+
+    /// A bare QEMU does not say, so it may be.
+    fn is_running(&self) -> bool {
+        self.run.is_none_or(|(state, _)| state == State::Running)
     }
 
     fn sleep(&self) -> Result<()> {
         let mut sources = vec![self.bell.as_fd()];
         let mut until = self.next_tick();
-        if let Some(Port { judge, .. }) = &self.port {
-            sources.extend([judge.datapath.hold.as_fd(), judge.datapath.observations.as_fd()]);
+        if now() < self.budget.rests_until() {
+            until = until.min(self.budget.rests_until());
+        } else if let Some(judge) = &self.judge {
+            sources.extend(judge.datapath.queues().chain([judge.datapath.observations.as_fd()]));
             until = judge.next_timeout().map_or(until, |timeout| timeout.min(until));
         }
         let mut sources: Vec<_> =
@@ -142,65 +159,113 @@ impl Worker {
 
     fn tick(&mut self) -> Result<()> {
         self.last_tick = now();
-        self.sight.tick();
-        self.follow_tap()?;
-        if let Some(port) = &self.port {
-            port.judge.datapath.control.beat(now() + HEARTBEAT);
+        let synced = self.sync();
+        self.sight.tick(self.is_running(), self.judge.is_some());
+        if let Some(judge) = &mut self.judge {
+            judge.datapath.control.beat(now() + HEARTBEAT);
+            judge.tick()?;
         }
-        self.sync_rules()?;
-        self.report_hits()
+        synced
     }
 
-    /// A tap comes and goes with its QEMU. One that bears the name is filtered again if it was ours
-    /// before, or once that QEMU is seen to hold it.
-    fn follow_tap(&mut self) -> Result<()> {
-        let ifindex = ifindex_of(&self.scene.vm.tap);
-        if self.port.as_ref().is_some_and(|port| Some(port.pins.ifindex()) != ifindex) {
-            self.detach()?;
+    /// Brings the datapath into line with the configuration, the brakes, the rules and the VM's ports.
+    pub fn sync(&mut self) -> Result<()> {
+        let basis = (self.vm.shared.config(), self.vm.record());
+        if !Arc::ptr_eq(&basis.0, &self.basis.0) || basis.1 != self.basis.1 {
+            (self.basis, self.policy) = (basis, Arc::new(self.vm.policy()));
+            self.sight.allow(self.policy.reads_memory());
         }
-        let Some(ifindex) = ifindex.filter(|_| self.port.is_none()) else { return Ok(()) };
-        let pins = &self.scene.shared.pins;
-        if self.sight.tap() == Some(ifindex) || pins.ports().contains(&pins.port(ifindex)) {
-            self.attach()?;
+        let report = self.vm.report();
+        if let Some(report) = &report {
+            self.follow_state(report);
+        }
+        let wanted = self.wanted_ports(report);
+        if wanted.is_empty() {
+            return self.detach();
+        }
+        let judge = match &mut self.judge {
+            Some(judge) => judge,
+            none => {
+                let datapath = Datapath::load(Some(&self.vm.pins))?;
+                datapath.control.beat(now() + HEARTBEAT);
+                none.insert(Judge::new(Arc::clone(&self.vm), Arc::clone(&self.policy), datapath))
+            }
+        };
+        judge.sync(Arc::clone(&self.policy))?;
+        if self.ports.follow(&self.vm, wanted, &mut judge.datapath)? {
+            judge.forget_evidence();
         }
         Ok(())
     }
 
-    pub fn attach(&mut self) -> Result<()> {
-        if self.port.is_some() {
-            return Ok(());
+    fn follow_state(&mut self, &Report { state, number, .. }: &Report) {
+        let before = self.run.replace((state, number));
+        if before == self.run {
+            return;
         }
-        let Scene { vm, shared } = &*self.scene;
-        let ifindex = ifindex_of(&vm.tap).with_context(|| {
-            format!("there is no {} here; run the agent in its network namespace", vm.tap)
-        })?;
-        let pins = shared.pins.port(ifindex);
-        let mut judge =
-            Judge::new(Arc::clone(&self.scene), Datapath::load(ifindex, shared.hook, Some(&pins))?);
-        judge.sync_rules()?;
-        judge.datapath.control.beat(now() + HEARTBEAT);
-        judge.datapath.attach(shared.hook, &pins)?;
-        self.port = Some(Port { pins, judge });
-        Ok(())
+        if state == State::Stopped || before.is_some_and(|(_, was)| was != number) {
+            self.sight.start_over(state != State::Stopped);
+        }
+        self.sight.hurry();
+        if before.is_some() {
+            let state = status::state_name(state);
+            self.vm.emit("vm-state", state.into(), json!({"state": state}));
+        }
+    }
+
+    fn wanted_ports(&self, report: Option<Report>) -> Vec<Nic> {
+        let present = |ifindex: u32| {
+            let name = if_indextoname(ifindex).ok().filter(|name| !name.is_empty())?;
+            Some(Nic { name: name.to_string_lossy().into(), ifindex: Ok(ifindex) })
+        };
+        match (&self.vm.machine, report) {
+            // A tap comes and goes with its QEMU. One that bears the name is filtered again if it
+            // was ours before, or once that QEMU is seen to hold it.
+            (Machine::Qemu { tap, .. }, _) => {
+                let is_ours = |ifindex: &u32| {
+                    self.sight.tap() == Some(*ifindex) || self.vm.pins.ports().contains(ifindex)
+                };
+                ifindex_of(tap).filter(is_ours).and_then(present).into_iter().collect()
+            }
+            (Machine::Libvirt, Some(Report { mut nics, .. })) => {
+                nics.retain(|nic| {
+                    nic.ifindex.as_ref().map_or(true, |ifindex| present(*ifindex).is_some())
+                });
+                nics
+            }
+            (Machine::Libvirt, None) => {
+                self.vm.pins.ports().into_iter().filter_map(present).collect()
+            }
+        }
+    }
+
+    /// The first sync of a VM that an operator protects. `tap` is one that its QEMU was seen to hold.
+    pub fn attach(&mut self, tap: Option<u32>) -> Result<()> {
+        self.sight.vouch_for(tap);
+        self.sync()?;
+        self.ports.refusal().map_or(Ok(()), |why| Err(anyhow!(why)))
     }
 
     pub fn detach(&mut self) -> Result<()> {
         let reported = self.report_hits();
-        // A failed attach leaves pins, but no port.
-        let by_name =
-            || ifindex_of(&self.scene.vm.tap).map(|ifindex| self.scene.shared.pins.port(ifindex));
-        let pins = self.port.as_ref().map(|port| port.pins.clone()).or_else(by_name);
-        pins.as_ref().map_or(Ok(()), PortPins::remove)?;
-        self.port = None;
+        self.vm.pins.remove()?;
+        (self.judge, self.ports) = (None, Ports::default());
         reported
     }
 
+    pub fn make_way_for_limits(&mut self, limited: &[String]) {
+        let Some(judge) = &mut self.judge else { return };
+        if let Err(error) = self.ports.make_way(&self.vm, limited, &mut judge.datapath) {
+            self.complain(&error);
+        }
+    }
+
     pub fn sync_rules(&mut self) -> Result<()> {
-        self.port.as_mut().map_or(Ok(()), |port| port.judge.sync_rules())
+        self.judge.as_mut().map_or(Ok(()), |judge| judge.sync(Arc::clone(&self.policy)))
     }
 
     pub fn report_hits(&mut self) -> Result<()> {
-        self.port.as_mut().map_or(Ok(()), |port| port.judge.report_hits())
+        self.judge.as_mut().map_or(Ok(()), Judge::report_hits)
     }
 
     /// The channel closes once the kernel is recognised, or a search has failed.
@@ -210,33 +275,5 @@ impl Worker {
 
     pub fn view(&mut self) -> impl FnOnce() -> Result<Guest> + use<> {
         self.sight.view()
-    }
-
-    pub fn status(&mut self) -> Result<model::Vm> {
-        let Scene { vm, shared } = &*self.scene;
-        let guest = self.sight.guest();
-        let phase = match &self.port {
-            None => "stopped",
-            Some(port) if port.judge.is_inspecting() => "inspection",
-            Some(_) => "detection",
-        };
-        Ok(model::Vm {
-            name: vm.id.name.clone(),
-            uuid: vm.id.uuid,
-            qmp: vm.qmp.clone(),
-            tap: vm.tap.clone(),
-            phase: phase.into(),
-            kernel: guest.map(|guest| guest.kernel.profile.build.release.clone()),
-            profile: guest.map(|guest| model::profile_name(&guest.kernel.source)),
-            reason: guest.is_none().then(|| self.sight.reason().into()),
-            memory: guest.map(|guest| if guest.is_mapped() { "mapped" } else { "process" }.into()),
-            hook: if shared.hook == Hook::Tcx { "tcx" } else { "clsact" }.into(),
-            counters: self
-                .port
-                .as_ref()
-                .map(|port| port.judge.counters())
-                .transpose()?
-                .unwrap_or_default(),
-        })
     }
 }

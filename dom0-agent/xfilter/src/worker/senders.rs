@@ -18,6 +18,8 @@ pub struct Attribution {
     pub lifetime: Lifetime,
     /// Why no sender is named.
     pub doubt: Option<String>,
+    /// The guest could not be read at all.
+    pub is_blind: bool,
     pub candidates: Vec<Task>,
 }
 
@@ -28,7 +30,15 @@ impl Attribution {
             accepted: false,
             lifetime,
             doubt: Some(doubt.into()),
+            is_blind: false,
             candidates: Vec::new(),
+        }
+    }
+
+    pub fn blind() -> Self {
+        Self {
+            is_blind: true,
+            ..Self::unknown("the kernel is not recognised", Lifetime::Epochs(0))
         }
     }
 
@@ -65,7 +75,14 @@ impl Attribution {
                 Sender::Unknown
             }
         };
-        Self { sender, accepted: found.accepted, lifetime, doubt, candidates: found.candidates }
+        Self {
+            sender,
+            accepted: found.accepted,
+            lifetime,
+            doubt,
+            is_blind: false,
+            candidates: found.candidates,
+        }
     }
 
     pub fn describe(&self) -> String {

@@ -2,7 +2,6 @@
 //!
 //! Searching talks to QEMU's monitor, which may be slow or taken, so it runs on a thread of its own.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::{Duration, SystemTime};
@@ -11,9 +10,9 @@ use anyhow::{Result, anyhow};
 use nix::sys::eventfd::EventFd;
 use serde_json::{Value, json};
 use xfilter_datapath::now;
-use xfilter_guest::{Error, Guest, Health, Qemu, Sources, recognise};
+use xfilter_guest::{Error, Guest, Health, Sources, recognise};
 
-use super::{Scene, ifindex_of};
+use crate::agent::{Machine, Vm, ifindex_of};
 use crate::paths;
 
 /// A kernel's clock moves before it sends. One that has stood still for longer sent nothing lately,
@@ -22,21 +21,25 @@ const TRUSTED_WHILE_STILL: Duration = Duration::from_secs(1);
 /// An idle guest's clock stands still too, so vCPUs are asked only after this long.
 const CONFIRM_WHEN_STILL: Duration = Duration::from_secs(2);
 /// How long a held packet waits for a search.
-const PATIENCE: Duration = Duration::from_secs(1);
-/// A guest that sends, and still has no kernel after this many waits, runs something else.
-const MAX_VAIN_WAITS: u32 = 3;
+const PATIENCE: Duration = Duration::from_millis(1500);
+/// After a wait in vain, none follows for this many times as long: the guest may run something else.
+const REST_PER_VAIN_WAIT: u32 = 10;
+/// A guest that has run for this long without a kernel being recognised is not just booting.
+const ALERT_WHEN_BLIND: Duration = Duration::from_secs(30);
+pub const INTROSPECTION_OFF: &str = "its policy has introspection off";
+const NOT_LOOKED_AT: &str = "the guest has not been looked at yet";
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 /// One attempt to recognise the guest.
 struct Search {
-    qmp: PathBuf,
-    tap: String,
-    sources: Sources,
+    vm: Arc<Vm>,
+    /// `None` if memory must not be read.
+    sources: Option<Sources>,
 }
 
 struct Sighting {
-    /// The tap's index, if that QEMU holds it.
+    /// A bare QEMU's tap, if it holds it.
     tap: Option<u32>,
     guest: Result<Guest>,
 }
@@ -45,12 +48,14 @@ impl Search {
     fn run(self) -> Sighting {
         let mut tap = None;
         let mut search = || {
-            let mut qemu = Qemu::connect(&self.qmp)?;
-            if !qemu.taps()?.contains(&self.tap) {
-                return Err(anyhow!("the QEMU at {:?} does not hold {}", self.qmp, self.tap));
+            let mut qemu = self.vm.qemu()?;
+            if let Machine::Qemu { qmp, tap: name } = &self.vm.machine {
+                if !qemu.taps()?.contains(name) {
+                    return Err(anyhow!("the QEMU at {qmp:?} does not hold {name}"));
+                }
+                tap = ifindex_of(name);
             }
-            tap = ifindex_of(&self.tap);
-            Ok(recognise(&mut qemu, &self.sources)?)
+            Ok(recognise(&mut qemu, self.sources.as_ref().ok_or(anyhow!(INTROSPECTION_OFF))?)?)
         };
         let guest = search();
         Sighting { tap, guest }
@@ -58,8 +63,11 @@ impl Search {
 }
 
 pub struct Sight {
-    scene: Arc<Scene>,
+    vm: Arc<Vm>,
     bell: Arc<EventFd>,
+    is_allowed: bool,
+    /// Its domain is known not to run.
+    is_stopped: bool,
     guest: Option<Guest>,
     reason: String,
     tap: Option<u32>,
@@ -72,21 +80,26 @@ pub struct Sight {
     pause: Duration,
     /// The last search failed in a way that waiting is unlikely to cure.
     hopeless: bool,
-    vain_waits: u32,
+    /// Until then, no packet waits for a search.
+    next_wait: Duration,
+    /// When running without a kernel raises an alert. `Duration::MAX` once it has.
+    alert_at: Option<Duration>,
 }
 
 impl Sight {
-    pub(super) fn new(scene: Arc<Scene>, bell: Arc<EventFd>) -> Self {
+    pub(super) fn new(vm: Arc<Vm>, bell: Arc<EventFd>, is_allowed: bool) -> Self {
         let sources = Sources {
             last: None,
-            guest_ram: !scene.shared.settings.no_discovery,
+            guest_ram: !vm.shared.settings.no_discovery,
             library: Some(paths::profiles()),
         };
         Self {
-            scene,
+            vm,
             bell,
+            is_allowed,
+            is_stopped: false,
             guest: None,
-            reason: "the guest has not been looked at yet".into(),
+            reason: NOT_LOOKED_AT.into(),
             tap: None,
             sources,
             library_modified: None,
@@ -95,8 +108,44 @@ impl Sight {
             last_search: Duration::ZERO,
             pause: Duration::ZERO,
             hopeless: false,
-            vain_waits: 0,
+            next_wait: Duration::ZERO,
+            alert_at: None,
         }
+    }
+
+    /// Forgets the guest without a word, as its domain has stopped or has a new QEMU.
+    pub fn start_over(&mut self, is_active: bool) {
+        let fresh = Self::new(Arc::clone(&self.vm), Arc::clone(&self.bell), self.is_allowed);
+        *self =
+            Self { is_stopped: !is_active, tap: self.tap, sources: self.sources.clone(), ..fresh };
+    }
+
+    pub fn allow(&mut self, is_allowed: bool) {
+        if std::mem::replace(&mut self.is_allowed, is_allowed) != is_allowed {
+            self.start_over(!self.is_stopped);
+        }
+    }
+
+    /// Something has changed, so the next search need not wait.
+    pub fn hurry(&mut self) {
+        self.pause = Duration::ZERO;
+    }
+
+    /// A guest may attack the moment it has booted, however many waits were in vain before.
+    pub fn expect_lookups(&mut self) {
+        self.next_wait = Duration::ZERO;
+    }
+
+    pub fn vouch_for(&mut self, tap: Option<u32>) {
+        self.tap = tap;
+    }
+
+    fn can_look(&self) -> bool {
+        self.is_allowed && !self.is_stopped
+    }
+
+    pub fn is_looking(&self) -> bool {
+        self.can_look() && self.guest.is_none() && !self.hopeless
     }
 
     pub fn guest(&self) -> Option<&Guest> {
@@ -104,7 +153,11 @@ impl Sight {
     }
 
     pub fn reason(&self) -> &str {
-        &self.reason
+        match self {
+            Self { is_stopped: true, .. } => "the domain is not running",
+            Self { is_allowed: false, .. } => INTROSPECTION_OFF,
+            Self { reason, .. } => reason,
+        }
     }
 
     pub fn tap(&self) -> Option<u32> {
@@ -130,8 +183,7 @@ impl Sight {
     }
 
     fn search(&self) -> Search {
-        let vm = &self.scene.vm;
-        Search { qmp: vm.qmp.clone(), tap: vm.tap.clone(), sources: self.sources.clone() }
+        Search { vm: Arc::clone(&self.vm), sources: self.is_allowed.then(|| self.sources.clone()) }
     }
 
     /// How long the guest's clock has stood still, or `None` if the view is of no use.
@@ -144,7 +196,15 @@ impl Sight {
         None
     }
 
-    pub fn tick(&mut self) {
+    pub fn tick(&mut self, is_running: bool, has_ports: bool) {
+        self.alert_if_blind(is_running && has_ports);
+        if !self.is_allowed {
+            // Only its QEMU can tell whether a new tap of that name is the guest's.
+            if !has_ports && self.vm.machine != Machine::Libvirt {
+                self.search_after(CONFIRM_WHEN_STILL);
+            }
+            return;
+        }
         if self.hopeless {
             let modified = paths::profiles().modified();
             if std::mem::replace(&mut self.library_modified, modified) != modified {
@@ -153,20 +213,42 @@ impl Sight {
         }
         match self.still_for() {
             Some(still) if still < CONFIRM_WHEN_STILL => self.pause = SHORTEST_PAUSE,
-            _ => self.search_after(self.pause),
+            _ if is_running => self.search_after(self.pause),
+            _ => {}
+        }
+    }
+
+    fn alert_if_blind(&mut self, is_active: bool) {
+        if !is_active || !self.is_allowed || self.guest.is_some() {
+            self.alert_at = None;
+            return;
+        }
+        let at = *self.alert_at.get_or_insert(now() + ALERT_WHEN_BLIND);
+        if at != Duration::MAX && (self.hopeless || now() >= at) {
+            self.alert_at = Some(Duration::MAX);
+            self.vm.emit(
+                "header-only",
+                format!("no sender can be named: {}", self.reason),
+                Value::Null,
+            );
         }
     }
 
     /// The guest, if it can be trusted to be the one that has just sent a packet.
     pub fn current(&mut self) -> Option<&mut Guest> {
         if !self.is_current() {
-            if self.hopeless || self.vain_waits >= MAX_VAIN_WAITS {
+            let start = now();
+            if !self.can_look() || self.hopeless || start < self.next_wait {
                 return None;
             }
-            self.search_after(SHORTEST_PAUSE);
-            self.vain_waits += u32::from(self.searching.is_some());
-            self.collect(PATIENCE.saturating_sub(now() - self.last_search));
+            // A search that is under way may have come too early.
+            self.collect(PATIENCE);
             if !self.is_current() {
+                self.search_after(Duration::ZERO);
+                self.collect(PATIENCE.saturating_sub(now() - start));
+            }
+            if !self.is_current() {
+                self.next_wait = now() + SHORTEST_PAUSE.max(REST_PER_VAIN_WAIT * (now() - start));
                 return None;
             }
         }
@@ -180,7 +262,7 @@ impl Sight {
 
     pub fn look(&mut self) -> Receiver<()> {
         let (waiter, done) = channel();
-        if self.guest.is_none() {
+        if self.guest.is_none() && self.can_look() {
             self.waiters.push(waiter);
             self.search_after(Duration::ZERO);
         }
@@ -212,7 +294,10 @@ impl Sight {
         };
         self.searching = None;
         self.waiters.clear();
-        self.tap = sighting.tap;
+        // Only a monitor that answered can say that the tap is no longer the guest's.
+        if !sighting.guest.as_ref().is_err_and(is_busy) {
+            self.tap = sighting.tap;
+        }
         self.pause = (2 * self.pause).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         match sighting.guest {
             Ok(guest) => self.see(guest),
@@ -223,20 +308,21 @@ impl Sight {
     fn see(&mut self, guest: Guest) {
         if self.guest.as_ref().is_none_or(|old| old.kernel.boot != guest.kernel.boot) {
             let release = &guest.kernel.profile.build.release;
-            self.scene.emit(
+            self.vm.emit(
                 "kernel-recognised",
                 format!("Linux {release}"),
                 json!({"kernel": release}),
             );
         }
-        (self.hopeless, self.vain_waits) = (false, 0);
+        (self.hopeless, self.next_wait) = (false, Duration::ZERO);
         self.sources.last = Some((Arc::clone(&guest.kernel.profile), guest.kernel.source.clone()));
         self.guest = Some(guest);
     }
 
     fn miss(&mut self, error: &anyhow::Error) {
         // A kernel whose clock moves is running, whatever kept the search from seeing it.
-        if (is_busy(error) && self.guest.is_some()) || (self.tap.is_some() && self.is_ticking()) {
+        let is_its_qemu = self.tap.is_some() || self.vm.machine == Machine::Libvirt;
+        if (is_busy(error) && self.guest.is_some()) || (is_its_qemu && self.is_ticking()) {
             return;
         }
         let pause = self.pause;
@@ -248,18 +334,14 @@ impl Sight {
 
     fn lose(&mut self, reason: String) {
         if self.guest.take().is_some() {
-            self.scene.emit(
-                "kernel-lost",
-                format!("{reason}; only header rules apply"),
-                Value::Null,
-            );
+            self.vm.emit("kernel-lost", format!("{reason}; only header rules apply"), Value::Null);
         }
         self.pause = Duration::ZERO;
         self.reason = reason;
     }
 }
 
-/// A monitor that is taken says nothing about the kernel.
+/// A monitor that is taken, or a libvirt that is away, says nothing about the kernel.
 fn is_busy(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(Error::Busy(_)))
+    matches!(error.downcast_ref(), Some(Error::Busy(_) | Error::Libvirt(_)))
 }

@@ -1,0 +1,112 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* Decides which packets may still be held when the agent is behind.
+ *
+ * Headers do not say who sent a packet, so each kind gets a longer or shorter queue by how likely
+ * it is to be a blocked attacker's. The attack's excess is dropped here and leaves room for others.
+ */
+#pragma once
+
+#include "maps.h"
+#include "parse.h"
+
+/* The backlog up to which a packet is held. A flow that is under way may fill the whole queue. */
+#define ROOM_FOR_ATTACKED 64
+#define ROOM_FOR_RETRY 384
+#define ROOM_FOR_OTHERS 768
+#define ROOM_FOR_FAMILIAR 896
+
+static __always_inline __u32 mix(__u32 hash, __u32 word)
+{
+    hash = (hash ^ word) * 0x9e3779b1;
+    return hash ^ hash >> 15;
+}
+
+static __always_inline __u32 destination_hash(const struct xf_key *key)
+{
+    __u32 hash = key->proto << 16 | key->dst_port;
+
+    REPEAT (i, 4)
+        hash = mix(mix(hash, 0), key->dst[i]);
+    return hash;
+}
+
+static __noinline void remember_answer(const struct xf_key *key)
+{
+    struct xf_memory *memory = only_entry(&xf_memory);
+    __u32 hash = destination_hash(key);
+
+    if (memory)
+        memory->answered[hash % ANSWERED_SLOTS] = hash;
+}
+
+enum fit {
+    NO_FIT,
+    WIDE,
+    /* The pattern names a whole destination, or a source port. */
+    EXACT,
+};
+
+/* Goes by the first pattern that fits. */
+static __noinline enum fit fit(const struct xf_patterns *patterns, const struct xf_key *key)
+{
+    REPEAT (i, XF_MAX_PATTERNS) {
+        const struct xf_pattern *pattern = &patterns->list[i];
+        __u32 host = (pattern->dst[0] ^ key->dst[0]) | (pattern->dst[1] ^ key->dst[1]) |
+                     (pattern->dst[2] ^ key->dst[2]) | (pattern->dst[3] ^ key->dst[3]);
+        /* Masks, and not branches, each of which would double the verifier's work. */
+        __u32 difference = (host & pattern->dst_mask) | (pattern->proto ^ key->proto) |
+                           ((pattern->dst_port ^ key->dst_port) & pattern->dst_port_mask) |
+                           ((pattern->src_port ^ key->src_port) & pattern->src_port_mask);
+
+        if (i >= patterns->count)
+            break;
+        if (!difference)
+            return pattern->dst_mask & pattern->dst_port_mask || pattern->src_port_mask ? EXACT
+                                                                                        : WIDE;
+    }
+    return NO_FIT;
+}
+
+/* Whether the same packet was shed before. A flood moves on, and a real client tries again. */
+static __always_inline bool is_retry(struct __sk_buff *skb, const struct packet *packet,
+                                     struct xf_memory *memory)
+{
+    __u32 sequence = 0, hash;
+    __u16 *slot, tag;
+
+    bpf_skb_load_bytes(skb, packet->transport_offset + 4, &sequence, sizeof(sequence));
+    hash = mix(mix(destination_hash(&packet->key), packet->key.src_port), sequence);
+    slot = &memory->shed[hash % SHED_SLOTS];
+    tag = hash >> 16 | 1;
+    if (*slot == tag)
+        return true;
+    *slot = tag;
+    return false;
+}
+
+static __noinline bool has_room(struct __sk_buff *skb, const struct xf_control *control,
+                                const struct packet *packet, enum kind kind)
+{
+    __s64 backlog = control->queued - control->served;
+    struct xf_memory *memory;
+    struct xf_flow *flow;
+    enum fit attacked;
+    __u32 hash;
+
+    /* A later fragment is here only because its first was given room. */
+    if (backlog < ROOM_FOR_ATTACKED || kind == LATER_FRAGMENT || kind == DHCP)
+        return true;
+    flow = kind == OPENING ? NULL : bpf_map_lookup_elem(&xf_flows, &packet->key);
+    if (flow && !flow->denied_by)
+        return true;
+    memory = only_entry(&xf_memory);
+    if (!memory)
+        return false;
+    attacked = fit(&control->attacked, &packet->key);
+    hash = destination_hash(&packet->key);
+    if (attacked != EXACT && memory->answered[hash % ANSWERED_SLOTS] == hash)
+        return backlog < ROOM_FOR_FAMILIAR;
+    if (attacked == NO_FIT)
+        return backlog < ROOM_FOR_OTHERS;
+    return is_retry(skb, packet, memory) && backlog < ROOM_FOR_RETRY;
+}

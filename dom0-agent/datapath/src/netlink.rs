@@ -1,0 +1,147 @@
+//! What the kernel tells about an interface and its qdiscs, and the changes to them that libbpf cannot make.
+
+use std::io;
+
+use netlink_packet_core::{
+    NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage,
+    NetlinkPayload,
+};
+use netlink_packet_route::RouteNetlinkMessage as Message;
+use netlink_packet_route::link::{InfoKind, LinkAttribute, LinkInfo, LinkMessage};
+use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage};
+use netlink_sys::Socket;
+use netlink_sys::protocols::NETLINK_ROUTE;
+
+/// The handle that libvirt and Open vSwitch give a root qdisc, and expect of one that they replace.
+pub(crate) const ROOT_MAJOR: u16 = 1;
+
+fn exchange(request: Message, flags: u16) -> io::Result<Vec<Message>> {
+    let socket = Socket::new(NETLINK_ROUTE)?;
+    let mut request = NetlinkMessage::from(request);
+    request.header.flags = NLM_F_REQUEST | flags;
+    request.finalize();
+    let mut bytes = vec![0; request.buffer_len()];
+    request.serialize(&mut bytes);
+    socket.send(&bytes, 0)?;
+
+    let mut replies = Vec::new();
+    loop {
+        // The kernel sizes its replies by the reader's buffer, up to 32 KiB.
+        let mut datagram = Vec::with_capacity(64 << 10);
+        socket.recv(&mut datagram, 0)?;
+        let mut rest = &datagram[..];
+        while let Some(length) = rest.first_chunk().map(|length| u32::from_ne_bytes(*length)) {
+            // One interface's odd attribute must not hide the others.
+            match NetlinkMessage::<Message>::deserialize(rest).map(|reply| reply.payload) {
+                Ok(NetlinkPayload::InnerMessage(reply)) => replies.push(reply),
+                Ok(NetlinkPayload::Error(error)) if error.code.is_some() => {
+                    return Err(error.into());
+                }
+                Ok(NetlinkPayload::Error(_) | NetlinkPayload::Done(_)) => return Ok(replies),
+                _ => {}
+            }
+            rest = rest.get((length as usize).max(1).next_multiple_of(4)..).unwrap_or_default();
+        }
+    }
+}
+
+pub(crate) struct Interface {
+    /// Its kind, if that is known and is neither a tap nor unnamed, as a Xen vif is.
+    pub other_kind: Option<String>,
+    pub is_on_open_vswitch: bool,
+}
+
+pub(crate) fn interface(ifindex: u32) -> io::Result<Interface> {
+    let mut request = LinkMessage::default();
+    request.header.index = ifindex;
+    let mut found = Interface { other_kind: None, is_on_open_vswitch: false };
+    for reply in exchange(Message::GetLink(request), NLM_F_ACK)? {
+        let Message::NewLink(link) = reply else { continue };
+        for attribute in link.attributes {
+            let LinkAttribute::LinkInfo(infos) = attribute else { continue };
+            for info in infos {
+                match info {
+                    LinkInfo::Kind(InfoKind::Tun) => {}
+                    LinkInfo::Kind(kind) => found.other_kind = Some(kind.to_string()),
+                    LinkInfo::PortKind(kind) => {
+                        found.is_on_open_vswitch = kind.to_string() == "openvswitch";
+                    }
+                    _ => {}
+                }
+            }
+        }
+    }
+    Ok(found)
+}
+
+#[derive(Default)]
+pub(crate) struct Qdiscs {
+    /// `ingress` or `clsact`.
+    pub ingress: Option<String>,
+    /// Its kind and major number, unless it is the kernel's default or queues nothing.
+    pub root: Option<(String, u16)>,
+}
+
+fn kind(message: &TcMessage) -> Option<String> {
+    message.attributes.iter().find_map(|attribute| match attribute {
+        TcAttribute::Kind(kind) => Some(kind.clone()),
+        _ => None,
+    })
+}
+
+pub(crate) fn qdiscs(ifindex: u32) -> io::Result<Qdiscs> {
+    let mut found = Qdiscs::default();
+    for reply in exchange(Message::GetQueueDiscipline(TcMessage::default()), NLM_F_DUMP)? {
+        let Message::NewQueueDiscipline(qdisc) = reply else { continue };
+        let major = qdisc.header.handle.major;
+        match qdisc.header.parent {
+            _ if qdisc.header.index != ifindex.cast_signed() => {}
+            TcHandle::INGRESS => found.ingress = kind(&qdisc),
+            TcHandle::ROOT if major != 0 => {
+                found.root = kind(&qdisc).filter(|kind| kind != "noqueue").zip(Some(major));
+            }
+            _ => {}
+        }
+    }
+    Ok(found)
+}
+
+/// The priority and kind of each filter under `parent`.
+pub(crate) fn filters(ifindex: u32, parent: TcHandle) -> io::Result<Vec<(u32, String)>> {
+    let mut request = TcMessage::with_index(ifindex.cast_signed());
+    request.header.parent = parent;
+    let filter = |reply| match reply {
+        Message::NewTrafficFilter(filter) => Some((filter.header.info >> 16, kind(&filter)?)),
+        _ => None,
+    };
+    Ok(exchange(Message::GetTrafficFilter(request), NLM_F_DUMP)?
+        .into_iter()
+        .filter_map(filter)
+        .collect())
+}
+
+/// A root qdisc that is only there to take a filter.
+fn plain_root(ifindex: u32) -> TcMessage {
+    let mut message = TcMessage::with_index(ifindex.cast_signed());
+    message.header.parent = TcHandle::ROOT;
+    message.header.handle = TcHandle { major: ROOT_MAJOR, minor: 0 };
+    message.attributes.push(TcAttribute::Kind("prio".into()));
+    message
+}
+
+pub(crate) fn add_plain_root(ifindex: u32) -> io::Result<()> {
+    const TCA_OPTIONS: u16 = 2;
+    // struct tc_prio_qopt: the fewest bands, and every priority in the first, so none is reordered.
+    let options = [&2i32.to_ne_bytes()[..], &[0; 16]].concat();
+    let mut message = plain_root(ifindex);
+    message
+        .attributes
+        .push(TcAttribute::Other(netlink_packet_core::DefaultNla::new(TCA_OPTIONS, options)));
+    let flags = NLM_F_ACK | NLM_F_CREATE | NLM_F_REPLACE;
+    exchange(Message::NewQueueDiscipline(message), flags).map(drop)
+}
+
+/// Fails if another kind of qdisc has taken its place.
+pub(crate) fn remove_plain_root(ifindex: u32) -> io::Result<()> {
+    exchange(Message::DelQueueDiscipline(plain_root(ifindex)), NLM_F_ACK).map(drop)
+}

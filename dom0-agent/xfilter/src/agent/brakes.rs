@@ -1,0 +1,114 @@
+//! What suspends enforcement: an operator's pause, and many VMs tripping at once.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Mutex;
+
+use jiff::Timestamp;
+use xfilter_rules::VmId;
+
+use super::lock;
+use crate::config::Brake;
+
+/// When each pause ends, by [`pause_key`].
+pub type Pauses = BTreeMap<String, Timestamp>;
+
+pub fn pause_key(vm: Option<&VmId>) -> String {
+    vm.map_or_else(|| "*".into(), |vm| vm.reference().to_string())
+}
+
+struct Trip {
+    /// A tenant's VMs count as one where the tenant is known, so that it cannot engage the brake alone.
+    owner: String,
+    time: Timestamp,
+    /// The attempts did fail, and were not just slow.
+    is_settled: bool,
+}
+
+#[derive(Default)]
+struct State {
+    pauses: Pauses,
+    /// By the VM's name.
+    trips: BTreeMap<String, Trip>,
+    braked_until: Option<Timestamp>,
+}
+
+pub struct Brakes(Mutex<State>);
+
+impl Brakes {
+    pub fn new(pauses: Pauses) -> Self {
+        Self(Mutex::new(State { pauses, ..State::default() }))
+    }
+
+    pub fn paused_until(&self, vm: Option<&VmId>) -> Option<Timestamp> {
+        let pauses = &lock(&self.0).pauses;
+        [None, vm].into_iter().filter_map(|scope| pauses.get(&pause_key(scope))).max().copied()
+    }
+
+    pub fn change_pauses<T>(&self, change: impl FnOnce(&mut Pauses) -> T) -> T {
+        change(&mut lock(&self.0).pauses)
+    }
+
+    pub fn braked_until(&self) -> Option<Timestamp> {
+        lock(&self.0).braked_until
+    }
+
+    /// Returns whether the brake was on, and was due to come off by `time`.
+    pub fn release(&self, time: Timestamp) -> bool {
+        let mut state = lock(&self.0);
+        let released = state.braked_until.take_if(|until| *until <= time).is_some();
+        if released {
+            state.trips.clear();
+        }
+        released
+    }
+
+    /// A symptom counts at once, so that an outage is known before its first conviction.
+    pub fn suspect(&self, vm: &str, owner: &str, now: Timestamp) {
+        let trip = Trip { owner: owner.into(), time: now, is_settled: false };
+        lock(&self.0).trips.insert(vm.into(), trip);
+    }
+
+    pub fn clear(&self, vm: &str) {
+        lock(&self.0).trips.retain(|name, trip| name != vm || trip.is_settled);
+    }
+
+    /// The VM's attempts did fail. If that engages the brake, returns the VMs that have tripped.
+    pub fn trip(
+        &self,
+        vm: &str,
+        owner: &str,
+        brake: &Brake,
+        now: Timestamp,
+    ) -> Option<Vec<String>> {
+        let mut state = lock(&self.0);
+        state.trips.insert(vm.into(), Trip { owner: owner.into(), time: now, is_settled: true });
+        state
+            .trips
+            .retain(|_, trip| now.duration_since(trip.time).unsigned_abs() <= brake.within());
+        let owners: HashSet<_> = state.trips.values().map(|trip| &trip.owner).collect();
+        if owners.len() < brake.vms()? {
+            return None;
+        }
+        let until = now.checked_add(brake.hold()).unwrap_or(Timestamp::MAX);
+        state.braked_until.replace(until).is_none().then(|| state.trips.keys().cloned().collect())
+    }
+}
+
+#[test]
+fn the_brake_counts_owners_that_have_tripped_lately() {
+    let at = |secs| Timestamp::from_second(secs).unwrap();
+    let (brakes, brake) = (Brakes::new(Pauses::new()), Brake::default());
+    let trip = |vm, owner, secs| brakes.trip(vm, owner, &brake, at(secs));
+    assert_eq!(trip("old", "old", 0), None);
+    for vm in ["a1", "a2", "a3", "a4", "a5"] {
+        assert_eq!(trip(vm, "a", 100), None, "one tenant");
+    }
+    for vm in ["b", "c", "slow"] {
+        brakes.suspect(vm, vm, at(100));
+    }
+    brakes.clear("slow");
+    assert_eq!(trip("d", "d", 101), None, "four owners");
+    assert_eq!(trip("e", "e", 102).map(|vms| vms.len()), Some(9));
+    assert_eq!(trip("f", "f", 103), None, "it is on already");
+    assert!(!brakes.release(at(702)) && brakes.release(at(703)) && brakes.braked_until().is_none());
+}

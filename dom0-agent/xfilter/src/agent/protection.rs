@@ -1,0 +1,166 @@
+//! `vm protect` and `vm unprotect`.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use serde_json::{Value, json};
+use xfilter_guest::Qemu;
+use xfilter_rules::{VmId, VmRef};
+
+use super::host::Roster;
+use super::{Host, Machine, Record, Refusal, Report, StoredVm, Vm, ifindex_of, no_such_tap};
+use crate::api::model;
+use crate::worker::{Handle, Worker};
+
+const RECOGNITION_PATIENCE: Duration = Duration::from_secs(45);
+
+impl Host {
+    pub fn protect(
+        &self,
+        model::Protect { name, qmp, tap, mode }: model::Protect,
+    ) -> Result<model::Vm> {
+        let record = Record { mode, ..Record::default() };
+        let handle = match (qmp, tap) {
+            (Some(qmp), Some(tap)) => self.protect_qemu(name, qmp, tap, record)?,
+            (None, None) => self.protect_domain(&name, record)?,
+            _ => bail!(Refusal::Invalid(
+                "give both qmp and tap, or neither for a libvirt domain".into()
+            )),
+        };
+        handle.call(|worker| Ok(worker.look_for_kernel()))?.recv_timeout(RECOGNITION_PATIENCE).ok();
+        handle.call(Worker::status)
+    }
+
+    fn protect_qemu(
+        &self,
+        name: String,
+        qmp: PathBuf,
+        tap: String,
+        record: Record,
+    ) -> Result<Arc<Handle>> {
+        if !matches!(VmRef::parse(&name), Some(VmRef::Name(_))) {
+            bail!(Refusal::Invalid(format!(
+                "{name:?} cannot name a VM: use {}, but not a number or a UUID",
+                VmRef::NAME_SYNTAX
+            )));
+        }
+        if !qmp.is_absolute() {
+            bail!(Refusal::Invalid(format!(
+                "{name}: give the monitor's socket as an absolute path, not {qmp:?}"
+            )));
+        }
+        let (uuid, taps) = Qemu::connect(&qmp)
+            .and_then(|mut qemu| Ok((qemu.uuid()?, qemu.taps()?)))
+            .with_context(|| name.clone())?;
+        // Filtering any other interface would blame this guest for its traffic, or cut the host off.
+        if !taps.contains(&tap) {
+            bail!(Refusal::Invalid(format!(
+                "{name}: {tap:?} is not a tap of that QEMU, which has {taps:?}"
+            )));
+        }
+        let ifindex = ifindex_of(&tap).with_context(|| format!("{name}: {}", no_such_tap(&tap)))?;
+        let stored = StoredVm {
+            id: VmId { name, uuid },
+            machine: Machine::Qemu { qmp, tap: tap.clone() },
+            record,
+        };
+        let roster = self.roster();
+        let clashes = |other: &Vm| {
+            other.id.name == stored.id.name
+                || matches!(&other.machine, Machine::Qemu { tap: its, .. } if *its == tap)
+                || other.pins.ports().contains(&ifindex)
+                || (uuid.is_some() && other.id.uuid == uuid)
+        };
+        match self.handle_where(clashes) {
+            Some(same) if same.vm.id == stored.id && same.vm.machine == stored.machine => {
+                self.amend(&same, stored.record).map(|()| same)
+            }
+            Some(other) => bail!(already_protected(&other.vm)),
+            None => self.start(&roster, stored, None, Some(ifindex)),
+        }
+    }
+
+    fn protect_domain(&self, name: &str, record: Record) -> Result<Arc<Handle>> {
+        let (uri, asked) = (&self.shared.config().libvirt.uri, Instant::now());
+        let Some(domain) = self.shared.libvirt.connect(uri)?.find(name)? else {
+            bail!(Refusal::NotFound(format!(
+                "libvirt at {uri:?} has no domain {name:?}; for a bare QEMU, give --qmp and --tap"
+            )));
+        };
+        let mut roster = self.roster();
+        let handle = match self.follow(&roster, domain.uuid, Some(&domain), asked)? {
+            Some(other) if other.vm.machine != Machine::Libvirt => {
+                bail!(already_protected(&other.vm))
+            }
+            Some(same) => {
+                self.amend(&same, record.of(&domain))?;
+                same
+            }
+            None => {
+                let report = Report::new(Some(&domain), asked);
+                self.start(&roster, self.stored_domain(&domain, record), Some(report), None)?
+            }
+        };
+        roster.excluded.remove(&domain.uuid);
+        Ok(handle)
+    }
+
+    /// If no port can be filtered, or the VM cannot be stored, nothing changes.
+    fn start(
+        &self,
+        roster: &Roster,
+        stored: StoredVm,
+        report: Option<Report>,
+        tap: Option<u32>,
+    ) -> Result<Arc<Handle>> {
+        let handle = self.enlist(roster, stored.clone(), report)?;
+        let attached = handle.call(move |worker| worker.attach(tap));
+        if let Err(error) = attached.and_then(|()| self.shared.store.put_vm(&stored)) {
+            return self.dismiss(roster, &handle).and(Err(error)).context(stored.id.name);
+        }
+        announce(&handle.vm);
+        Ok(handle)
+    }
+
+    fn amend(&self, handle: &Handle, record: Record) -> Result<()> {
+        self.shared.store.put_vm(&StoredVm { record: record.clone(), ..handle.vm.stored() })?;
+        handle.vm.set_record(record);
+        handle.call(Worker::sync)
+    }
+
+    pub fn unprotect(&self, name: &str) -> Result<model::Vm> {
+        let mut roster = self.roster();
+        let handle = self.find(name)?;
+        let last = handle.call(Worker::status)?;
+        let Vm { id, machine, .. } = &*handle.vm;
+        let domain = handle.vm.record().domain.unwrap_or_default();
+        let is_chosen = |uuid: &_| {
+            *machine == Machine::Libvirt && self.shared.config().libvirt.chooses(&domain, *uuid)
+        };
+        let excluded = id.uuid.filter(is_chosen);
+        self.shared.store.remove_vm(&id.name, excluded)?;
+        roster.excluded.extend(excluded);
+        self.dismiss(&roster, &handle)?;
+        handle.vm.emit("vm-unprotected", "no longer filtered".into(), Value::Null);
+        Ok(last)
+    }
+}
+
+fn already_protected(other: &Vm) -> Refusal {
+    Refusal::Conflict(format!(
+        "{} is already protected, with the same name, tap or UUID; unprotect it first",
+        other.id.name
+    ))
+}
+
+pub(super) fn announce(vm: &Vm) {
+    let (mode, record) = (vm.policy().mode, vm.record());
+    let how = if record.by_pattern { "by the configuration" } else { "by command" };
+    vm.emit(
+        "vm-protected",
+        format!("{how}, in {mode} mode"),
+        json!({"mode": mode, "openstack": record.openstack}),
+    );
+}

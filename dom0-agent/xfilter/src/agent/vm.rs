@@ -1,0 +1,158 @@
+//! A protected VM, as the host's threads and its own share it.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use anyhow::Result;
+use serde_json::Value;
+use xfilter_datapath::GuestPins;
+use xfilter_guest::Qemu;
+use xfilter_guest::libvirt::{Domain, State};
+use xfilter_inspector::printable;
+use xfilter_rules::VmId;
+
+use super::{Shared, lock};
+use crate::api::model::OpenStack;
+use crate::config::{Mode, Policy};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Machine {
+    Qemu {
+        qmp: PathBuf,
+        tap: String,
+    },
+    /// The domain with the VM's UUID.
+    Libvirt,
+}
+
+/// What is stored about a VM, and can change while it is protected.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Record {
+    /// The configuration chose it, and no command.
+    pub by_pattern: bool,
+    /// From `--mode`, which beats the configuration.
+    pub mode: Option<Mode>,
+    /// libvirt's name for it, which need not be fit for rules.
+    pub domain: Option<String>,
+    pub openstack: Option<OpenStack>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StoredVm {
+    pub id: VmId,
+    pub machine: Machine,
+    pub record: Record,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Nic {
+    /// Its tap's name, or failing that its MAC address.
+    pub name: String,
+    /// Or why it cannot be filtered.
+    pub ifindex: Result<u32, String>,
+}
+
+/// What libvirt last said about a domain.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Report {
+    /// When libvirt was asked, so that a slow answer cannot undo a later one.
+    pub asked: Instant,
+    pub state: State,
+    pub number: Option<u32>,
+    pub nics: Vec<Nic>,
+}
+
+pub fn ifindex_of(tap: &str) -> Option<u32> {
+    nix::net::if_::if_nametoindex(tap).ok()
+}
+
+pub fn no_such_tap(tap: &str) -> String {
+    format!(
+        "there is no {} here; run the agent in its network namespace",
+        printable(tap.as_bytes())
+    )
+}
+
+impl Report {
+    /// Names are resolved at once, because another domain's tap may bear them later.
+    pub fn new(domain: Option<&Domain>, asked: Instant) -> Self {
+        let nics = domain.iter().flat_map(|domain| &domain.interfaces).map(|nic| Nic {
+            name: printable(nic.tap.as_ref().unwrap_or(&nic.mac).as_bytes()),
+            ifindex: nic
+                .tap
+                .clone()
+                .and_then(|tap| ifindex_of(&tap).ok_or_else(|| no_such_tap(&tap))),
+        });
+        Self {
+            asked,
+            state: domain.map_or(State::Stopped, |domain| domain.state),
+            number: domain.and_then(|domain| domain.number),
+            nics: nics.collect(),
+        }
+    }
+}
+
+pub struct Vm {
+    pub id: VmId,
+    pub machine: Machine,
+    pub shared: Arc<Shared>,
+    pub pins: GuestPins,
+    record: Mutex<Record>,
+    report: Mutex<Option<Report>>,
+}
+
+impl Vm {
+    pub fn new(
+        StoredVm { id, machine, record }: StoredVm,
+        report: Option<Report>,
+        shared: Arc<Shared>,
+    ) -> Self {
+        let pins = shared.pins.guest(&id.name);
+        Self { id, machine, shared, pins, record: Mutex::new(record), report: Mutex::new(report) }
+    }
+
+    pub fn record(&self) -> Record {
+        lock(&self.record).clone()
+    }
+
+    pub fn set_record(&self, record: Record) {
+        *lock(&self.record) = record;
+    }
+
+    pub fn stored(&self) -> StoredVm {
+        StoredVm { id: self.id.clone(), machine: self.machine.clone(), record: self.record() }
+    }
+
+    /// `None` for a bare QEMU, and until libvirt has been heard.
+    pub fn report(&self) -> Option<Report> {
+        lock(&self.report).clone()
+    }
+
+    pub fn set_report(&self, report: Report) {
+        *lock(&self.report) = Some(report);
+    }
+
+    pub fn policy(&self) -> Policy {
+        let Record { by_pattern, mode, domain, .. } = self.record();
+        let name = domain.as_ref().unwrap_or(&self.id.name);
+        let default = if by_pattern { Mode::Observe } else { Mode::Enforce };
+        let mut policy = self.shared.config().policy(name, self.id.uuid, default);
+        policy.mode = mode.unwrap_or(policy.mode);
+        policy
+    }
+
+    /// This can take long, so the VM's own thread never calls it.
+    pub fn qemu(&self) -> Result<Qemu, xfilter_guest::Error> {
+        match &self.machine {
+            Machine::Qemu { qmp, .. } => Qemu::connect(qmp),
+            Machine::Libvirt => {
+                self.shared.libvirt.connection()?.qemu(self.id.uuid.unwrap_or_default())
+            }
+        }
+    }
+
+    pub fn emit(&self, kind: &str, message: String, details: Value) {
+        self.shared.events.emit(kind, Some(&self.id.name), message, details);
+    }
+}

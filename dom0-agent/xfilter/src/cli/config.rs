@@ -1,0 +1,39 @@
+//! `xfilter config`
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Subcommand;
+use serde_json::json;
+
+use super::client;
+use super::output::Output;
+use crate::api::model::Host;
+use crate::config::{Config, DEFAULT_PATH};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Check a file, without an agent
+    Check {
+        #[arg(env = "XFILTER_CONFIG", default_value = DEFAULT_PATH)]
+        file: PathBuf,
+    },
+    /// Have the agent read its file again; if it is bad, the running configuration stays
+    Reload,
+}
+
+impl Command {
+    pub fn run(self, output: Output) -> Result<()> {
+        match self {
+            Self::Check { file } => {
+                let policy = Config::read(&file)?.host_policy();
+                output.show(&json!({"policy": policy.describe()}), |_| {
+                    "the configuration is valid".into()
+                })
+            }
+            Self::Reload => output.show(&client::post("/v1/config/reload", &())?, |host: &Host| {
+                format!("{:?} is in force", host.config)
+            }),
+        }
+    }
+}

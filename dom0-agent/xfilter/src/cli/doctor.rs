@@ -1,0 +1,254 @@
+//! `xfilter doctor`. It changes nothing, and attaches to nothing.
+
+use std::fmt::Display;
+use std::fs::{self, OpenOptions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use nix::sys::statvfs::statvfs;
+use serde::Serialize;
+use xfilter_datapath::{Datapath, Hook};
+use xfilter_guest::libvirt::Libvirt;
+
+use super::client;
+use super::output::{Output, table};
+use crate::api::model::{Host, Vm};
+use crate::config::{Config, DEFAULT_PATH};
+use crate::paths;
+
+const LIBVIRT_HOOK: &str = "/etc/libvirt/hooks/qemu.d/xfilter";
+const PATIENCE: Duration = Duration::from_secs(5);
+const LOW_DISK_BYTES: u64 = 64 << 20;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    Warning,
+    Problem,
+}
+
+#[derive(Serialize)]
+struct Check {
+    check: String,
+    status: Status,
+    finding: String,
+    fix: Option<String>,
+}
+
+#[derive(Default)]
+struct Checks(Vec<Check>);
+
+impl Checks {
+    fn ok(&mut self, check: &str, finding: impl Display) {
+        self.0.push(Check {
+            check: check.into(),
+            status: Status::Ok,
+            finding: finding.to_string(),
+            fix: None,
+        });
+    }
+
+    fn flag(&mut self, status: Status, check: &str, finding: impl Display, fix: &str) {
+        self.0.push(Check {
+            check: check.into(),
+            status,
+            finding: format!("{finding:#}"),
+            fix: Some(fix.into()),
+        });
+    }
+
+    fn require(&mut self, check: &str, result: Result<impl Display, impl Display>, fix: &str) {
+        match result {
+            Ok(finding) => self.ok(check, finding),
+            Err(error) => self.flag(Status::Problem, check, error, fix),
+        }
+    }
+
+    fn kernel(&mut self) {
+        let loaded = Datapath::load(None).map(|_| "the programs load");
+        self.require(
+            "bpf",
+            loaded,
+            "use Linux 5.10 or later, with CONFIG_BPF_SYSCALL and CONFIG_NET_CLS_BPF",
+        );
+        match Hook::best() {
+            Hook::Tcx => self.ok("hook", "tcx"),
+            Hook::Clsact => self.flag(
+                Status::Warning,
+                "hook",
+                "clsact: libvirt cannot add a first outbound rate limit to a VM that is protected and running",
+                "unprotect the VM while you add one, or use Linux 6.6 or later",
+            ),
+        }
+        let tun = OpenOptions::new().read(true).write(true).open("/dev/net/tun");
+        self.require("tun", tun.map(|_| "/dev/net/tun opens"), "modprobe tun");
+        let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+        let readable = if scope.trim() == "3" {
+            Err("Yama lets no process read another")
+        } else {
+            Ok("root may read QEMU's memory")
+        };
+        self.require("memory", readable, "set kernel.yama.ptrace_scope to 2 or less, and reboot");
+    }
+
+    fn disk(&mut self) {
+        let state = paths::state_dir();
+        let Some(disk) = state.ancestors().find_map(|folder| statvfs(folder).ok()) else { return };
+        let free = disk.blocks_free().saturating_mul(disk.fragment_size());
+        let finding = format!("{} MiB free for {state:?}", free >> 20);
+        if free < LOW_DISK_BYTES {
+            self.flag(
+                Status::Warning,
+                "disk",
+                finding,
+                "make room: on a full disk filtering goes on, but no change is stored",
+            );
+        } else {
+            self.ok("disk", finding);
+        }
+    }
+
+    fn agent(&mut self) -> Option<Host> {
+        let host = client::get_within::<Host>("/v1/host", PATIENCE);
+        let version = host.as_ref().map(|host| format!("version {}", host.version));
+        self.require(
+            "agent",
+            version,
+            "systemctl restart xfilter; or, to take its filters off, xfilter detach",
+        );
+        let host = host.ok()?;
+        if host.version != env!("CARGO_PKG_VERSION") {
+            self.flag(
+                Status::Warning,
+                "agent",
+                "it is not this program's version",
+                "systemctl restart xfilter",
+            );
+        }
+        if let Some(until) = host.paused_until {
+            self.flag(
+                Status::Warning,
+                "pause",
+                format!("nothing is blocked until {until:.0}"),
+                "xfilter resume",
+            );
+        }
+        if let Some(until) = host.braked_until {
+            let finding = format!("many VMs tripped at once; no new rules until {until:.0}");
+            self.flag(Status::Warning, "brake", finding, "check the uplink, then xfilter resume");
+        }
+        Some(host)
+    }
+
+    fn config(&mut self, host: Option<&Host>) -> Config {
+        let own = || {
+            std::env::var_os("XFILTER_CONFIG").map_or_else(|| DEFAULT_PATH.into(), PathBuf::from)
+        };
+        let path = host.map_or_else(own, |host| host.config.clone());
+        if path == Path::new(DEFAULT_PATH) && !path.exists() {
+            self.ok("config", "no file; the defaults apply");
+            return Config::default();
+        }
+        let config = Config::read(&path);
+        let valid = config.as_ref().map(|_| format!("{path:?} is valid"));
+        self.require(
+            "config",
+            valid,
+            "correct it; until then the agent can neither start nor reload",
+        );
+        config.unwrap_or_default()
+    }
+
+    fn libvirt(&mut self, config: &Config, host: Option<&Host>) {
+        let in_use = host.and_then(|host| host.libvirt.as_ref());
+        if in_use.is_none() && !config.libvirt.has_patterns() {
+            return self
+                .ok("libvirt", "not in use: no domain is protected, and libvirt.protect is empty");
+        }
+        let reached = match in_use {
+            Some(libvirt) => libvirt.problem.clone().map_or_else(|| Ok(libvirt.uri.clone()), Err),
+            None => Libvirt::connect(&config.libvirt.uri)
+                .map(|_| config.libvirt.uri.clone())
+                .map_err(|error| error.to_string()),
+        };
+        self.require("libvirt", reached, "systemctl start libvirtd");
+        let is_runnable =
+            fs::metadata(LIBVIRT_HOOK).is_ok_and(|hook| hook.permissions().mode() & 0o100 != 0);
+        let hook = if is_runnable {
+            Ok(LIBVIRT_HOOK)
+        } else {
+            Err(format!("without {LIBVIRT_HOOK}, a domain can send before it is filtered"))
+        };
+        self.require(
+            "libvirt hook",
+            hook,
+            "install the package or run make install, then systemctl reload libvirtd",
+        );
+    }
+
+    fn vm(&mut self, vm: &Vm) {
+        let check = format!("vm {}", vm.name);
+        let before = self.0.len();
+        for (name, problem) in
+            vm.ports.iter().filter_map(|port| Some((&port.name, port.problem.as_ref()?)))
+        {
+            let fix =
+                "mend the port, which is then filtered within seconds; or use a tap interface";
+            self.flag(Status::Problem, &check, format!("{name}: {problem}"), fix);
+        }
+        let is_active = !vm.ports.is_empty()
+            && vm.domain.as_ref().is_none_or(|domain| domain.state != "paused");
+        if let Some(reason) =
+            vm.reason.as_ref().filter(|_| is_active && vm.policy["introspection"] == "on")
+        {
+            let fix =
+                "give it a profile (xfilter profile build), or set introspection = \"off\" for it";
+            self.flag(Status::Warning, &check, format!("header rules only: {reason}"), fix);
+        }
+        if let Some(until) = vm.paused_until {
+            self.flag(
+                Status::Warning,
+                &check,
+                format!("paused until {until:.0}"),
+                "xfilter resume",
+            );
+        }
+        if self.0.len() == before {
+            self.ok(&check, format!("{}, {}", vm.mode, vm.phase));
+        }
+    }
+}
+
+pub fn run(output: Output) -> Result<()> {
+    ensure!(nix::unistd::geteuid().is_root(), "the checks load BPF programs; run this as root");
+    let mut checks = Checks::default();
+    checks.kernel();
+    checks.disk();
+    let host = checks.agent();
+    let config = checks.config(host.as_ref());
+    checks.libvirt(&config, host.as_ref());
+    if host.is_some() {
+        client::get::<Vec<Vm>>("/v1/vms")?.iter().for_each(|vm| checks.vm(vm));
+    }
+    output.show(&checks.0, |checks| {
+        table(checks.iter().map(|Check { check, status, finding, fix }| {
+            let status = match status {
+                Status::Ok => "ok",
+                Status::Warning => "warning",
+                Status::Problem => "PROBLEM",
+            };
+            [
+                status.into(),
+                check.clone(),
+                fix.as_ref()
+                    .map_or_else(|| finding.clone(), |fix| format!("{finding}\nfix: {fix}")),
+            ]
+        }))
+    })?;
+    let problems = checks.0.iter().filter(|check| check.status == Status::Problem).count();
+    ensure!(problems == 0, "problems found: {problems}");
+    Ok(())
+}

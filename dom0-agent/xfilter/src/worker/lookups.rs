@@ -1,0 +1,73 @@
+//! Finds the senders of held packets.
+
+use std::time::Duration;
+
+use xfilter_datapath::{Lifetime, now};
+use xfilter_inspector::{Doubt, Filter, Method, Query, Task, Who};
+use xfilter_rules::{Flow, Proto, Sender};
+
+use super::port_reuse::PortReuse;
+use super::senders::Attribution;
+use super::sight::Sight;
+use crate::agent::{Lookup, Vm};
+
+#[derive(Default)]
+pub struct Lookups {
+    port_reuse: PortReuse,
+    /// The raw-socket holders behind the latest packet that had any.
+    pub candidates: Vec<Task>,
+    pub made: u64,
+    pub unknown: u64,
+}
+
+impl Lookups {
+    pub fn note_held(&mut self, since: Option<Duration>) {
+        self.port_reuse.note_held(since);
+    }
+
+    pub fn note_drained(&mut self) {
+        self.port_reuse.note_drained();
+    }
+
+    /// `filter` serves the traversal alone.
+    pub fn find(
+        &mut self,
+        vm: &Vm,
+        sight: &mut Sight,
+        (flows, queries): (&[Flow], &[Query]),
+        filter: Option<&Filter>,
+    ) -> Vec<Attribution> {
+        let method = match vm.shared.settings.lookup {
+            Lookup::Tables => Method::Tables,
+            Lookup::Traversal => Method::Traversal(filter),
+        };
+        let (found, boot) = sight
+            .current()
+            .map(|guest| (guest.senders(method, queries), guest.kernel.boot))
+            .unwrap_or_default();
+        if found.iter().any(|found| found.who == Who::Unknown(Doubt::Torn)) {
+            sight.doubt();
+        }
+        let mut found = found.into_iter();
+        let attribute = |flow: &Flow| {
+            let attribution = match found.next() {
+                None => Attribution::blind(),
+                Some(found)
+                    if flow.proto == Proto::UDP
+                        && self.port_reuse.casts_doubt(flow.src_port, found.rebindable, now()) =>
+                {
+                    Attribution::unknown("its port may have changed hands", Lifetime::Packet)
+                }
+                Some(found) => Attribution::new(found, flow.proto, boot),
+            };
+            tracing::debug!("{}: {flow}: {}", vm.id.name, attribution.describe());
+            self.made += 1;
+            self.unknown += u64::from(attribution.sender == Sender::Unknown);
+            if !attribution.candidates.is_empty() {
+                self.candidates.clone_from(&attribution.candidates);
+            }
+            attribution
+        };
+        flows.iter().map(attribute).collect()
+    }
+}

@@ -1,0 +1,134 @@
+//! What one VM's packets are decided by: its rules, its policy, and the brakes.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use xfilter_datapath::{Datapath, Stance};
+use xfilter_rules::{Action, Entry, Flow, Rule, RuleId, Target};
+
+use crate::agent::{Shared, Vm};
+use crate::config::{Mode, OnFailure, Policy, Preset};
+
+/// In the datapath, ids with these bits are not those of rules in force.
+const OBSERVED: RuleId = 1 << 48;
+const NEVER_BLOCK: RuleId = 1 << 49;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Duty {
+    Enforce,
+    /// The rules in force hold, and no new one is made.
+    Alert,
+    Observe,
+}
+
+impl Duty {
+    /// With the reason for anything less than enforcing.
+    pub fn of(vm: &Vm, policy: &Policy) -> (Self, &'static str) {
+        let brakes = &vm.shared.brakes;
+        match policy {
+            Policy { mode: Mode::Observe, .. } => (Self::Observe, "observe mode"),
+            _ if brakes.paused_until(Some(&vm.id)).is_some() => (Self::Observe, "a pause"),
+            Policy { preset: Preset::Router, .. } => (Self::Alert, "the router preset"),
+            _ if brakes.braked_until().is_some() => (Self::Alert, "the brake"),
+            _ => (Self::Enforce, ""),
+        }
+    }
+}
+
+pub struct Ruleset {
+    pub policy: Arc<Policy>,
+    pub duty: Duty,
+    pub rules: Vec<(RuleId, Rule)>,
+    ignored: Vec<Target>,
+    /// Of the rules in force, and the observed ones. `None` until the datapath has any.
+    versions: Option<(u64, u64)>,
+    /// When an observed rule may have expired. Those stay on record, so no version tells.
+    stale_at: Timestamp,
+}
+
+impl Ruleset {
+    pub fn new(policy: Arc<Policy>) -> Self {
+        Self {
+            policy,
+            duty: Duty::Observe,
+            rules: Vec::new(),
+            ignored: Vec::new(),
+            versions: None,
+            stale_at: Timestamp::MAX,
+        }
+    }
+
+    pub fn ignores(&self, flow: &Flow) -> bool {
+        self.ignored.iter().any(|target| target.matches(flow))
+    }
+
+    pub fn names_senders(&self) -> bool {
+        self.rules.iter().any(|(_, rule)| rule.names_sender())
+    }
+
+    pub fn sync(&mut self, vm: &Vm, policy: Arc<Policy>, datapath: &Datapath) -> Result<()> {
+        let Shared { rules: in_force, observed, .. } = &*vm.shared;
+        let (duty, now) = (Duty::of(vm, &policy).0, Timestamp::now());
+        let versions =
+            Some((in_force.version(), if duty == Duty::Enforce { 0 } else { observed.version() }));
+        if (versions, duty) == (self.versions, self.duty)
+            && Arc::ptr_eq(&policy, &self.policy)
+            && now < self.stale_at
+        {
+            return Ok(());
+        }
+
+        let allow = |target: &Target| Rule { target: *target, ..Rule::new(Action::Allow) };
+        let mut rules: Vec<_> = (NEVER_BLOCK..).zip(policy.never_block.iter().map(allow)).collect();
+        in_force.read(|book| {
+            rules.extend(book.entries_for(&vm.id).map(|entry| (entry.id, entry.rule.clone())))
+        });
+        let mut ignored = policy.ignore.clone();
+        let mut would_be: Vec<Entry> = Vec::new();
+        if duty != Duty::Enforce {
+            observed.read(|book| {
+                would_be.extend(
+                    book.entries_for(&vm.id).filter(|entry| !entry.has_expired(now)).cloned(),
+                )
+            });
+        }
+        let stale_at = would_be.iter().filter_map(Entry::deadline).min().unwrap_or(Timestamp::MAX);
+        // Either way, an attack that has been reported is not found over and over.
+        for Entry { id, rule, .. } in would_be {
+            if duty == Duty::Observe {
+                rules.push((id | OBSERVED, rule))
+            } else {
+                ignored.push(rule.target)
+            }
+        }
+        rules.retain(|(_, rule)| policy.reads_memory() || !rule.names_sender());
+
+        let stance = Stance {
+            observe: duty == Duty::Observe,
+            fail_closed: policy.on_failure == OnFailure::Closed,
+            unbraked: policy.preset == Preset::Router,
+        };
+        // A rule that is only observed must never be in a datapath that drops.
+        if stance.observe {
+            datapath.control.set_stance(stance);
+        }
+        // A new policy may change verdicts that are cached, so it counts as new rules.
+        if self.versions.is_none()
+            || (&rules, &ignored, duty, &policy)
+                != (&self.rules, &self.ignored, self.duty, &self.policy)
+        {
+            datapath.set_rules(&rules, &ignored)?;
+        }
+        datapath.control.set_stance(stance);
+        *self = Self { policy, duty, rules, ignored, versions, stale_at };
+        Ok(())
+    }
+}
+
+pub fn record_hits(shared: &Shared, hits: impl Iterator<Item = (RuleId, u64)>) {
+    let (observed, in_force): (Vec<_>, _) =
+        hits.filter(|(id, _)| id & NEVER_BLOCK == 0).partition(|(id, _)| id & OBSERVED != 0);
+    shared.rules.record_hits(in_force);
+    shared.observed.record_hits(observed.into_iter().map(|(id, count)| (id & !OBSERVED, count)));
+}
