@@ -5,23 +5,30 @@ CARGO := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="env $(SUDO)" cargo
 CARGO_FLAGS := --release --locked
 VENV := target/lint-venv
 
+PACKAGING := dom0-agent/packaging
+PREFIX := /usr/local
+UNITDIR := $(PREFIX)/lib/systemd/system
+SHARE := $(DESTDIR)$(PREFIX)/share
+XFILTER := target/release/xfilter
+
 BUILD_PACKAGES := rust build-essential ca-certificates clang libclang-dev libelf-dev libsqlite3-dev \
 	pkg-config zlib1g-dev
 # Either of Debian's two busybox packages will do, and installing one removes the other.
 LAB_PACKAGES := bpftool $(if $(wildcard /bin/busybox),,busybox) cpio debian-archive-keyring iproute2 \
 	kmod netcat-openbsd nftables nmap python3-pytest qemu-system-x86 xz-utils
-TEST_PACKAGES := dwarves tcpdump zstd
+TEST_PACKAGES := dwarves e2fsprogs libvirt-clients libvirt-daemon mmdebstrap tcpdump zstd
 LINT_PACKAGES := clang-format python3-venv shellcheck
 
 # Guest tests run on the first kernel, unless they are marked otherwise.
-KERNELS := 6.1,5.10,6.12,backport
+KERNELS := 6.1+debian,5.10,6.12,backport
 PYTHON := /usr/bin/python3 -B
 lab = $(SUDO) env PATH="$$PATH:/usr/sbin:/sbin" PYTHONPATH=tests CI="$(CI)" $(PYTHON) -m lab $(1) $(PYTHON)
 
 C_FILES := $(wildcard inspector/*/*.[ch] dom0-agent/datapath/bpf/* tests/guest/*.[ch])
-SHELL_FILES := .ci/run $(wildcard scripts/*) tests/guest/init
+SHELL_FILES := .ci/run $(wildcard scripts/* $(PACKAGING)/debian/p*) $(PACKAGING)/libvirt-hook \
+	tests/guest/init
 
-.PHONY: all toolchain lab demo lint format check test test-dwarf test-all fuzz bench clean
+.PHONY: all toolchain install deb lab demo lint format check test test-dwarf test-git test-all fuzz bench clean
 .NOTPARALLEL:
 
 all: toolchain
@@ -29,6 +36,31 @@ all: toolchain
 
 toolchain:
 	@scripts/install-packages $(BUILD_PACKAGES)
+
+$(XFILTER):
+	$(MAKE) all
+
+# It builds only if nothing is built, as root may have no Rust of its own.
+install: $(XFILTER)
+	install -D $(XFILTER) "$(DESTDIR)$(PREFIX)/bin/xfilter"
+	install -D -m 644 -t "$(DESTDIR)$(UNITDIR)" $(PACKAGING)/*.service $(PACKAGING)/*.mount
+	install -D $(PACKAGING)/libvirt-hook "$(DESTDIR)/etc/libvirt/hooks/qemu.d/xfilter"
+	sed -i 's|@BINDIR@|$(PREFIX)/bin|' "$(DESTDIR)$(UNITDIR)/xfilter.service" \
+		"$(DESTDIR)/etc/libvirt/hooks/qemu.d/xfilter"
+	[ -e "$(DESTDIR)/etc/xfilter/xfilter.toml" ] || \
+		install -D -m 644 -t "$(DESTDIR)/etc/xfilter" $(PACKAGING)/xfilter.toml
+	install -D -m 644 -t "$(SHARE)/doc/xfilter" README.md
+	install -D -m 644 -t "$(SHARE)/doc/xfilter/docs" docs/*.md
+	install -d "$(SHARE)/man/man1" "$(SHARE)/bash-completion/completions" \
+		"$(SHARE)/zsh/vendor-completions" "$(SHARE)/fish/vendor_completions.d"
+	$(XFILTER) manual "$(SHARE)/man/man1"
+	$(XFILTER) completions bash >"$(SHARE)/bash-completion/completions/xfilter"
+	$(XFILTER) completions zsh >"$(SHARE)/zsh/vendor-completions/_xfilter"
+	$(XFILTER) completions fish >"$(SHARE)/fish/vendor_completions.d/xfilter.fish"
+
+deb: all
+	@scripts/install-packages debhelper
+	scripts/build-deb
 
 lab: all
 	@scripts/install-packages $(LAB_PACKAGES)
@@ -60,7 +92,7 @@ check: lint
 	rm -rf target/fuzz/*-corpus
 	$(MAKE) --no-print-directory fuzz FUZZ_FLAGS='-seed=1 -runs=20000'
 
-test: check lab
+test: check lab deb
 	@scripts/install-packages $(TEST_PACKAGES)
 	$(call lab,$(KERNELS)) -m pytest $(PYTEST_FLAGS)
 
@@ -68,7 +100,13 @@ test-dwarf: lab
 	@scripts/install-packages $(TEST_PACKAGES)
 	$(call lab,6.1+debug) -m pytest -m debug_package
 
-test-all: check test-dwarf
+# What `cargo install` makes of the last commit, with none of the working tree.
+test-git: lab
+	@scripts/install-packages git
+	cargo install --quiet --locked --force --git "file://$(CURDIR)" --root target/from-git xfilter
+	$(call lab,6.1) -m pytest -m from_git
+
+test-all: check deb test-dwarf test-git
 	$(call lab,$(KERNELS)) -m pytest --matrix $(PYTEST_FLAGS)
 
 FUZZ_FLAGS := -max_total_time=300

@@ -3,6 +3,7 @@ import os
 import pytest
 from lab.agent import Agent
 from lab.guest import Guest, Shape
+from lab.libvirt import Libvirt
 from lab.network import Network
 
 KERNELS = os.environ.get("XFILTER_LAB_KERNELS", "").split(",")
@@ -10,7 +11,7 @@ KERNELS = os.environ.get("XFILTER_LAB_KERNELS", "").split(",")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--matrix", action="store_true", help="repeat the tests marked matrix on every kernel"
+        "--matrix", action="store_true", help="add the slow tests, and use every kernel"
     )
 
 
@@ -26,6 +27,11 @@ def pytest_generate_tests(metafunc):
         unfit = [mark.args[0] for mark in metafunc.definition.iter_markers("kernels_except")]
         kernels = [kernel for kernel in KERNELS if kernel not in unfit]
         metafunc.parametrize("kernel", kernels if on_all else kernels[:1])
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.option.matrix:
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -107,3 +113,18 @@ def guest(agent, unprotected):
     vm = agent.protect(unprotected)
     assert vm["kernel"] == unprotected.release, vm["reason"]
     return unprotected
+
+
+@pytest.fixture(scope="session")
+def libvirtd(lab_network):
+    daemon = Libvirt()
+    yield daemon
+    daemon.stop()
+
+
+@pytest.fixture
+def libvirt(libvirtd, agent, network):
+    """A libvirtd whose hook reaches the agent. Its domains last for one test."""
+    libvirtd.serve(agent)
+    yield libvirtd
+    libvirtd.remove_domains()

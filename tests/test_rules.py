@@ -1,28 +1,18 @@
 """Rules that an operator adds, on real traffic."""
 
-import json
 import time
 
 import pytest
 from lab.network import HOST, HOST6, OPEN_PORT
-from lab.scans import nmap, scan_until_blocked
+from lab.scans import nmap, opens, scan_until_blocked
 from lab.waiting import wait_for
-
-
-def await_traffic(network):
-    before = network.bytes_received
-    wait_for(lambda: network.bytes_received > before + 20_000, "traffic at the target")
-
-
-def opens(guest, uid, host=HOST):
-    return json.loads(guest.run(f"client {host} {OPEN_PORT} 1 0", uid))["opened"] == 1
 
 
 @pytest.mark.parametrize("proto", ["tcp", "udp"])
 @pytest.mark.parametrize("selector", ["pid {pid}", "uid 501", f"port {OPEN_PORT}", "initiated"])
 def test_a_rule_stops_a_running_flow_until_it_is_deleted(agent, guest, network, proto, selector):
     stream = guest.spawn(f"stream {proto} {HOST} {OPEN_PORT} 1000 20000 5", 501)
-    await_traffic(network)
+    network.await_traffic()
     rule = agent.add_rule(f"deny vm web {selector.format(pid=stream.pid)}")
     wait_for(lambda: agent.rules()[0]["hits"], "a first dropped packet")
     network.forget()
@@ -31,7 +21,7 @@ def test_a_rule_stops_a_running_flow_until_it_is_deleted(agent, guest, network, 
     assert [packet for packet in network.seen() if packet.dst == HOST] == []
 
     agent("rule", "del", rule)
-    await_traffic(network)
+    network.await_traffic()
 
 
 def test_a_long_flow_costs_one_lookup_and_no_rule_costs_none(agent, guest, network):

@@ -1,7 +1,7 @@
 """Runs a command in the lab: `python3 -m lab KERNELS COMMAND...`, as root.
 
-KERNELS are separated by commas, and one that ends in "+debug" gets its debug vmlinux too.
-The command gets network, mount and pid namespaces of its own. It has no route out, and however it
+KERNELS are separated by commas, and one that ends in "+debug" gets its debug vmlinux too, or with
+"+debian" a Debian system to boot. The command gets network, mount and pid namespaces of its own. It has no route out, and however it
 ends, the kernel then removes every process, device, mount and scratch file that it made.
 """
 
@@ -9,20 +9,22 @@ import os
 import subprocess
 import sys
 
-from . import kernels
+from . import debian, kernels
 from .paths import CACHE, SCRATCH
 
-ENTER = 'mount -t tmpfs lab "$0" && mount -t sysfs lab /sys && ip link set lo up && exec "$@"'
+# The shell stays as pid 1 to reap orphans, as libvirt waits for its QEMUs to vanish.
+ENTER = 'mount -t tmpfs lab "$0" && mount -t sysfs lab /sys && ip link set lo up && "$@"; exit'
 
 
 def main(names, *command):
     if os.geteuid() != 0:
         sys.exit("The lab makes namespaces and loads BPF programs; run it as root.")
-    for name in names.split(","):
-        kernels.fetch(name.removesuffix("+debug"))
-        if name.endswith("+debug"):
-            kernels.fetch_debug(name.removesuffix("+debug"))
-    names = names.replace("+debug", "")
+    wanted = [name.split("+") for name in names.split(",")]
+    for name, *extras in wanted:
+        kernels.fetch(name)
+        for extra in extras:
+            {"debug": kernels.fetch_debug, "debian": debian.fetch}[extra](name)
+    names = ",".join(name for name, *_ in wanted)
     SCRATCH.mkdir(parents=True, exist_ok=True)
     contain = ["setpriv", "--pdeathsig", "KILL", "unshare", "--net", "--mount", "--pid"]
     contain += ["--kill-child", "--mount-proc", "sh", "-c", ENTER, SCRATCH]

@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import tempfile
+import textwrap
 from pathlib import Path
 
 from .paths import XFILTER
@@ -18,13 +20,15 @@ class Agent:
         self.folder = Path(tempfile.mkdtemp(prefix="agent-"))
         self.run_dir, self.state_dir = self.folder / "run", self.folder / "state"
         self.log = self.folder / "log"
-        folders = {"XFILTER_RUN_DIR": str(self.run_dir), "XFILTER_STATE_DIR": str(self.state_dir)}
-        self.environment = os.environ | folders
-        self.process = None
+        self.config = self.folder / "xfilter.toml"
+        self.config.touch()
+        paths = {"RUN_DIR": self.run_dir, "STATE_DIR": self.state_dir, "CONFIG": self.config}
+        self.environment = os.environ | {f"XFILTER_{k}": str(path) for k, path in paths.items()}
+        self.program, self.process = XFILTER, None
 
     def start(self, *flags):
         with self.log.open("a") as log:
-            command = [XFILTER, "agent", *flags]
+            command = [self.program, "agent", *flags]
             self.process = subprocess.Popen(command, env=self.environment, stderr=log)
 
         def answers():
@@ -44,14 +48,17 @@ class Agent:
 
     def close(self):
         """Takes the filters off every port, and ends the agent."""
-        if self.process.poll() is not None:
-            self.start()
-        for vm in self.json("vm", "list"):
-            self("vm", "unprotect", vm["name"])
-        assert self.stop() == 0
+        if self.process.poll() is None:
+            self.process.send_signal(signal.SIGCONT)
+            assert self.stop() == 0
+        self("detach")
+
+    def configure(self, text):
+        self.config.write_text(textwrap.dedent(text))
+        self("config", "reload")
 
     def attempt(self, *arguments, **options):
-        command = [XFILTER, *map(str, arguments)]
+        command = [self.program, *map(str, arguments)]
         return subprocess.run(
             command, env=self.environment, capture_output=True, text=True, timeout=600, **options
         )
@@ -64,8 +71,8 @@ class Agent:
     def json(self, *arguments):
         return json.loads(self(*arguments, "--json"))
 
-    def protect(self, guest, name="web"):
-        return self.json("vm", "protect", name, "--qmp", guest.qmp, "--tap", guest.tap)
+    def protect(self, guest, name="web", *flags):
+        return self.json("vm", "protect", name, "--qmp", guest.qmp, "--tap", guest.tap, *flags)
 
     def vm(self, name="web"):
         return self.json("vm", "show", name)
@@ -82,6 +89,12 @@ class Agent:
     def events(self, kind=None):
         events = map(json.loads, self("events", "--json").splitlines())
         return [event for event in events if kind in (None, event["kind"])]
+
+    def await_event(self, kind, count=1, timeout=60):
+        return wait_for(lambda: self.events(kind)[count - 1 :], f"a {kind} event", timeout)[0]
+
+    def observed(self):
+        return self.json("rule", "list", "--observed")
 
     def senders(self):
         """The results that --log-senders has logged."""

@@ -2,14 +2,13 @@
 
 import json
 import re
-import shlex
 import socket
 import subprocess
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from . import initramfs, kernels
+from .console import Console
 from .waiting import wait_for
 
 HAS_KVM = Path("/dev/kvm").exists() and re.search(
@@ -37,19 +36,16 @@ class Shape:
         return ["-m", size, "-object", backend, "-machine", "memory-backend=ram"]
 
 
-class Guest:
+class Guest(Console):
     def __init__(self, network, shape):
-        self.network, self.shape = network, shape
-        self.tap, self.number = network.add_tap()
-        self.address, self.address6 = f"192.0.2.{self.number}", f"2001:db8::{self.number}"
-        self.folder = Path(tempfile.mkdtemp(prefix="guest-"))
+        super().__init__(network)
+        self.shape, self.tap = shape, network.add_tap(self.number)
         self.qmp = self.folder / "qmp"
-        self._jobs = 0
         self.start()
 
     @property
     def kernel_arguments(self):
-        return f"console=ttyS0 quiet no_timer_check host={self.number} {self.shape.command_line}"
+        return f"{super().kernel_arguments} {self.shape.command_line}"
 
     def start(self):
         """Starts QEMU. `await_shell` waits for the boot."""
@@ -58,8 +54,8 @@ class Guest:
         self.release = kernel.release
         # Under emulation only: a host's CPU may lack what the shape asks for.
         accelerator = "kvm" if HAS_KVM and shape.cpu == "qemu64" else "tcg"
-        self._shell, its_end = socket.socketpair()
-        self._output = self._shell.makefile("rb")
+        our_end, its_end = socket.socketpair()
+        self.connect_shell(our_end)
         command = ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-machine", "q35"]
         command += ["-accel", accelerator, "-cpu", shape.cpu, "-smp", str(shape.cpus)]
         command += ["-kernel", kernel.image, "-initrd", initramfs.build(kernel)]
@@ -75,7 +71,7 @@ class Guest:
         command += ["-netdev", f"tap,id=net,ifname={self.tap},script=no,downscript=no"]
         command += [
             "-device",
-            f"virtio-net-pci,netdev=net,romfile=,mac=52:54:00:00:00:{self.number:02x}",
+            f"virtio-net-pci,netdev=net,romfile=,mac={self.mac}",
         ]
         command += [*shape.memory_arguments(), *shape.more]
         (folder / "own-qmp").unlink(missing_ok=True)
@@ -88,49 +84,7 @@ class Guest:
     def stop(self):
         self.process.kill()
         self.process.wait()
-        self._output.close()
-        self._shell.close()
-
-    def _read_until(self, marker, timeout):
-        self._shell.settimeout(timeout)
-        lines = []
-        try:
-            while not (line := self._output.readline()).startswith(marker):
-                if not line:
-                    raise EOFError
-                lines.append(line)
-        except (OSError, EOFError) as error:
-            console = (self.folder / "console").read_text(errors="replace")[-3000:]
-            raise RuntimeError(f"the guest fell silent after {lines[-20:]}\n{console}") from error
-        return b"".join(lines).decode(errors="replace").strip(), line
-
-    def await_shell(self):
-        self._read_until(b"@ready", timeout=180)
-        return self
-
-    def send(self, command):
-        self._shell.sendall(command.encode() + b"\n")
-
-    def run(self, command, uid=0, check=True, timeout=120):
-        """Runs a shell command to its end, and returns its output."""
-        self.send(f"as {uid} sh -c {shlex.quote(command)}" if uid else command)
-        output, last = self._read_until(b"@done", timeout)
-        assert not check or last.split()[1] == b"0", f"{command} failed: {output}"
-        return output
-
-    def spawn(self, command, uid=0):
-        """Starts a program. The job's pid is the program's own."""
-        self._jobs += 1
-        log = f"/tmp/job{self._jobs}"
-        return Job(self, int(self.run(f"as {uid} {command} >{log} 2>&1 & echo $!")), log)
-
-    def pipe(self, command, data=b""):
-        """Runs a command on `data` and returns its output, both over the network."""
-        self.spawn(f"busybox nc -l -p 7999 -e sh -c {shlex.quote(command)}")
-        with self.network.connect(self, 7999, timeout=120) as connection:
-            connection.sendall(data)
-            connection.shutdown(socket.SHUT_WR)
-            return connection.makefile("rb").read()
+        self.close_shell()
 
     def install(self, name, path):
         """Copies one of the host's programs, with its libraries, to /opt."""
@@ -155,15 +109,6 @@ class Guest:
             512 * file.stat().st_blocks for file in files if "memfd:" in str(file.readlink())
         )
 
-    def youngest(self, name):
-        return max(map(int, self.run(f"pidof {name}").split()))
-
-    def end_jobs(self):
-        self.run("kill -KILL -1", check=False)
-        # Kernel threads have no executable, which leaves pid 1 and the shell that asks.
-        count = "n=0; for exe in /proc/[0-9]*/exe; do [ -e $exe ] && n=$((n + 1)); done; echo $n"
-        wait_for(lambda: self.run(count) == "2", "the guest's processes to end")
-
     def monitor(self, command, **arguments):
         """Runs a QMP command, on a socket that the agent does not use."""
         with socket.socket(socket.AF_UNIX) as connection:
@@ -177,32 +122,3 @@ class Guest:
                 reply = next(reply for reply in replies if "return" in reply or "error" in reply)
             assert "return" in reply, reply
             return reply["return"]
-
-
-@dataclass
-class Job:
-    guest: Guest
-    pid: int
-    log: str
-
-    def output(self):
-        return self.guest.run(f"cat {self.log}")
-
-    def await_output(self, text):
-        try:
-            wait_for(lambda: text in self.output(), f"{text!r} from guest process {self.pid}")
-        except TimeoutError as error:
-            error.add_note(self.guest.run(f"cat {self.log} /proc/{self.pid}/stack", check=False))
-            raise
-
-    def is_running(self):
-        stat = self.guest.run(f"cat /proc/{self.pid}/stat", check=False)
-        return bool(re.search(r"\) [^Z] ", stat))
-
-    def wait(self, timeout=60):
-        wait_for(lambda: not self.is_running(), f"guest process {self.pid} to end", timeout)
-        return self.output()
-
-    def stop(self, signal="TERM"):
-        self.guest.run(f"kill -{signal} {self.pid}", check=False)
-        return self.wait()

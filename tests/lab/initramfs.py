@@ -12,7 +12,7 @@ from .paths import REPO, SCRATCH
 
 PROGRAMS = {"nmap": "nmap", "nc": "nc.openbsd"}
 NMAP_DATA = ["nmap-services", "nmap-protocols", "nmap-service-probes"]
-MODULES = ["virtio_pci", "virtio_net"]
+MODULES = ["virtio_pci", "virtio_net", "virtio_blk"]
 
 
 def add(root, source, destination=None):

@@ -93,7 +93,7 @@ class Network:
             f"link set uplink0 master {BRIDGE} up\n"
         )
         self._seen = []
-        self._taps = 0
+        self._hosts = 10
         self.bytes_received = 0
         with self.at_target():
             ip(TARGET_SETUP)
@@ -120,12 +120,15 @@ class Network:
         finally:
             checked(libc.setns(self._own, CLONE_NEWNET))
 
-    def add_tap(self):
-        """A new tap on the bridge, and a host number for its guest."""
-        self._taps += 1
-        tap = f"tap{self._taps}"
+    def add_host(self):
+        """A number for a new guest's addresses."""
+        self._hosts += 1
+        return self._hosts
+
+    def add_tap(self, number):
+        tap = f"tap{number}"
         ip(f"tuntap add {tap} mode tap vnet_hdr\nlink set {tap} master {BRIDGE} up\n")
-        return tap, 10 + self._taps
+        return tap
 
     def seen(self):
         """Every packet that has reached the target since `forget`, before its firewall."""
@@ -141,6 +144,10 @@ class Network:
         packets = (p for p in self.seen() if p.proto in (socket.IPPROTO_TCP, socket.IPPROTO_UDP))
         in_target = (p for p in packets if p.dst.startswith(("198.51.100.", "2001:db8:1::")))
         return {(p.dst, p.dst_port) for p in in_target if p.dst_port != OPEN_PORT}
+
+    def await_traffic(self):
+        before = self.bytes_received
+        wait_for(lambda: self.bytes_received > before + 20_000, "traffic at the target")
 
     def forget(self):
         self.seen().clear()

@@ -1,5 +1,9 @@
 """The scans that the tests, the demo and the benchmarks run."""
 
+import json
+
+from .network import HOST, OPEN_PORT
+
 
 def nmap(kind, target, ports="1-1000"):
     family = "-6" if ":" in target else ""
@@ -13,3 +17,22 @@ def scan_until_blocked(agent, guest, command, uid):
     rule = agent.await_rule(lambda rule: rule["id"] not in known)
     agent.await_rule(lambda later: later["id"] == rule["id"] and later["hits"] > rule["hits"])
     return scanner, rule
+
+
+def connections(guest, uid, count, host=HOST):
+    """How many of so many connections were opened, refused and lost."""
+    return json.loads(guest.run(f"client {host} {OPEN_PORT} {count} 0", uid))
+
+
+def opens(guest, uid, host=HOST):
+    return connections(guest, uid, 1, host)["opened"] == 1
+
+
+def assert_scan_is_stopped(agent, guest, uid=501):
+    """At the right process, and early. The scanner is ended, and its rule deleted."""
+    guest.network.forget()
+    scanner, rule = scan_until_blocked(agent, guest, nmap("-sT", HOST), uid)
+    assert (rule["pid"], rule["uid"]) == (scanner.pid, uid)
+    assert 0 < len(guest.network.probed()) <= 100
+    scanner.stop("KILL")
+    agent("rule", "del", rule["id"])

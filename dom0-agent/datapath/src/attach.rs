@@ -126,8 +126,12 @@ fn tcx_link(program: &Program, ifindex: u32, side: Side) -> Result<OwnedFd, Erro
     Ok(unsafe { OwnedFd::from_raw_fd(link) })
 }
 
+fn pinned_link(pin: &Path) -> Option<Link> {
+    pin.is_file().then(|| Link::open(pin).ok())?
+}
+
 fn pinned_tcx_link(program: &Program, ifindex: u32, side: Side, pin: &Path) -> Result<(), Error> {
-    if let Ok(link) = Link::open(pin) {
+    if let Some(link) = pinned_link(pin) {
         // SAFETY: both descriptors are open, and the options may be null.
         let status = unsafe {
             sys::bpf_link_update(link.as_fd().as_raw_fd(), program.fd.as_raw_fd(), std::ptr::null())
@@ -264,7 +268,7 @@ pub(crate) fn is_attached(placement: Placement, programs: &Programs, port: &Port
             let found = filter(placement, program.fd.as_fd(), port.ifindex, side).query();
             return pin.is_dir() && found.is_ok_and(|id| id == program.id);
         }
-        Link::open(pin).and_then(|link| link.info()).is_ok_and(|link| {
+        pinned_link(&pin).and_then(|link| link.info().ok()).is_some_and(|link| {
             link.prog_id == program.id
                 && matches!(link.info, LinkTypeInfo::Tcx(tcx) if tcx.ifindex == port.ifindex)
         })
@@ -290,8 +294,8 @@ pub(crate) fn detach(port: &PortPins) {
     let mut had_filters = false;
     for side in Side::BOTH {
         let pin = port.folder.join(side.pin_name());
-        if pin.is_file() {
-            let _ = Link::open(pin).and_then(|link| link.detach());
+        if let Some(link) = pinned_link(&pin) {
+            let _ = link.detach();
         } else if pin.is_dir() {
             remove_filter(Placement::Clsact, port.ifindex, side);
             had_filters = true;

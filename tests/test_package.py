@@ -1,0 +1,143 @@
+"""The package, under real systemd on Linux 6.1, and other ways to install.
+
+A guest stands in for that host, and the guest that it protects is emulated inside it.
+"""
+
+import re
+import time
+
+import pytest
+from lab import debian
+from lab.kernels import output
+from lab.network import HOST, HOST6, OPEN_PORT
+from lab.paths import REPO
+from lab.scans import assert_scan_is_stopped, opens
+from lab.waiting import wait_for
+
+INSTALL = "dpkg --force-unsafe-io -i /xfilter.deb"
+
+
+@pytest.fixture(scope="module")
+def booted_host(lab_network):
+    host = debian.Host(lab_network, "6.1").await_shell()
+    host.start_inner()
+    host.run(INSTALL, timeout=300)
+    host.inner.await_shell(timeout=900)
+    yield host
+    host.stop()
+
+
+@pytest.fixture
+def host(booted_host, network):
+    yield booted_host
+    print(booted_host.run("journalctl -u xfilter -n 15 -o cat"))
+    booted_host.inner.end_jobs()
+    booted_host.run("xfilter vm unprotect web; ip link del br0; ovs-vsctl del-br br1", check=False)
+    booted_host.run("for q in root ingress; do tc qdisc del dev tap0 $q; done", check=False)
+
+
+def join_bridge(host):
+    host.run("ip link add br0 up type bridge mcast_snooping 0")
+    host.run("ip link set eth0 master br0 && ip link set tap0 master br0")
+    return debian.Service(host)
+
+
+def join_open_vswitch(host):
+    host.run("ovs-vsctl add-br br1 -- add-port br1 eth0 -- add-port br1 tap0")
+    return debian.Service(host)
+
+
+def assert_rate_is_limited(host, network):
+    """Held packets too: the limit is on the way that the agent sends them."""
+    network.forget()
+    host.inner.run(f"stream udp {HOST} {OPEN_PORT} 1000 1 0", 501)
+    started = time.monotonic()
+    host.inner.run(f"stream udp {HOST} {OPEN_PORT} 1000 600 0", 501)
+    assert 0 < network.bytes_received < 20_000 + 1500 * (time.monotonic() - started) < 500_000
+
+
+def test_the_unit_stops_a_scan_on_a_bridge_with_few_privileges(host):
+    agent = join_bridge(host)
+    vm = agent.protect(host.inner)
+    assert (vm["ports"][0]["hook"], vm["kernel"]) == ("clsact", host.release), vm
+    assert_scan_is_stopped(agent, host.inner)
+
+    pid = host.run("systemctl show -P MainPID xfilter")
+    bpf, perfmon, ptrace, net_admin, dac_override = (1 << bit for bit in (39, 38, 19, 12, 1))
+    effective = int(host.run(f"grep CapEff /proc/{pid}/status").split()[1], 16)
+    assert effective == bpf | perfmon | ptrace | net_admin | dac_override
+    assert re.search(r"core file size +0 +0", host.run(f"cat /proc/{pid}/limits"))
+    assert "xfilter" not in host.run("ss -Hlnptuw")
+    assert {c["check"] for c in agent.json("doctor") if c["status"] != "ok"} == {"hook"}
+
+    host.run("echo 'mode = 1' >>/etc/xfilter/xfilter.toml; ! systemctl reload xfilter")
+    host.run("sed -i '$d' /etc/xfilter/xfilter.toml && systemctl reload xfilter")
+    assert host.run("systemctl show -P MainPID xfilter") == pid
+
+
+@pytest.mark.slow
+def test_a_limit_as_libvirt_sets_it_is_kept(host, network):
+    agent = join_bridge(host)
+    host.run("tc qdisc add dev tap0 ingress")
+    police = "police rate 8kbit burst 10kb mtu 64kb drop flowid :1"
+    host.run(f"tc filter add dev tap0 parent ffff: protocol all u32 match u32 0 0 {police}")
+    assert agent.protect(host.inner)["ports"][0]["hook"] == "ingress"
+    assert_scan_is_stopped(agent, host.inner)
+    rule = agent.add_rule("deny vm web uid 666")
+    assert_rate_is_limited(host, network)
+    agent("rule", "del", rule)
+    agent("vm", "unprotect", "web")
+    assert "prio" not in host.run("tc qdisc show dev tap0")
+    assert "police" in host.run("tc filter show dev tap0 ingress")
+
+
+def test_open_vswitch_keeps_its_flows_and_gets_its_limit(host, network):
+    agent = join_open_vswitch(host)
+    assert agent.protect(host.inner)["ports"][0]["hook"] == "clsact"
+    assert_scan_is_stopped(agent, host.inner)
+    rule = agent.add_rule("deny vm web uid 666")
+    host.run(f"ovs-ofctl add-flow br1 ipv6,ipv6_dst={HOST6},actions=drop")
+    assert (opens(host.inner, 501), opens(host.inner, 501, HOST6)) == (True, False)
+
+    host.run("ovs-vsctl set Interface tap0 ingress_policing_rate=8 ingress_policing_burst=80")
+    assert "rate limit" in agent.await_event("port-clash")["message"]
+    wait_for(lambda: agent.vm()["ports"][0]["hook"] == "ingress", "the qdisc to be shared", 60)
+    assert not opens(host.inner, 666)
+    assert_rate_is_limited(host, network)
+    agent("rule", "del", rule)
+
+
+def test_an_upgrade_leaves_no_gap_and_removal_detaches(host, network):
+    agent = join_bridge(host)
+    agent.protect(host.inner)
+    agent.add_rule(f"deny ip {HOST} vm web")
+    host.inner.spawn(f"stream udp {HOST} 9 1 100000 20", 501)
+    before = host.run("systemctl show -P MainPID xfilter")
+    host.run(INSTALL, timeout=300)
+    assert host.run("systemctl show -P MainPID xfilter") not in (before, "0")
+    assert agent.rules()[0]["hits"] and network.probed() == set()
+
+    host.run("dpkg -r xfilter", timeout=300)
+    wait_for(network.probed, "the stream to arrive")
+    assert "clsact" not in host.run("tc qdisc show") and "xfhold" not in host.run("ip link")
+    assert "xfilter" not in host.run("cat /proc/mounts")
+    assert host.run("/etc/libvirt/hooks/qemu.d/xfilter web start begin -") == ""
+
+
+def test_make_install_gives_a_program_its_manual_and_completions(agent, unprotected, tmp_path):
+    output("make", "-C", REPO, "install", f"DESTDIR={tmp_path}")
+    agent.program = tmp_path / "usr/local/bin/xfilter"
+    agent.restart().protect(unprotected)
+    assert_scan_is_stopped(agent, unprotected)
+    share = tmp_path / "usr/local/share"
+    assert r"\-\-mode" in (share / "man/man1/xfilter-vm-protect.1").read_text()
+    complete = "COMP_WORDS=(xfilter pa) COMP_CWORD=1; _xfilter xfilter pa xfilter; echo $COMPREPLY"
+    script = f". {share}/bash-completion/completions/xfilter; {complete}"
+    assert output("bash", "-c", script) == "pause\n"
+
+
+@pytest.mark.from_git
+def test_a_build_from_a_git_url_stops_the_scan(agent, unprotected):
+    agent.program = REPO / "target/from-git/bin/xfilter"
+    agent.restart().protect(unprotected)
+    assert_scan_is_stopped(agent, unprotected)

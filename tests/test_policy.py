@@ -1,0 +1,200 @@
+"""The configuration, observe mode and the brakes, on real traffic."""
+
+import json
+import re
+import signal
+from pathlib import Path
+
+import pytest
+from lab.agent import Agent
+from lab.guest import Shape
+from lab.network import HOST, HOST6, OPEN_PORT, SILENT_HOST
+from lab.paths import REPO
+from lab.scans import assert_scan_is_stopped, connections, nmap, opens, scan_until_blocked
+from lab.waiting import wait_for
+
+
+def scan_unhindered(guest, host, ports=300, uid=501, rate=200):
+    """Returns the scanner, whose every probe has arrived."""
+    guest.network.forget()
+    scanner = guest.spawn(nmap(f"-sT --min-rate {rate} --max-retries 0", host, f"1-{ports}"), uid)
+    scanner.wait()
+    assert guest.network.probed() == {(host, port) for port in range(1, ports + 1)}
+    return scanner
+
+
+def test_the_shipped_file_holds_only_settings_that_exist(tmp_path):
+    shipped = REPO / "dom0-agent/packaging/xfilter.toml"
+    (tmp_path / "all").write_text(re.sub(r"(?m)^#(?=\S)", "", shipped.read_text()))
+    defaults, example = (
+        Agent().json("config", "check", file)["policy"] for file in (shipped, tmp_path / "all")
+    )
+    assert {key for key in defaults if defaults[key] != example[key]} == {"mode", "never-block"}
+
+
+def test_a_bad_file_is_refused_and_the_running_one_stays(agent, guest):
+    agent.configure(f'[vm.web]\nnever-block = ["{HOST}"]')
+    agent.add_rule("deny vm web")
+    agent.config.write_text('[vm.web]\nmode = "observe"\non-failure = "ajar"')
+    cause = 'vm."web".on-failure: unknown variant `ajar`, expected `open` or `closed`'
+    for command in ("reload", "check"):
+        done = agent.attempt("config", command)
+        assert done.returncode == 1 and cause in done.stderr
+    agent.process.send_signal(signal.SIGHUP)
+    assert cause in agent.await_event("config-refused", count=2)["message"]
+    assert cause in agent.attempt("agent").stderr and cause in agent.attempt("doctor").stdout
+    agent.config.unlink()
+    assert "cannot read" in agent.attempt("config", "reload").stderr
+    assert (opens(guest, 501), opens(guest, 501, HOST6)) == (True, False)
+
+    agent.config.write_text('[vm.web]\nmode = "observe"')
+    agent.process.send_signal(signal.SIGHUP)
+    agent.await_event("config-reloaded", count=2)
+    assert opens(guest, 501, HOST6)
+
+
+def test_reloading_leaves_no_gap(agent, guest, network):
+    agent.add_rule("deny vm web uid 666")
+    guest.spawn(f"stream udp {HOST} 9 1 100000 1", 666)
+    client = guest.spawn(f"client {HOST} {OPEN_PORT} 100000 1", 501)
+    for n in range(1, 100):
+        agent.configure(f'[policy]\nignore = ["203.0.113.{n}"]\nnever-block = ["port {100 + n}"]')
+    report = json.loads(client.stop())
+    assert report["opened"] > 10 and report["lost"] == 0
+    assert network.probed() == set() and agent.rules()[0]["hits"] > 100
+
+
+@pytest.mark.parametrize("host", [HOST, SILENT_HOST])
+def test_observing_records_the_rule_and_enforcing_makes_it(agent, unprotected, host):
+    guest = unprotected
+    assert agent.protect(guest, "web", "--mode", "observe")["mode"] == "observe"
+    bystander = guest.spawn(f"client {host} {OPEN_PORT} 5000 20", 502)
+    scanner = scan_unhindered(guest, host, ports=1000)
+    assert json.loads(bystander.stop())["lost"] == 0
+    event = agent.await_event("rule-observed")
+    assert (event["rule"]["pid"], event["rule"]["ip"]) == (scanner.pid, host), agent.events()
+    assert agent.rules() == [] and agent.counters()["held"] == agent.counters()["dropped"] == 0
+
+    (recorded,) = agent.restart().observed()
+    assert recorded["text"] == event["rule"]["text"] and recorded["hits"] > 0
+    assert agent.vm()["mode"] == "observe"
+    assert agent.protect(guest)["mode"] == "enforce"
+    assert_scan_is_stopped(agent, guest)
+
+
+def test_a_pause_blocks_nothing_keeps_watching_and_ends_by_itself(agent, guest):
+    agent.add_rule("deny vm web uid 666")
+    agent("pause", "web", "--for", "2h")
+    assert agent.restart().vm()["paused_until"] and opens(guest, 666)
+    scanner = scan_unhindered(guest, SILENT_HOST)
+    assert "but for a pause" in agent.await_event("rule-observed")["message"]
+    assert [rule["pid"] for rule in agent.observed()] == [scanner.pid]
+    agent("resume", "web")
+    assert not opens(guest, 666)
+
+    agent("pause", "--for", "3s")
+    assert opens(guest, 666)
+    agent.await_event("resumed", count=2)
+    assert not opens(guest, 666)
+
+
+def test_many_vms_tripping_at_once_stop_new_rules(agent, guest, shared_guest):
+    other = shared_guest(Shape(guest.shape.kernel, shared_memory=False))
+    agent.protect(other, "other")
+    agent.configure("[brake]\nvms = 2")
+    scanner, rule = scan_until_blocked(agent, guest, nmap("-sT --min-rate 20", SILENT_HOST), 501)
+    guest.run(f"kill -STOP {scanner.pid}")
+    other.spawn(nmap("-sT --min-rate 200", SILENT_HOST), 501)
+    event = agent.await_event("brake-engaged")
+    assert event["alert"] and event["vms"] == ["other", "web"]
+    other.end_jobs()
+    scan_unhindered(other, SILENT_HOST)
+    assert [later["id"] for later in agent.rules()] == [rule["id"]]
+    assert [observed["vm"] for observed in agent.observed()] == ["other"]
+    assert "many VMs tripped" in agent("doctor")
+
+    agent("resume")
+    assert_scan_is_stopped(agent, other)
+
+
+def test_ignored_and_never_blocked_destinations(agent, guest):
+    agent.configure(f"""
+        [policy]
+        never-block = ["{HOST6} port {OPEN_PORT}"]
+        [vm."w*"]
+        ignore = ["198.51.100.128/25"]
+    """)
+    agent.add_rule("deny vm web uid 666")
+    scan_unhindered(guest, SILENT_HOST)
+    assert agent.events("attack-suspected") == []
+    assert (opens(guest, 666, SILENT_HOST), opens(guest, 666, HOST6)) == (False, True)
+    assert_scan_is_stopped(agent, guest)
+
+
+def test_thresholds_width_and_expiry_are_the_vms_own(agent, guest, network):
+    agent.configure("""
+        [vm.web]
+        portscan.ports-on-a-host = { suspect = 200, confirm = 50 }
+        rule-lifetime = "4s"
+        widest-rule = "process"
+    """)
+    scan_until_blocked(agent, guest, nmap("-sT", HOST), 501)
+    assert 250 <= len(network.probed()) <= 330
+    guest.end_jobs()
+    agent.await_event("rule-expired")
+    guest.spawn(f"sh -c 'for p in $(seq 1001 1400); do nc -z {HOST6} $p; done'", 501)
+    assert "wider rule" in agent.await_event("rule-withheld")["message"]
+
+
+def test_unknown_senders_can_be_denied(agent, guest, network):
+    # Two raw sockets fit each of these packets, so neither holder is named.
+    agent.add_rule("deny vm web proto icmp uid 666")
+    guest.spawn(f"ping -i 0.1 -c 600 {HOST}")
+    guest.spawn(f"ping -i 0.1 -c 600 {SILENT_HOST}")
+    wait_for(lambda: agent.counters()["unknown_senders"] > 5, "unknown senders")
+    assert agent.rules()[0]["hits"] == 0
+    agent.configure('[policy]\nunknown-senders = "deny"')
+    assert "100% packet loss" in guest.run("ping -c 1 -W 1 198.51.100.9", check=False)
+    assert agent.rules()[0]["hits"] > 0 and opens(guest, 501)
+
+
+def test_with_introspection_off_no_memory_is_open_and_headers_still_stop_a_scan(
+    agent, guest, network
+):
+    def open_memory():
+        fds = (fd.readlink() for fd in Path(f"/proc/{agent.process.pid}/fd").iterdir())
+        return [path for path in fds if path.name == "mem"]
+
+    assert open_memory()
+    agent.configure('[vm.web]\nintrospection = "off"')
+    assert "introspection off" in agent.attempt("ps", "web").stderr
+    _, rule = scan_until_blocked(agent, guest, nmap("-sT", HOST), 501)
+    assert rule["unattributed"] and rule["pid"] is None and len(network.probed()) <= 100
+    assert not open_memory() and agent.events("header-only") == []
+    agent.configure("")
+    wait_for(lambda: agent.vm()["kernel"], "the kernel to be recognised again")
+
+
+def test_a_router_only_raises_alerts_and_keeps_manual_rules(agent, guest):
+    agent.configure('[vm.web]\npreset = "router"')
+    agent.add_rule(f"deny ip {HOST6}")
+    scan_unhindered(guest, SILENT_HOST)
+    assert agent.await_event("attack-confirmed")["sender"] is None
+    assert "router preset" in agent.await_event("rule-observed")["message"]
+    assert len(agent.rules()) == 1 and agent.counters()["held"] == 0
+    assert connections(guest, 501, 1, HOST6)["lost"] == 1
+
+
+def test_a_new_allow_lifts_the_generated_rule(agent, guest, network):
+    scanner, rule = scan_until_blocked(agent, guest, nmap("-sT --min-rate 100", HOST), 501)
+    done = agent.attempt("rule", "add", "allow vm web uid 501")
+    assert f"lifted rule {rule['id']}" in done.stderr
+    assert [later["action"] for later in agent.restart().rules()] == ["allow"]
+    wait_for(lambda: len(network.probed()) > 300, "the scan to go on")
+
+
+def test_falling_back_to_headers_raises_an_alert(agent, unprotected):
+    agent.restart("--no-discovery").protect(unprotected)
+    event = agent.await_event("header-only")
+    assert event["alert"] and "no stored profile" in event["message"]
+    assert "header rules only" in agent("doctor")
