@@ -57,6 +57,7 @@ install: $(XFILTER)
 	$(XFILTER) completions bash >"$(SHARE)/bash-completion/completions/xfilter"
 	$(XFILTER) completions zsh >"$(SHARE)/zsh/vendor-completions/_xfilter"
 	$(XFILTER) completions fish >"$(SHARE)/fish/vendor_completions.d/xfilter.fish"
+	@[ -n "$(DESTDIR)" ] || echo "Next: systemctl enable --now xfilter; systemctl reload libvirtd"
 
 deb: all
 	@scripts/install-packages debhelper

@@ -72,12 +72,15 @@ def test_acknowledged_changes_survive_a_kill_and_ids_are_not_reused(agent):
     assert [rule["id"] for rule in agent.rules()] == [kept, deleted + 1]
 
 
-def test_a_store_of_format_1_opens_whole(agent):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_store_of_each_format_opens_whole(agent, version):
+    agent.configure('[libvirt]\nuri = "qemu+unix:///system?socket=/none"')
     agent.stop()
     shutil.rmtree(agent.state_dir)
     agent.state_dir.mkdir()
     with sqlite3.connect(agent.state_dir / "xfilter.db") as store:
-        store.executescript((FIXTURES / "store-1.sql").read_text())
+        for step in range(1, version + 1):
+            store.executescript((FIXTURES / f"store-{step}.sql").read_text())
     agent.start()
     assert agent("rule", "export") == (FIXTURES / "export-1.rules").read_text()
     assert [(rule["id"], rule["vm"], rule["hits"]) for rule in agent.rules()] == [
@@ -86,6 +89,21 @@ def test_a_store_of_format_1_opens_whole(agent):
     ]
     assert (agent.vm()["tap"], agent.vm()["phase"]) == ("tap-gone", "stopped")
     assert agent.add_rule("deny port 1") == 8
+    assert agent.vm()["mode"] == "enforce"
+    if version >= 2:
+        db = agent.vm("db")
+        assert (db["mode"], db["paused_until"]) == ("observe", "2999-01-01T00:00:00Z")
+        assert (db["domain"]["name"], db["openstack"]["project"]) == ("db", "acme")
+        assert [(rule["vm"], rule["hits"]) for rule in agent.observed()] == [("db", 4)]
+
+
+def test_the_agent_needs_no_configuration_file():
+    agent = Agent()
+    del agent.environment["XFILTER_CONFIG"]
+    # If this machine has one, it is hidden for the rest of the lab's life.
+    subprocess.run(["mount", "-t", "tmpfs", "none", "/etc/xfilter"], capture_output=True)
+    assert "the defaults apply" in agent.start()("doctor")
+    agent.close()
 
 
 def test_a_store_from_a_newer_release_is_refused():

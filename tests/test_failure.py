@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import threading
 import time
@@ -103,6 +104,32 @@ def test_on_failure_decides_only_new_flows_that_need_a_sender(
         agent.start()
     assert agent.counters()["unattended"] > 0
     assert (opens(guest, 501), opens(guest, 666)) == (True, False)
+
+
+@pytest.mark.parametrize("hook", ["tcx", "clsact"])
+def test_pins_of_layout_1_are_taken_over_with_their_flows(agent, unprotected, network, hook):
+    agent.restart("--attach", hook).protect(unprotected)
+    agent.add_rule("deny vm web uid 666")
+    unprotected.spawn(f"stream udp {HOST} 9 1 100000 1", 666)
+    wait_for(lambda: agent.rules()[0]["hits"], "the flow to be denied")
+    agent.stop()
+
+    # There, one folder held the maps and attachments of one port, and some maps were smaller.
+    pins = agent.run_dir / "bpf"
+    (port,) = pins.glob("*/if*")
+    for name in ("ingress", "egress"):
+        (port / name).rename(port.parent / name)
+    shutil.rmtree(port)
+    old = port.parent.rename(pins / f"v1-{port.name}")
+    for name in ("xf_denied", "xf_memory", "xf_hold_devices", "xf_control", "xf_counters"):
+        (old / name).unlink()
+    for name in ("xf_control", "xf_counters", "xf_hold_device"):
+        shape = ["type", "array", "key", "4", "value", "56", "entries", "1", "name", name]
+        output("bpftool", "map", "create", old / name, *shape)
+
+    assert agent.start().vm()["ports"] == [{"name": unprotected.tap, "hook": hook, "problem": None}]
+    wait_for(lambda: agent.counters()["lookups"], "the new programs to be at work")
+    assert network.probed() == set() and not old.exists()
 
 
 def test_detach_clears_the_host_once_the_agent_is_gone(agent, unprotected):

@@ -7,7 +7,7 @@ import time
 import pytest
 from lab.console import Job
 from lab.libvirt import HOOKS, interface
-from lab.network import HOST, OPEN_PORT
+from lab.network import HOST, OPEN_PORT, SILENT_HOST
 from lab.scans import assert_scan_is_stopped, nmap, opens
 from lab.waiting import wait_for
 
@@ -115,10 +115,18 @@ def test_answers_on_another_nic_and_a_restart_without_libvirt(agent, libvirt, ne
     assert int(domain.run("cat /sys/class/net/eth1/statistics/rx_packets")) > 200
     assert agent.events("attack-suspected") == []
 
-    agent.add_rule(f"deny port {OPEN_PORT} vm {vm['domain']['number']}")
+    # A new agent that cannot reach the guest does as the datapath did without one.
+    agent.configure(libvirt.settings('[policy]\non-failure = "closed"'))
+    agent.add_rule(f"deny ip {HOST} vm {vm['domain']['number']}")
+    agent.add_rule("allow vm web uid 998")
+    agent.add_rule(f"deny ip {SILENT_HOST} vm web uid 666")
+    domain.spawn(f"stream tcp {HOST} {OPEN_PORT} 1000 20000 5", 998)
+    network.await_traffic()
     libvirt.stop()
     agent.restart()
-    assert len(agent.vm()["ports"]) == 2 and not opens(domain, 502)
+    assert len(agent.vm()["ports"]) == 2
+    assert not opens(domain, 502) and not opens(domain, 502, SILENT_HOST)
+    network.await_traffic()
     agent("pause", "web")
     assert opens(domain, 502)
     libvirt.start()
@@ -173,6 +181,38 @@ def test_a_domain_starts_and_runs_on_whatever_ails_xfilter(agent, libvirt, netwo
 
     agent.start()
     assert await_state(agent, "paused")["ports"][0]["hook"]
+
+
+def test_what_would_leave_a_domain_unguarded_raises_an_alert(agent, libvirt, network, kernel):
+    domain = libvirt.define(network, "web", kernel)
+    agent("vm", "protect", "web")
+    rule = agent.add_rule("deny vm web port 25")
+    domain.virsh("undefine")
+    domain = libvirt.define(network, "web", kernel)
+    assert agent.await_event("vm-replaced")["rules"] == [rule]
+    assert agent.vm()["uuid"] == domain.uuid
+
+    libvirt.write_script(libvirt.folder / "xfilter", "#!/bin/sh\n")
+    domain.start("--paused")
+    assert agent.await_event("hook-missed")["alert"]
+
+    agent.configure('[libvirt]\nuri = "test:///default"')
+    assert any("Is libvirt.uri right?" in event["message"] for event in agent.events("error"))
+    assert agent.vm()["ports"][0]["hook"]
+
+
+@pytest.mark.slow
+def test_a_hung_libvirtd_is_reported(agent, libvirt, network, kernel):
+    libvirt.define(network, "web", kernel)
+    agent("vm", "protect", "web")
+    agent("config", "reload")
+    libvirt.process.send_signal(signal.SIGSTOP)
+    try:
+        agent.await_event("libvirt-lost")
+        assert "does not answer" in agent.attempt("doctor").stdout
+    finally:
+        libvirt.process.send_signal(signal.SIGCONT)
+    agent.await_event("libvirt-back")
 
 
 def test_an_interface_without_a_tap_is_reported(agent, libvirt, network, kernel):

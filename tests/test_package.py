@@ -4,17 +4,21 @@ A guest stands in for that host, and the guest that it protects is emulated insi
 """
 
 import re
+import shlex
 import time
 
 import pytest
 from lab import debian
 from lab.kernels import output
-from lab.network import HOST, HOST6, OPEN_PORT
+from lab.libvirt import interface
+from lab.network import BRIDGE, HOST, HOST6, OPEN_PORT
 from lab.paths import REPO
 from lab.scans import assert_scan_is_stopped, opens
 from lab.waiting import wait_for
 
 INSTALL = "dpkg --force-unsafe-io -i /xfilter.deb"
+# nmap takes a minute to start under two layers of emulation.
+SCAN = f"flood tcp {HOST} 1 1000 1000 200"
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +26,6 @@ def booted_host(lab_network):
     host = debian.Host(lab_network, "6.1").await_shell()
     host.start_inner()
     host.run(INSTALL, timeout=300)
-    host.inner.await_shell(timeout=900)
     yield host
     host.stop()
 
@@ -31,7 +34,8 @@ def booted_host(lab_network):
 def host(booted_host, network):
     yield booted_host
     print(booted_host.run("journalctl -u xfilter -n 15 -o cat"))
-    booted_host.inner.end_jobs()
+    listed = "xfilter rule list | tail -n +2 | cut -d' ' -f1"
+    booted_host.run(f"for id in $({listed}); do xfilter rule del $id; done", check=False)
     booted_host.run("xfilter vm unprotect web; ip link del br0; ovs-vsctl del-br br1", check=False)
     booted_host.run("for q in root ingress; do tc qdisc del dev tap0 $q; done", check=False)
 
@@ -60,7 +64,7 @@ def test_the_unit_stops_a_scan_on_a_bridge_with_few_privileges(host):
     agent = join_bridge(host)
     vm = agent.protect(host.inner)
     assert (vm["ports"][0]["hook"], vm["kernel"]) == ("clsact", host.release), vm
-    assert_scan_is_stopped(agent, host.inner)
+    assert_scan_is_stopped(agent, host.inner, SCAN)
 
     pid = host.run("systemctl show -P MainPID xfilter")
     bpf, perfmon, ptrace, net_admin, dac_override = (1 << bit for bit in (39, 38, 19, 12, 1))
@@ -82,10 +86,9 @@ def test_a_limit_as_libvirt_sets_it_is_kept(host, network):
     police = "police rate 8kbit burst 10kb mtu 64kb drop flowid :1"
     host.run(f"tc filter add dev tap0 parent ffff: protocol all u32 match u32 0 0 {police}")
     assert agent.protect(host.inner)["ports"][0]["hook"] == "ingress"
-    assert_scan_is_stopped(agent, host.inner)
-    rule = agent.add_rule("deny vm web uid 666")
+    assert_scan_is_stopped(agent, host.inner, SCAN)
+    agent.add_rule("deny vm web uid 666")
     assert_rate_is_limited(host, network)
-    agent("rule", "del", rule)
     agent("vm", "unprotect", "web")
     assert "prio" not in host.run("tc qdisc show dev tap0")
     assert "police" in host.run("tc filter show dev tap0 ingress")
@@ -94,8 +97,8 @@ def test_a_limit_as_libvirt_sets_it_is_kept(host, network):
 def test_open_vswitch_keeps_its_flows_and_gets_its_limit(host, network):
     agent = join_open_vswitch(host)
     assert agent.protect(host.inner)["ports"][0]["hook"] == "clsact"
-    assert_scan_is_stopped(agent, host.inner)
-    rule = agent.add_rule("deny vm web uid 666")
+    assert_scan_is_stopped(agent, host.inner, SCAN)
+    agent.add_rule("deny vm web uid 666")
     host.run(f"ovs-ofctl add-flow br1 ipv6,ipv6_dst={HOST6},actions=drop")
     assert (opens(host.inner, 501), opens(host.inner, 501, HOST6)) == (True, False)
 
@@ -104,7 +107,33 @@ def test_open_vswitch_keeps_its_flows_and_gets_its_limit(host, network):
     wait_for(lambda: agent.vm()["ports"][0]["hook"] == "ingress", "the qdisc to be shared", 60)
     assert not opens(host.inner, 666)
     assert_rate_is_limited(host, network)
-    agent("rule", "del", rule)
+
+
+@pytest.mark.slow
+def test_the_unit_follows_the_systems_libvirt_and_its_bandwidth_limits(host):
+    agent = join_bridge(host)
+    limits = "<bandwidth><inbound average='900'/><outbound average='100'/></bandwidth>"
+    nics = interface("52:54:00:00:01:01", limits) + interface("52:54:00:00:01:02")
+    system = "<memory unit='MiB'>64</memory><os><type arch='x86_64'>hvm</type></os>"
+    xml = f"<domain type='qemu'><name>db</name>{system}<devices>{nics}</devices></domain>"
+    host.run(f"echo {shlex.quote(' '.join(xml.replace(BRIDGE, 'br0').split()))} >/tmp/db.xml")
+    host.run("systemctl start libvirtd && virsh define /tmp/db.xml", timeout=600)
+    agent("vm", "protect", "db")
+    host.run("virsh start db --paused", timeout=600)
+    vm = agent.json("vm", "protect", "db")
+    # So its monitor answered, and its memory could be opened.
+    assert "still booting" in vm["reason"]
+    assert [port["hook"] for port in vm["ports"]] == ["ingress", "clsact"]
+    assert agent.events("hook-missed") == []
+
+    limited, free = (port["name"] for port in vm["ports"])
+    host.run(f"virsh domiftune db {limited} --live --outbound 200")
+    agent.await_event("filter-restored")
+    filters = host.run(f"tc filter show dev {limited} ingress; tc filter show dev {limited}")
+    assert all(part in filters for part in ("rate 1600Kbit", "xf_from_guest", "xf_to_guest"))
+    assert "Exclusivity" in host.run(f"! virsh domiftune db {free} --live --outbound 200")
+    agent("vm", "unprotect", "db")
+    host.run(f"virsh domiftune db {free} --live --outbound 200 && virsh destroy db")
 
 
 def test_an_upgrade_leaves_no_gap_and_removal_detaches(host, network):

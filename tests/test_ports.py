@@ -47,7 +47,7 @@ def test_released_packets_meet_later_tc_filters_once(agent, unprotected, tc, hoo
     assert " 1 pkt " in tc("-s filter show TAP ingress")
 
 
-@pytest.mark.parametrize("removal", ["link", "pin", "filter", "qdisc"])
+@pytest.mark.parametrize("removal", ["link", "pin", "filter", "qdisc", "hold down", "hold gone"])
 def test_a_removed_filter_is_put_back_and_reported(agent, unprotected, tc, removal):
     agent.restart("--attach", "tcx" if removal in ("link", "pin") else "clsact").protect(
         unprotected
@@ -57,6 +57,8 @@ def test_a_removed_filter_is_put_back_and_reported(agent, unprotected, tc, remov
     {
         "link": lambda: output("bpftool", "link", "detach", "pinned", *pins.rglob("ingress")),
         "pin": lambda: next(pins.rglob("egress")).unlink(),
+        "hold down": lambda: output("ip", "link", "set", "xfhold0", "down"),
+        "hold gone": lambda: output("ip", "link", "del", "xfhold0"),
         "filter": lambda: tc("filter del TAP ingress"),
         "qdisc": lambda: tc("qdisc del TAP clsact"),
     }[removal]()

@@ -1,5 +1,5 @@
-/* flood tcp|udp IP PORT PORTS COUNT: opens new flows as fast as it can, each from a socket of its
- * own, going round PORTS ports from PORT. It ends after COUNT flows or a minute. */
+/* flood tcp|udp IP PORT PORTS COUNT [PAUSE_MS]: opens new flows, each from a socket of its own,
+ * going round PORTS ports from PORT. It ends after COUNT flows or a minute. */
 #include "net.h"
 
 /* Sockets stay open for this many flows, so that most can be looked up. */
@@ -9,8 +9,8 @@ int main(int argc, char **argv)
 {
     int kept[KEPT], is_tcp;
 
-    if (argc != 6)
-        errx(2, "usage: flood tcp|udp IP PORT PORTS COUNT");
+    if (argc != 6 && argc != 7)
+        errx(2, "usage: flood tcp|udp IP PORT PORTS COUNT [PAUSE_MS]");
     is_tcp = !strcmp(argv[1], "tcp");
     alarm(60);
     for (int i = 0; i < atoi(argv[5]); i++) {
@@ -24,6 +24,8 @@ int main(int argc, char **argv)
             (void)connect(*fd, &to.any, sizeof(to));
         else
             MUST(sendto(*fd, "x", 1, 0, &to.any, sizeof(to)));
+        if (argc == 7)
+            usleep(1000 * atoi(argv[6]));
     }
     return 0;
 }

@@ -1,4 +1,4 @@
-"""This machine's Debian release, with systemd, QEMU and Open vSwitch, as a guest that is a host."""
+"""This machine's Debian release, with systemd, libvirt and Open vSwitch, as a guest that is a host."""
 
 import platform
 import re
@@ -7,16 +7,17 @@ import shutil
 import socket
 import subprocess
 import sys
+import zlib
 
-from . import initramfs, kernels
+from . import kernels
 from .agent import Agent
-from .console import Console
 from .guest import Guest, Shape
 from .kernels import output
 from .paths import CACHE, REPO
+from .waiting import wait_for
 
 PACKAGES = "systemd,systemd-sysv,dbus,kmod,iproute2,procps,libelf1,libsqlite3-0"
-PACKAGES += ",openvswitch-switch,qemu-system-x86"
+PACKAGES += ",openvswitch-switch,qemu-system-x86,libvirt-daemon-system,libvirt-clients"
 
 
 def suite():
@@ -24,7 +25,8 @@ def suite():
 
 
 def image(kernel):
-    return CACHE / "debian" / f"{suite()}-{kernels.cached(kernel).release}.ext4"
+    contents = zlib.crc32(PACKAGES.encode())
+    return CACHE / "debian" / f"{suite()}-{kernels.cached(kernel).release}-{contents:08x}.ext4"
 
 
 def fetch(kernel):
@@ -39,6 +41,10 @@ def fetch(kernel):
         options = ["--variant=essential", f"--include={PACKAGES}", "--dpkgopt=force-unsafe-io"]
         output("mmdebstrap", *options, suite(), tree, kernels.mirror())
         shutil.copytree(kernels.cached(kernel).root / "lib/modules", tree / "usr/lib/modules", True)
+        # Services that no test needs would only slow the boot. libvirtd starts on demand.
+        wanted = tree / "etc/systemd/system/multi-user.target.wants"
+        for unit in set(wanted.iterdir()) - {wanted / "openvswitch-switch.service"}:
+            unit.unlink()
         output("mke2fs", "-q", "-t", "ext4", "-d", tree, folder / "root", "2G")
 
 
@@ -54,18 +60,22 @@ class Host(Guest):
     """A guest that acts as a host: it runs systemd, and a guest of its own on `tap0`."""
 
     def __init__(self, network, kernel):
-        self.inner = Console(network)
-        self.inner.tap, self.inner.qmp = "tap0", "/run/qemu/qmp"
-        folder, image_of = self.inner.folder, kernels.cached(kernel)
+        # Booting under two layers of emulation takes minutes, so it boots here and is moved in.
+        self.inner = Guest(network, Shape(kernel, 256, shared_memory=False, cpu="qemu64,-svm"))
+        folder = self.inner.await_shell().folder
         units = folder / "files/etc/systemd/system"
         (units / "multi-user.target.wants").mkdir(parents=True)
         (units / "console.service").write_text(CONSOLE_UNIT)
         (units / "multi-user.target.wants/console.service").symlink_to("../console.service")
         (deb,) = (REPO / "target/deb").glob("xfilter_*.deb")
-        files = {"xfilter.deb": deb, "kernel": image_of.image, "initrd": initramfs.build(image_of)}
-        for name, source in files.items():
-            shutil.copy(source, folder / "files" / name)
-        output("tar", "-cf", folder / "files.tar", "-C", folder / "files", *files, "etc/systemd")
+        shutil.copy(deb, folder / "files/xfilter.deb")
+        shutil.copy(kernels.cached(kernel).image, folder / "files/kernel")
+        self.inner.monitor("migrate", uri=f"exec:cat >{folder}/files/saved")
+        wait_for(lambda: self.inner.monitor("query-migrate")["status"] == "completed", "the save")
+        self.inner.stop()
+        self.inner.tap, self.inner.qmp = "tap0", "/run/qemu/qmp"
+        files = ["--mode=a+rX", "xfilter.deb", "kernel", "saved", "etc/systemd"]
+        output("tar", "-C", folder / "files", "-cf", folder / "files.tar", *files)
 
         listener = socket.create_server(str(folder / "shell"), family=socket.AF_UNIX)
         more = ["-drive", f"file={image(kernel)},format=raw,if=virtio,snapshot=on"]
@@ -82,16 +92,10 @@ class Host(Guest):
         self.run("modprobe -a tun bridge && ip link set eth0 up && stty -F /dev/ttyS2 raw -echo")
         self.run("ip tuntap add tap0 mode tap vnet_hdr user 64055 && ip link set tap0 up")
         self.run("chmod 666 /dev/net/tun /dev/ttyS2 && install -d -o 64055 /run/qemu")
-        arguments = f"{self.inner.kernel_arguments} console=null mitigations=off nosmp"
-        self.spawn(
-            "qemu-system-x86_64 -nodefaults -display none -accel tcg -cpu qemu64 -m 256"
-            f" -kernel /kernel -initrd /initrd -append '{arguments}'"
-            " -serial null -serial /dev/ttyS2 -qmp unix:/run/qemu/qmp,server=on,wait=off"
-            " -netdev tap,id=net,ifname=tap0,script=no,downscript=no"
-            f" -device virtio-net-pci,netdev=net,romfile=,mac={self.inner.mac}",
-            64055,
-        )
-        return self.inner
+        command = [*self.inner.machine("/kernel", "tap0"), "-incoming", "exec:cat /saved"]
+        command += ["-serial", "null", "-serial", "/dev/ttyS2"]
+        command += ["-qmp", f"unix:{self.inner.qmp},server=on,wait=off"]
+        return self.spawn(shlex.join(command), 64055)
 
 
 class Service(Agent):

@@ -47,33 +47,29 @@ class Guest(Console):
     def kernel_arguments(self):
         return f"{super().kernel_arguments} {self.shape.command_line}"
 
-    def start(self):
-        """Starts QEMU. `await_shell` waits for the boot."""
-        shape, folder = self.shape, self.folder
-        kernel = kernels.cached(shape.kernel)
-        self.release = kernel.release
+    def machine(self, kernel_image, tap):
+        """QEMU's arguments, but for its initramfs, serial ports and monitors."""
+        shape = self.shape
         # Under emulation only: a host's CPU may lack what the shape asks for.
         accelerator = "kvm" if HAS_KVM and shape.cpu == "qemu64" else "tcg"
-        our_end, its_end = socket.socketpair()
-        self.connect_shell(our_end)
         command = ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-machine", "q35"]
         command += ["-accel", accelerator, "-cpu", shape.cpu, "-smp", str(shape.cpus)]
-        command += ["-kernel", kernel.image, "-initrd", initramfs.build(kernel)]
-        command += ["-append", self.kernel_arguments, "-serial", f"file:{folder}/console"]
-        command += [
-            "-chardev",
-            f"socket,id=shell,fd={its_end.fileno()}",
-            "-serial",
-            "chardev:shell",
-        ]
+        command += ["-kernel", kernel_image, "-append", self.kernel_arguments]
+        command += ["-netdev", f"tap,id=net,ifname={tap},script=no,downscript=no"]
+        command += ["-device", f"virtio-net-pci,netdev=net,romfile=,mac={self.mac}"]
+        return command + shape.memory_arguments()
+
+    def start(self):
+        """Starts QEMU. `await_shell` waits for the boot."""
+        folder, kernel = self.folder, kernels.cached(self.shape.kernel)
+        self.release = kernel.release
+        our_end, its_end = socket.socketpair()
+        self.connect_shell(our_end)
+        command = [*self.machine(kernel.image, self.tap), "-initrd", initramfs.build(kernel)]
+        command += ["-chardev", f"socket,id=shell,fd={its_end.fileno()}"]
+        command += ["-serial", f"file:{folder}/console", "-serial", "chardev:shell"]
         command += ["-qmp", f"unix:{self.qmp},server=on,wait=off"]
-        command += ["-qmp", f"unix:{folder}/own-qmp,server=on,wait=off"]
-        command += ["-netdev", f"tap,id=net,ifname={self.tap},script=no,downscript=no"]
-        command += [
-            "-device",
-            f"virtio-net-pci,netdev=net,romfile=,mac={self.mac}",
-        ]
-        command += [*shape.memory_arguments(), *shape.more]
+        command += ["-qmp", f"unix:{folder}/own-qmp,server=on,wait=off", *self.shape.more]
         (folder / "own-qmp").unlink(missing_ok=True)
         with its_end:
             self.process = subprocess.Popen(

@@ -28,11 +28,11 @@ def opens(guest, uid, host=HOST):
     return connections(guest, uid, 1, host)["opened"] == 1
 
 
-def assert_scan_is_stopped(agent, guest, uid=501):
+def assert_scan_is_stopped(agent, guest, command=None):
     """At the right process, and early. The scanner is ended, and its rule deleted."""
     guest.network.forget()
-    scanner, rule = scan_until_blocked(agent, guest, nmap("-sT", HOST), uid)
-    assert (rule["pid"], rule["uid"]) == (scanner.pid, uid)
+    scanner, rule = scan_until_blocked(agent, guest, command or nmap("-sT", HOST), 501)
+    assert (rule["pid"], rule["uid"]) == (scanner.pid, 501)
     assert 0 < len(guest.network.probed()) <= 100
     scanner.stop("KILL")
     agent("rule", "del", rule["id"])

@@ -77,8 +77,8 @@ struct {
     __uint(max_entries, 128 * 1024);
 } xf_observations SEC(".maps");
 
-/* Flows whose SYN the agent denied. They are kept out of xf_flows, which a scan would flush, and
- * count only while the agent is away. */
+/* SYNs that the agent denied, with the sequence number in place of the protocol. They are kept out
+ * of xf_flows, which a scan would flush, and count only while the agent is away. */
 struct {
     __uint(type, BPF_MAP_TYPE_LRU_HASH);
     __uint(max_entries, 1024);

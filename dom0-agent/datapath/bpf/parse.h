@@ -224,6 +224,15 @@ static __always_inline bool is_vlan(__be16 type)
            type == bpf_htons(ETH_P_QINQ1);
 }
 
+/* For UDP this is the length and checksum, which tell datagrams apart about as well. */
+static __always_inline __u32 sequence_number(struct __sk_buff *skb, const struct packet *packet)
+{
+    __be32 sequence = 0;
+
+    bpf_skb_load_bytes(skb, packet->transport_offset + 4, &sequence, sizeof(sequence));
+    return bpf_ntohl(sequence);
+}
+
 /* `packet` must be zeroed. */
 static __always_inline enum kind parse(struct __sk_buff *skb, struct packet *packet)
 {

@@ -127,11 +127,22 @@ static __always_inline void note_attempt(const struct xf_key *key)
     bpf_map_update_elem(&xf_attempts, key, &(__u8){0}, BPF_ANY);
 }
 
+static __noinline __u64 rule_that_denied_syn(const struct port *port, const struct packet *packet)
+{
+    struct xf_key key = packet->key;
+    __u64 *rule;
+
+    key.proto = sequence_number(port->skb, packet);
+    rule = bpf_map_lookup_elem(&xf_denied, &key);
+    return rule ? *rule : 0;
+}
+
 /* The first packet of a flow that the guest opens. A stale verdict counts only without the agent.
  */
-static __noinline int judge_opening(const struct port *port, const struct xf_key *key,
+static __noinline int judge_opening(const struct port *port, const struct packet *packet,
                                     __u64 was_denied_by)
 {
+    const struct xf_key *key = &packet->key;
     struct xf_flow flow = {
         .generation = current_generation(port),
         .last_epoch = ~0U,
@@ -146,13 +157,12 @@ static __noinline int judge_opening(const struct port *port, const struct xf_key
                          (key->proto == IPPROTO_TCP || key->proto == IPPROTO_UDP);
     if (ask || (flow.awaits_answer && (outcome & XF_ALLOW_BY_SENDER || must_await_review(port) ||
                                        fit(&port->control->watched, key)))) {
-        __u64 *denied_by;
-
         if (agent_is_there(port))
             return HOLD;
-        denied_by = bpf_map_lookup_elem(&xf_denied, key);
-        if (ask && (was_denied_by || denied_by))
-            return enforce(denied_by ? *denied_by : was_denied_by);
+        if (key->proto == IPPROTO_TCP)
+            was_denied_by = rule_that_denied_syn(port, packet);
+        if (ask && was_denied_by)
+            return enforce(was_denied_by);
         if (ask && !(outcome & XF_DENY) && port->control->stance & XF_FAIL_CLOSED)
             return DROP;
     }
@@ -240,9 +250,10 @@ static __noinline int judge_reset(const struct port *port, const struct xf_key *
     return enforce(denying_rule(outcome));
 }
 
-static __always_inline int judge_flow(const struct port *port, const struct xf_key *key,
+static __always_inline int judge_flow(const struct port *port, const struct packet *packet,
                                       enum kind kind, struct xf_flow *flow)
 {
+    const struct xf_key *key = &packet->key;
     const struct xf_control *control = port->control;
     enum xf_situation situation = situation_of(kind, flow);
 
@@ -252,7 +263,7 @@ static __always_inline int judge_flow(const struct port *port, const struct xf_k
         return enforce(flow->denied_by);
     }
     if (kind == DATAGRAM && (!flow || flow->opener == XF_OPENER_UNKNOWN))
-        return judge_opening(port, key, flow ? flow->denied_by : 0);
+        return judge_opening(port, packet, flow ? flow->denied_by : 0);
     if (!control->has_rules)
         return PASS;
     if (kind == SYN_ACK && situation == XF_ACCEPTED) {
@@ -289,7 +300,7 @@ static __always_inline int judge(const struct port *port, const struct packet *p
     if (kind == STREAM || kind == SYN_ACK || kind == DATAGRAM || kind == DHCP) {
         flow = bpf_map_lookup_elem(&xf_flows, key);
         if (!released)
-            action = judge_flow(port, key, kind, flow);
+            action = judge_flow(port, packet, kind, flow);
         if (flow && action == PASS)
             note_sent(packet, flow);
         return action;
@@ -297,7 +308,7 @@ static __always_inline int judge(const struct port *port, const struct packet *p
     if (released || kind == NOT_IP)
         return PASS;
     if (kind == OPENING)
-        return judge_opening(port, key, 0);
+        return judge_opening(port, packet, 0);
     if (kind == RESET)
         return judge_reset(port, key);
     if (kind == MALFORMED) {

@@ -11,7 +11,8 @@
 
 /* The backlog up to which a packet is held. A flow that is under way may fill the whole queue. */
 #define ROOM_FOR_ATTACKED 64
-#define ROOM_FOR_RETRY 384
+#define ROOM_FOR_FAMILIAR_ATTACKED 256
+#define ROOM_FOR_RETRY 512
 #define ROOM_FOR_OTHERS 768
 #define ROOM_FOR_FAMILIAR 896
 
@@ -71,10 +72,9 @@ static __noinline enum fit fit(const struct xf_patterns *patterns, const struct 
 static __always_inline bool is_retry(struct __sk_buff *skb, const struct packet *packet,
                                      struct xf_memory *memory)
 {
-    __u32 sequence = 0, hash;
+    __u32 sequence = sequence_number(skb, packet), hash;
     __u16 *slot, tag;
 
-    bpf_skb_load_bytes(skb, packet->transport_offset + 4, &sequence, sizeof(sequence));
     hash = mix(mix(destination_hash(&packet->key), packet->key.src_port), sequence);
     slot = &memory->shed[hash % SHED_SLOTS];
     tag = hash >> 16 | 1;
@@ -91,6 +91,7 @@ static __noinline bool has_room(struct __sk_buff *skb, const struct xf_control *
     struct xf_memory *memory;
     struct xf_flow *flow;
     enum fit attacked;
+    bool is_familiar;
     __u32 hash;
 
     /* A later fragment is here only because its first was given room. */
@@ -104,9 +105,10 @@ static __noinline bool has_room(struct __sk_buff *skb, const struct xf_control *
         return false;
     attacked = fit(&control->attacked, &packet->key);
     hash = destination_hash(&packet->key);
-    if (attacked != EXACT && memory->answered[hash % ANSWERED_SLOTS] == hash)
-        return backlog < ROOM_FOR_FAMILIAR;
+    is_familiar = memory->answered[hash % ANSWERED_SLOTS] == hash;
     if (attacked == NO_FIT)
-        return backlog < ROOM_FOR_OTHERS;
+        return backlog < (is_familiar ? ROOM_FOR_FAMILIAR : ROOM_FOR_OTHERS);
+    if (attacked == WIDE && is_familiar && backlog < ROOM_FOR_FAMILIAR_ATTACKED)
+        return true;
     return is_retry(skb, packet, memory) && backlog < ROOM_FOR_RETRY;
 }

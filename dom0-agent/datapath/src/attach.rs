@@ -19,8 +19,11 @@ const PRIORITY: u32 = 1;
 const HANDLE: u32 = 0x7866;
 /// On a root qdisc libvirt has the first priority, for a filter that matches one firewall mark.
 const ROOT_PRIORITY: u32 = 2;
-/// Marks, among a port's pins, that its root qdisc is ours.
+/// These mark, among a port's pins, the qdiscs that were added for the filters.
 const OWN_ROOT: &str = "root";
+const OWN_CLSACT: &str = "clsact";
+/// What a refusal fails to do.
+pub(crate) const SHARE: &str = "share the port";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hook {
@@ -192,7 +195,7 @@ pub(crate) fn attach_own(
 
 /// Finds a place ahead of the port's other filters, or says why there is none.
 pub(crate) fn plan(hook: Hook, port: &PortPins) -> Result<Placement, Error> {
-    let refuse = |cause: String| Err(cause).doing("share the port");
+    let refuse = |cause: String| Err(cause).doing(SHARE);
     let interface = netlink::interface(port.ifindex).doing("look at the port")?;
     // On anything else, "ingress" need not be what the guest sends.
     if let Some(kind) = interface.other_kind {
@@ -252,9 +255,13 @@ pub(crate) fn attach(
     }
     // Recorded first, so that no kill leaves a filter that nobody knows of.
     Side::BOTH.into_iter().try_for_each(|side| mark(side.pin_name()))?;
+    let qdiscs = netlink::qdiscs(port.ifindex).doing("list the port's qdiscs")?;
     if placement == Placement::Clsact {
         leave_root(port);
-    } else if netlink::qdiscs(port.ifindex).doing("list the port's qdiscs")?.root.is_none() {
+        if qdiscs.ingress.is_none() {
+            mark(OWN_CLSACT)?;
+        }
+    } else if qdiscs.root.is_none() {
         mark(OWN_ROOT)?;
         netlink::add_plain_root(port.ifindex).doing("add a root qdisc beside the rate limit")?;
     }
@@ -288,8 +295,8 @@ fn leave_root(port: &PortPins) {
     }
 }
 
-/// Removes whatever [`attach`] put there, and a clsact qdisc that nobody else uses, as that would
-/// keep a rate limit from being set.
+/// Removes whatever [`attach`] put there, and its clsact qdisc unless others use that by now: it
+/// would keep a rate limit from being set.
 pub(crate) fn detach(port: &PortPins) {
     let mut had_filters = false;
     for side in Side::BOTH {
@@ -309,7 +316,9 @@ pub(crate) fn detach(port: &PortPins) {
         netlink::filters(port.ifindex, TcHandle { major: u16::MAX, minor })
             .is_ok_and(|all| all.is_empty())
     };
-    if [TcHandle::MIN_INGRESS, TcHandle::MIN_EGRESS].into_iter().all(is_empty) {
+    if port.folder.join(OWN_CLSACT).exists()
+        && [TcHandle::MIN_INGRESS, TcHandle::MIN_EGRESS].into_iter().all(is_empty)
+    {
         // This names the kind, so an ingress qdisc stays.
         let mut qdisc =
             filter(Placement::Clsact, io::stderr().as_fd(), port.ifindex, Side::Ingress);

@@ -100,9 +100,10 @@ impl Datapath {
 
     /// Makes ready to take a port's held packets.
     pub fn open_port(&mut self, ifindex: u32, hook: Hook) -> Result<(), Error> {
-        if self.port(ifindex).is_some() {
+        if self.port(ifindex).is_some_and(|port| port.hold.is_up()) {
             return Ok(());
         }
+        self.close_port(ifindex);
         let hold = HoldDevice::create().doing("create the tap for held packets")?;
         let hold_links = attach::attach_own(hook, &self.on_hold_device, hold.ifindex)?;
         let (port, device) = (bytes_of(&ifindex), bytes_of(&hold.ifindex));
@@ -114,14 +115,27 @@ impl Datapath {
         Ok(())
     }
 
+    fn close_port(&mut self, ifindex: u32) {
+        for port in self.ports.extract_if(.., |port| port.ifindex == ifindex) {
+            let _ = self.release_ports.delete(bytes_of(&port.hold.ifindex));
+        }
+    }
+
     /// Starts filtering a port, or puts back what is missing there. That goes on until
-    /// [`Self::detach`], even if the agent ends. If it fails, nothing is left on the port.
+    /// [`Self::detach`], even if the agent ends.
+    ///
+    /// If it fails, what an earlier agent attached stays, unless the port cannot be shared any more.
     pub fn attach(&mut self, ifindex: u32, hook: Hook, pins: &GuestPins) -> Result<(), Error> {
+        let is_adopted = pins.ports().contains(&ifindex);
         let placed = attach::plan(hook, &pins.port(ifindex)).and_then(|placement| {
             self.open_port(ifindex, hook)?;
             attach::attach(placement, &self.on_port, &pins.port(ifindex)).map(|()| placement)
         });
-        let placement = placed.or_else(|error| self.detach(ifindex, pins).and(Err(error)))?;
+        let placement = match placed {
+            Ok(placement) => placement,
+            Err(error) if is_adopted && error.action != attach::SHARE => return Err(error),
+            Err(error) => return self.detach(ifindex, pins).and(Err(error)),
+        };
         for port in self.ports.iter_mut().filter(|port| port.ifindex == ifindex) {
             port.placement = Some(placement);
         }
@@ -130,9 +144,7 @@ impl Datapath {
 
     pub fn detach(&mut self, ifindex: u32, pins: &GuestPins) -> Result<(), Error> {
         pins.port(ifindex).remove()?;
-        for port in self.ports.extract_if(.., |port| port.ifindex == ifindex) {
-            let _ = self.release_ports.delete(bytes_of(&port.hold.ifindex));
-        }
+        self.close_port(ifindex);
         Ok(())
     }
 
@@ -140,11 +152,12 @@ impl Datapath {
         self.port(ifindex)?.placement
     }
 
-    /// Whether both programs are still where [`Self::attach`] put them.
+    /// Whether everything is still as [`Self::attach`] left it.
     pub fn is_attached(&self, ifindex: u32, pins: &GuestPins) -> bool {
-        self.placement(ifindex).is_some_and(|placement| {
-            attach::is_attached(placement, &self.on_port, &pins.port(ifindex))
-        })
+        let Some(Port { hold, placement: Some(placement), .. }) = self.port(ifindex) else {
+            return false;
+        };
+        hold.is_up() && attach::is_attached(*placement, &self.on_port, &pins.port(ifindex))
     }
 
     /// If not, answers may have gone unseen.

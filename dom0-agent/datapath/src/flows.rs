@@ -72,8 +72,8 @@ pub struct Known {
     pub seen: bool,
     /// A verdict reached since the packet was held: the rule that denies it, if any.
     pub verdict: Option<Option<RuleId>>,
-    /// The rule that last denied the flow, however long ago.
-    pub was_denied_by: Option<RuleId>,
+    /// The flow's last verdict, however stale.
+    pub last_verdict: Option<Option<RuleId>>,
 }
 
 /// How long a verdict is cached, unless the rules change first.
@@ -116,14 +116,14 @@ impl Flows {
         let is_current = state.generation == control.generation()
             && u32::from(state.situation) == situation_number(situation)
             && control.epoch() <= state.last_epoch;
-        let was_denied_by = (state.denied_by != 0).then_some(state.denied_by);
+        let denied_by = (state.denied_by != 0).then_some(state.denied_by);
         Known {
             situation,
             opens: opens(packet.kind, &state),
             unanswered: state.awaits_answer != 0,
             seen: entry.is_some(),
-            verdict: is_current.then_some(was_denied_by),
-            was_denied_by,
+            verdict: is_current.then_some(denied_by),
+            last_verdict: (state.generation != 0 || denied_by.is_some()).then_some(denied_by),
         }
     }
 
@@ -134,6 +134,8 @@ impl Flows {
             (Kind::Reset, _) => return Ok(()),
             // A SYN is judged afresh anyway, and a blocked scan must not flush the cache.
             (Kind::Opening, Some(id)) => {
+                let Some(sequence) = packet.syn else { return Ok(()) };
+                let key = xf_key { proto: sequence, ..key };
                 let stored =
                     self.denied_openings.update(bytes_of(&key), bytes_of(&id), MapFlags::ANY);
                 return stored.doing("cache a verdict");

@@ -81,6 +81,19 @@ impl HoldDevice {
         Ok(Self { tap, ifindex, name, buffer: vec![0; MAX_FRAME_BYTES] })
     }
 
+    /// Someone may have removed the device, or taken it down.
+    pub fn is_up(&self) -> bool {
+        // SAFETY: all zeroes is a valid `ifreq`.
+        let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+        let asked = ioctl(&self.tap, libc::TUNGETIFF, &mut request)
+            .and_then(|()| ioctl(&UnixDatagram::unbound()?, libc::SIOCGIFFLAGS, &mut request));
+        match asked {
+            // SAFETY: the request has just set this member.
+            Ok(()) => (unsafe { request.ifr_ifru.ifru_flags }) & flags(libc::IFF_UP) != 0,
+            Err(error) => error.raw_os_error() != Some(libc::EBADFD),
+        }
+    }
+
     /// How many packets found the queue full.
     pub fn overflowed(&self) -> io::Result<u64> {
         const SEND_DROPS: usize = 11;

@@ -204,6 +204,9 @@ fn a_denied_syn_stays_denied_when_it_is_sent_again_without_the_agent() {
     assert_eq!(rig.send(&frame(&tcp(80), SYN)), Hold);
     rig.datapath.control.beat(Duration::ZERO);
     assert_eq!([80, 81].map(|port| rig.send(&frame(&tcp(port), SYN))), [Drop, Pass]);
+    let mut another_socket = frame(&tcp(80), SYN);
+    another_socket[38] = 7;
+    assert_eq!(rig.send(&another_socket), Pass);
 }
 
 #[test]
@@ -267,4 +270,21 @@ fn a_flood_is_shed_before_anything_else() {
         assert_eq!(send(elsewhere, SYN) == Hold, spares_new);
         assert_eq!((send(flood(5000), SYN), send(flood(5000), SYN)), (Drop, Hold), "a retry");
     }
+}
+
+#[test]
+fn a_flood_of_familiar_destinations_leaves_room_for_others() {
+    let rig = Rig::new("");
+    let flood =
+        |n: u16| Flow { src_port: n, ..flow(Proto::TCP, &format!("192.0.2.{}", n % 16), 80) };
+    for n in 0..16 {
+        rig.send(&frame(&flood(n), SYN));
+        rig.reply(&flood(n), SYN | ACK);
+    }
+    rig.set("deny uid 5");
+    let mut denials = Denials::default();
+    rig.datapath.control.set_attacked(&(0..64).find_map(|n| denials.note(flood(n))).unwrap());
+    let send = |flow| rig.send_unserved(&frame(&flow, SYN));
+    assert_eq!((100..2000).filter(|n| send(flood(*n)) == Hold).count(), 256);
+    assert_eq!([send(tcp(443)), send(flood(5000)), send(flood(5000))], [Hold, Drop, Hold]);
 }

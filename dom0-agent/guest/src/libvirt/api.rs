@@ -1,7 +1,7 @@
 //! The functions of libvirt that are used. They are loaded at run time, as a host may lack them.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
-use std::sync::OnceLock;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use libloading::Library;
@@ -77,7 +77,12 @@ fn load() -> Result<Api, Box<dyn std::error::Error>> {
     Ok(api)
 }
 
-pub fn api() -> Result<&'static Api, &'static str> {
-    static API: OnceLock<Result<Api, String>> = OnceLock::new();
-    API.get_or_init(|| load().map_err(|error| error.to_string())).as_ref().map_err(String::as_str)
+/// A failure is not remembered, as the library may be installed later.
+pub fn api() -> Result<&'static Api, String> {
+    static API: Mutex<Option<&'static Api>> = Mutex::new(None);
+    let mut loaded = API.lock().unwrap_or_else(PoisonError::into_inner);
+    match *loaded {
+        Some(api) => Ok(api),
+        None => Ok(loaded.insert(Box::leak(Box::new(load().map_err(|error| error.to_string())?)))),
+    }
 }

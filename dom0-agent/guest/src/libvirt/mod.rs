@@ -6,6 +6,7 @@ mod api;
 mod domain;
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::{fs, ptr};
 
@@ -43,7 +44,7 @@ fn last_error(api: &Api) -> String {
 
 impl Libvirt {
     pub fn connect(uri: &str) -> Result<Self, Error> {
-        let api = api().map_err(|cause| Error::NoLibvirt(cause.into()))?;
+        let api = api().map_err(Error::NoLibvirt)?;
         let failure = |cause| Error::LibvirtUnreachable { uri: uri.into(), cause };
         let name = CString::new(uri).map_err(|error| failure(error.to_string()))?;
         // SAFETY: the name is NUL-terminated.
@@ -228,8 +229,21 @@ fn process_of(thread: u64, uuid: Uuid) -> Option<i32> {
     let status = fs::read(format!("/proc/{thread}/status")).ok()?;
     let status = String::from_utf8_lossy(&status);
     let pid = status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())?;
-    let command = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
-    String::from_utf8_lossy(&command).contains(&format!("\0-uuid\0{uuid}\0")).then_some(pid)
+    is_qemu_of(Path::new(&format!("/proc/{pid}")), uuid).then_some(pid)
+}
+
+fn is_qemu_of(process: &Path, uuid: Uuid) -> bool {
+    let command = fs::read(process.join("cmdline")).unwrap_or_default();
+    String::from_utf8_lossy(&command).contains(&format!("\0-uuid\0{uuid}\0"))
+}
+
+/// Whether the domain's QEMU runs on this host, whatever any libvirt says.
+pub fn has_qemu(uuid: Uuid) -> bool {
+    fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .any(|process| is_qemu_of(&process.path(), uuid))
 }
 
 struct Handle(Arc<Libvirt>, Dom);

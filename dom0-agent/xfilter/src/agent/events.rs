@@ -11,7 +11,7 @@ use crate::api::model::Event;
 
 const KEPT: usize = 4096;
 /// The kinds that an operator should hear of.
-const ALERTS: [&str; 11] = [
+const ALERTS: [&str; 13] = [
     "attack-confirmed",
     "attack-unconfirmed",
     "brake-engaged",
@@ -19,10 +19,12 @@ const ALERTS: [&str; 11] = [
     "error",
     "filter-restored",
     "header-only",
+    "hook-missed",
     "libvirt-lost",
     "overloaded",
     "port-clash",
     "port-refused",
+    "vm-replaced",
 ];
 
 #[derive(Default)]

@@ -1,7 +1,9 @@
 //! The protected VMs of this host.
 
 use std::collections::{BTreeMap, HashSet};
+use std::sync::mpsc::channel;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
@@ -9,10 +11,13 @@ use uuid::Uuid;
 use xfilter_guest::Guest;
 use xfilter_rules::{VmId, VmRef};
 
+use super::libvirt::News;
 use super::{Machine, Report, Shared, StoredVm, Vm, ifindex_of, lock};
 use crate::api::model;
 use crate::paths;
 use crate::worker::{Handle, INTROSPECTION_OFF, Worker};
+
+const REVIEW_PATIENCE: Duration = Duration::from_secs(15);
 
 /// A request that cannot be met as it stands.
 #[derive(Debug, thiserror::Error)]
@@ -203,8 +208,10 @@ impl Host {
             Value::Null,
         );
         if self.needs_libvirt() {
-            // If libvirt is away, that is reported and made up for when it is back.
-            let _ = self.review_domains();
+            // If libvirt is away or slow, the patterns take effect when it is back.
+            let (done, reviewed) = channel();
+            self.shared.libvirt.tell(News::All(Some(done)));
+            let _ = reviewed.recv_timeout(REVIEW_PATIENCE);
         }
         Ok(self.status())
     }
@@ -213,7 +220,11 @@ impl Host {
         let shared = &self.shared;
         let libvirt = self.needs_libvirt().then(|| model::Libvirt {
             uri: shared.config().libvirt.uri.clone(),
-            problem: shared.libvirt.connection().err().map(|error| error.to_string()),
+            problem: shared
+                .libvirt
+                .connection(&shared.config().libvirt.uri)
+                .err()
+                .map(|error| error.to_string()),
         });
         model::Host {
             version: env!("CARGO_PKG_VERSION").into(),

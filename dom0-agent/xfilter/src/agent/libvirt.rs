@@ -1,4 +1,4 @@
-//! The agent's one connection to libvirt.
+//! The connection through which the agent follows libvirt's domains.
 
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
@@ -10,53 +10,49 @@ use xfilter_guest::libvirt::Libvirt;
 use super::lock;
 
 pub enum News {
-    /// Anything may have happened while there was no connection.
-    Connected,
+    /// Anything may have changed. The sender, if there is one, hears when that has been seen to.
+    All(Option<Sender<()>>),
     Changed(Uuid),
 }
 
-enum Line {
-    Up { uri: String, libvirt: Arc<Libvirt> },
-    Down(String),
-}
-
 pub struct Link {
-    line: Mutex<Line>,
+    /// With its URI, or why there is none.
+    line: Mutex<Result<(String, Arc<Libvirt>), String>>,
     news: Sender<News>,
 }
 
 impl Link {
     pub fn new() -> (Self, Receiver<News>) {
         let (news, inbox) = channel();
-        (Self { line: Mutex::new(Line::Down("not connected yet".into())), news }, inbox)
+        (Self { line: Mutex::new(Err("it has not answered yet".into())), news }, inbox)
+    }
+
+    pub fn tell(&self, news: News) {
+        let _ = self.news.send(news);
     }
 
     /// Never waits.
-    pub fn connection(&self) -> Result<Arc<Libvirt>, Error> {
+    pub fn connection(&self, wanted: &str) -> Result<Arc<Libvirt>, Error> {
         match &*lock(&self.line) {
-            Line::Up { libvirt, .. } => Ok(Arc::clone(libvirt)),
-            Line::Down(why) => Err(Error::Libvirt(why.clone())),
+            Ok((uri, libvirt)) if uri == wanted && libvirt.is_alive() => Ok(Arc::clone(libvirt)),
+            Ok(_) => Err(Error::Libvirt("it has gone, or does not answer".into())),
+            Err(why) => Err(Error::Libvirt(why.clone())),
         }
     }
 
-    pub fn connect(&self, wanted: &str) -> Result<Arc<Libvirt>, Error> {
-        if let Line::Up { uri, libvirt } = &*lock(&self.line)
-            && uri == wanted
-            && libvirt.is_alive()
-        {
-            return Ok(Arc::clone(libvirt));
+    /// Waits for as long as a daemon hangs.
+    pub fn connect(&self, uri: &str) -> Result<Arc<Libvirt>, Error> {
+        if let Ok(libvirt) = self.connection(uri) {
+            return Ok(libvirt);
         }
         let news = self.news.clone();
-        let opened = Libvirt::connect(wanted).and_then(|libvirt| {
+        let opened = Libvirt::connect(uri).and_then(|libvirt| {
             libvirt.watch(move |uuid| drop(news.send(News::Changed(uuid))))?;
             Ok(Arc::new(libvirt))
         });
-        let line = match &opened {
-            Ok(libvirt) => Line::Up { uri: wanted.into(), libvirt: Arc::clone(libvirt) },
-            Err(error) => Line::Down(error.to_string()),
-        };
+        let line = opened.as_ref().map(|libvirt| (uri.into(), Arc::clone(libvirt)));
         // Closing talks to the daemon, so it happens once the lock is free.
-        let _old = std::mem::replace(&mut *lock(&self.line), line);
-        opened.inspect(|_| drop(self.news.send(News::Connected)))
+        let _old = std::mem::replace(&mut *lock(&self.line), line.map_err(ToString::to_string));
+        opened.inspect(|_| self.tell(News::All(None)))
     }
 }

@@ -3,6 +3,7 @@
 mod brakes;
 mod domains;
 mod events;
+mod follower;
 mod host;
 mod libvirt;
 mod open_vswitch;
@@ -109,7 +110,7 @@ pub fn run(settings: Settings) -> Result<()> {
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let host = Arc::new(Host::restore(Arc::new(shared))?);
-    spawn("libvirt", &host, move |host| host.follow_libvirt(&news))?;
+    spawn("libvirt", &host, move |host| follower::run(host, &news))?;
     if host.shared.hook == Hook::Clsact {
         spawn("Open vSwitch", &host, |host| host.follow_open_vswitch())?;
     }

@@ -126,7 +126,10 @@ impl Host {
 
     fn amend(&self, handle: &Handle, record: Record) -> Result<()> {
         self.shared.store.put_vm(&StoredVm { record: record.clone(), ..handle.vm.stored() })?;
-        handle.vm.set_record(record);
+        if record != handle.vm.record() {
+            handle.vm.set_record(record);
+            announce(&handle.vm);
+        }
         handle.call(Worker::sync)
     }
 

@@ -1,6 +1,7 @@
 //! A protected VM, as the host's threads and its own share it.
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
@@ -8,7 +9,7 @@ use anyhow::Result;
 use serde_json::Value;
 use xfilter_datapath::GuestPins;
 use xfilter_guest::Qemu;
-use xfilter_guest::libvirt::{Domain, State};
+use xfilter_guest::libvirt::{Domain, Libvirt, State};
 use xfilter_inspector::printable;
 use xfilter_rules::VmId;
 
@@ -100,6 +101,10 @@ pub struct Vm {
     pub pins: GuestPins,
     record: Mutex<Record>,
     report: Mutex<Option<Report>>,
+    /// The store has failed to take its record.
+    pub is_unsaved: AtomicBool,
+    /// The number under which libvirt's hook last announced the domain.
+    pub announced: AtomicU32,
 }
 
 impl Vm {
@@ -109,7 +114,16 @@ impl Vm {
         shared: Arc<Shared>,
     ) -> Self {
         let pins = shared.pins.guest(&id.name);
-        Self { id, machine, shared, pins, record: Mutex::new(record), report: Mutex::new(report) }
+        Self {
+            id,
+            machine,
+            shared,
+            pins,
+            record: Mutex::new(record),
+            report: Mutex::new(report),
+            is_unsaved: false.into(),
+            announced: 0.into(),
+        }
     }
 
     pub fn record(&self) -> Record {
@@ -146,8 +160,11 @@ impl Vm {
     pub fn qemu(&self) -> Result<Qemu, xfilter_guest::Error> {
         match &self.machine {
             Machine::Qemu { qmp, .. } => Qemu::connect(qmp),
+            // libvirtd serves only five requests of one connection at a time, and a stuck domain
+            // keeps its own waiting, so none is shared.
             Machine::Libvirt => {
-                self.shared.libvirt.connection()?.qemu(self.id.uuid.unwrap_or_default())
+                let uri = &self.shared.config().libvirt.uri;
+                Arc::new(Libvirt::connect(uri)?).qemu(self.id.uuid.unwrap_or_default())
             }
         }
     }

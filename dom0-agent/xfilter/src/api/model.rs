@@ -29,7 +29,9 @@ pub struct Protect {
     pub mode: Option<Mode>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+/// The defaults are for reading an older agent that is still running.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Vm {
     pub name: String,
     pub uuid: Option<Uuid>,
@@ -128,6 +130,7 @@ pub struct Paused {
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Counters {
     pub packets: u64,
     pub dropped: u64,
@@ -243,6 +246,7 @@ pub struct AddRule {
 pub struct Added {
     pub rules: Vec<Rule>,
     /// Generated rules that a new `allow` covers, and has removed.
+    #[serde(default)]
     pub lifted: Vec<Rule>,
     pub warnings: Vec<String>,
 }
@@ -323,6 +327,7 @@ pub struct Event {
     pub kind: String,
     pub vm: Option<String>,
     /// An operator should hear of it.
+    #[serde(default)]
     pub alert: bool,
     pub message: String,
     #[serde(flatten)]

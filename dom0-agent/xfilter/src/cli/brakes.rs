@@ -4,12 +4,13 @@ use std::fs::File;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use serde::de::IgnoredAny;
 use serde_json::json;
 use xfilter_datapath::{GuestPins, Pins};
 
 use super::client;
 use super::output::Output;
-use crate::api::model::{Host, Pause, Paused, Resume};
+use crate::api::model::{Pause, Paused, Resume};
 use crate::paths;
 
 pub fn pause(vm: Option<String>, time: Duration, output: Output) -> Result<()> {
@@ -39,7 +40,7 @@ pub fn detach(output: Output) -> Result<()> {
     let lock = File::open(paths::run_lock());
     let has_agent = lock.as_ref().is_ok_and(|lock| lock.try_lock().is_err());
     if has_agent {
-        if client::get_within::<Host>("/v1/host", Duration::from_secs(3)).is_ok() {
+        if client::get_within::<IgnoredAny>("/v1/events", Duration::from_secs(3)).is_ok() {
             bail!(
                 "the agent is running, and would put the filters back; stop it first, or use xfilter pause"
             );

@@ -46,6 +46,10 @@ fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     serde_json::from_slice(body).context("cannot understand the agent's answer")
 }
 
+pub fn is_listening() -> bool {
+    connect().is_ok()
+}
+
 fn connect() -> Result<UnixStream> {
     paths::with_socket_address(|address| UnixStream::connect(address)).map_err(|error| {
         let advice = if error.kind() == ErrorKind::PermissionDenied {

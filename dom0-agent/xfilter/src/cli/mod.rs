@@ -5,12 +5,13 @@ mod client;
 mod config;
 mod doctor;
 mod events;
+mod hook;
 mod output;
 mod profile;
 mod rule;
 mod vm;
 
-use std::io::{Read, Write};
+use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::output::Output;
-use crate::{agent, api};
+use crate::agent;
 
 /// Finds the process behind an attack that leaves a VM, and blocks just that sender
 #[derive(Parser)]
@@ -108,11 +109,7 @@ impl Cli {
                 Ok(std::io::stdout().write_all(&script)?)
             }
             Command::Manual { folder } => Ok(clap_mangen::generate_to(Self::command(), folder)?),
-            Command::DomainStarts => {
-                let mut xml = Vec::new();
-                std::io::stdin().take(api::MAX_XML_BYTES as u64 + 1).read_to_end(&mut xml)?;
-                client::post_text::<bool>("/v1/libvirt/starting", xml).map(drop)
-            }
+            Command::DomainStarts => hook::domain_starts(),
         }
     }
 }

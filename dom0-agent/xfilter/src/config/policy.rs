@@ -11,12 +11,13 @@ use xfilter_rules::{Generation, Target, Width};
 
 use super::values::{Destination, Span, Switch, Within};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Mode {
     /// Drop and hold nothing, and record the rules that would be made
     Observe,
     /// Carry out the rules, and make new ones
+    #[default]
     Enforce,
 }
 

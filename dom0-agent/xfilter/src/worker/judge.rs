@@ -11,16 +11,16 @@ use xfilter_datapath::{
     Datapath, Denials, Held, Kind, Known, Lifetime, Packet, Parsed, QUEUE_PACKETS, Ruling, now,
 };
 use xfilter_detectors::{Happening, Observation, Outcome, PortScan};
-use xfilter_rules::{Flow, Proto, Question, RuleId, Sender, Situation, Verdict, decide};
+use xfilter_rules::{Action, Flow, Proto, Question, RuleId, Sender, Situation, Verdict, decide};
 
 use super::findings::Reporter;
 use super::lookups::Lookups;
-use super::ruleset::{self, Duty, Ruleset};
-use super::senders::{self, Attribution};
+use super::ruleset::{self, Duty, FAILED_CLOSED, Ruleset};
+use super::senders::{self, Attribution, Blindness};
 use super::sight::Sight;
 use crate::agent::{Lookup, Vm};
 use crate::api::model::Counters;
-use crate::config::{Policy, Preset, UnknownSenders};
+use crate::config::{OnFailure, Policy, Preset, UnknownSenders};
 
 const BATCH: usize = 64;
 /// After this long the thread sees to its other duties, however slow the guest is to read.
@@ -374,8 +374,9 @@ impl Judge {
             let outcome = self.early_outcomes.pop(&flow).filter(|_| case.is_copy);
             // A socket that the answer has closed would have been found, had the packet been held.
             if outcome.is_some()
-                && attribution
-                    .is_some_and(|found| found.sender == Sender::Unknown && !found.is_blind)
+                && attribution.is_some_and(|found| {
+                    found.sender == Sender::Unknown && found.blindness.is_none()
+                })
             {
                 sender = None;
             }
@@ -411,16 +412,33 @@ impl Judge {
             Situation::Initiated
         };
         let rules = || self.ruleset.rules.iter().map(|(id, rule)| (*id, rule));
-        let verdict = decide(rules(), &self.question(packet, known, presumed), sender);
-        // Losing sight of the guest, as a new agent has, does not free a flow that was denied.
-        let is_blind = attribution.is_some_and(|attribution| attribution.is_blind);
-        match known.was_denied_by {
-            Some(id)
-                if is_blind
-                    && verdict == Verdict::Pass
-                    && rules().any(|(other, _)| other == id) =>
-            {
+        let question = self.question(packet, known, presumed);
+        let verdict = decide(rules(), &question, sender);
+        let Some(blindness) = attribution.and_then(|attribution| attribution.blindness) else {
+            return verdict;
+        };
+        // A new agent that cannot see the guest yet does as the datapath did without it. Nor does
+        // losing sight of the guest free a flow that was denied.
+        let by_sender = |action| {
+            rules().find(|(_, rule)| {
+                rule.action == action && rule.names_sender() && question.concerns(rule)
+            })
+        };
+        let fails_closed = self.ruleset.policy.on_failure == OnFailure::Closed
+            && question.situation != Situation::Essential;
+        match (verdict, known.last_verdict, blindness) {
+            (Verdict::Pass, Some(Some(id)), _) if rules().any(|(other, _)| other == id) => {
                 Verdict::Deny(id)
+            }
+            (Verdict::Deny(_), Some(None), Blindness::Awaited)
+                if by_sender(Action::Allow).is_some() =>
+            {
+                Verdict::Pass
+            }
+            (Verdict::Pass, None | Some(Some(FAILED_CLOSED)), Blindness::Awaited)
+                if fails_closed && by_sender(Action::Deny).is_some() =>
+            {
+                Verdict::Deny(FAILED_CLOSED)
             }
             _ => verdict,
         }

@@ -7,7 +7,7 @@ use xfilter_inspector::{Doubt, Filter, Method, Query, Task, Who};
 use xfilter_rules::{Flow, Proto, Sender};
 
 use super::port_reuse::PortReuse;
-use super::senders::Attribution;
+use super::senders::{Attribution, Blindness};
 use super::sight::Sight;
 use crate::agent::{Lookup, Vm};
 
@@ -51,7 +51,8 @@ impl Lookups {
         let mut found = found.into_iter();
         let attribute = |flow: &Flow| {
             let attribution = match found.next() {
-                None => Attribution::blind(),
+                None if sight.is_awaited() => Attribution::blind(Blindness::Awaited),
+                None => Attribution::blind(Blindness::Unreadable),
                 Some(found)
                     if flow.proto == Proto::UDP
                         && self.port_reuse.casts_doubt(flow.src_port, found.rebindable, now()) =>

@@ -43,6 +43,13 @@ const IDLE_TICK: Duration = Duration::from_secs(1);
 /// The datapath takes the agent for hung after this long without a tick.
 const HEARTBEAT: Duration = Duration::from_secs(3);
 const NICENESS: i32 = -10;
+const COMPLAIN_EVERY: Duration = Duration::from_secs(300);
+
+/// On Linux this sets the calling thread alone.
+fn set_niceness(niceness: i32) {
+    // SAFETY: the call takes no pointer.
+    unsafe { nix::libc::setpriority(nix::libc::PRIO_PROCESS, 0, niceness) };
+}
 
 pub struct Worker {
     vm: Arc<Vm>,
@@ -58,7 +65,7 @@ pub struct Worker {
     judge: Option<Judge>,
     budget: Budget,
     last_tick: Duration,
-    last_error: String,
+    last_error: (String, Duration),
     stopping: bool,
 }
 
@@ -77,16 +84,15 @@ impl Worker {
             judge: None,
             budget: Budget::default(),
             last_tick: Duration::ZERO,
-            last_error: String::new(),
+            last_error: Default::default(),
             stopping: false,
         }
     }
 
     fn run(mut self, tasks: &Receiver<Task>) {
         // The sooner a packet is looked up, the likelier its sender is still there, and vCPUs would
-        // otherwise make this thread wait. On Linux this sets the calling thread alone.
-        // SAFETY: the call takes no pointer.
-        unsafe { nix::libc::setpriority(nix::libc::PRIO_PROCESS, 0, NICENESS) };
+        // otherwise make this thread wait.
+        set_niceness(NICENESS);
         while !self.stopping {
             // A fault that one guest's data provokes must not end its protection.
             let turn = catch_unwind(AssertUnwindSafe(|| self.turn(tasks)));
@@ -101,7 +107,8 @@ impl Worker {
 
     fn complain(&mut self, error: &anyhow::Error) {
         let text = format!("{error:#}");
-        if text != std::mem::replace(&mut self.last_error, text.clone()) {
+        if text != self.last_error.0 || now() >= self.last_error.1 + COMPLAIN_EVERY {
+            self.last_error = (text, now());
             self.vm.shared.events.error(Some(&self.vm.id.name), error);
         }
     }

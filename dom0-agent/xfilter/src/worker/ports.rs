@@ -89,7 +89,7 @@ impl Ports {
         self.0.iter().map(describe).collect()
     }
 
-    /// Returns whether a filter was missing for a time, so that answers may have gone unseen.
+    /// Returns whether a filter is or was missing, so that answers may have gone unseen.
     pub fn follow(&mut self, vm: &Vm, wanted: Vec<Nic>, datapath: &mut Datapath) -> Result<bool> {
         let is_wanted = |ifindex: &u32| wanted.iter().any(|nic| nic.ifindex == Ok(*ifindex));
         let ours = self.0.iter().filter_map(|port| port.nic.ifindex.clone().ok());
@@ -98,7 +98,7 @@ impl Ports {
             datapath.detach(ifindex, &vm.pins)?;
         }
         self.0.retain(|port| wanted.contains(&port.nic));
-        let mut had_gap = false;
+        let mut had_gap = self.any_is_lost();
         for port in &mut self.0 {
             had_gap |= port.check(vm, datapath);
         }
@@ -107,7 +107,7 @@ impl Ports {
                 self.0.push(Port { status: attach(vm, &nic, datapath), nic, has_made_way: false });
             }
         }
-        Ok(had_gap)
+        Ok(had_gap || self.any_is_lost())
     }
 
     /// Removing a port's hold device makes Open vSwitch try again, and the filter then joins its qdisc.

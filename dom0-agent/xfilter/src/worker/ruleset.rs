@@ -13,6 +13,7 @@ use crate::config::{Mode, OnFailure, Policy, Preset};
 /// In the datapath, ids with these bits are not those of rules in force.
 const OBSERVED: RuleId = 1 << 48;
 const NEVER_BLOCK: RuleId = 1 << 49;
+pub const FAILED_CLOSED: RuleId = 1 << 50;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Duty {
@@ -128,7 +129,7 @@ impl Ruleset {
 
 pub fn record_hits(shared: &Shared, hits: impl Iterator<Item = (RuleId, u64)>) {
     let (observed, in_force): (Vec<_>, _) =
-        hits.filter(|(id, _)| id & NEVER_BLOCK == 0).partition(|(id, _)| id & OBSERVED != 0);
+        hits.filter(|(id, _)| *id < NEVER_BLOCK).partition(|(id, _)| id & OBSERVED != 0);
     shared.rules.record_hits(in_force);
     shared.observed.record_hits(observed.into_iter().map(|(id, count)| (id & !OBSERVED, count)));
 }

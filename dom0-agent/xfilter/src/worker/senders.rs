@@ -9,6 +9,13 @@ use xfilter_rules::{Parent, Process, Proto, Question, Rule, Sender};
 /// About a second. Ports are reused, so a datagram's verdict is not kept for long.
 const DATAGRAM_EPOCHS: u32 = 3;
 
+#[derive(Clone, Copy, Debug)]
+pub enum Blindness {
+    /// No search has got through to the guest yet.
+    Awaited,
+    Unreadable,
+}
+
 /// What a lookup told about a packet.
 #[derive(Clone, Debug)]
 pub struct Attribution {
@@ -19,7 +26,7 @@ pub struct Attribution {
     /// Why no sender is named.
     pub doubt: Option<String>,
     /// The guest could not be read at all.
-    pub is_blind: bool,
+    pub blindness: Option<Blindness>,
     pub candidates: Vec<Task>,
 }
 
@@ -30,14 +37,14 @@ impl Attribution {
             accepted: false,
             lifetime,
             doubt: Some(doubt.into()),
-            is_blind: false,
+            blindness: None,
             candidates: Vec::new(),
         }
     }
 
-    pub fn blind() -> Self {
+    pub fn blind(blindness: Blindness) -> Self {
         Self {
-            is_blind: true,
+            blindness: Some(blindness),
             ..Self::unknown("the kernel is not recognised", Lifetime::Epochs(0))
         }
     }
@@ -80,7 +87,7 @@ impl Attribution {
             accepted: found.accepted,
             lifetime,
             doubt,
-            is_blind: false,
+            blindness: None,
             candidates: found.candidates,
         }
     }

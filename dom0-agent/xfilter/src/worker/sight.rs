@@ -82,6 +82,10 @@ pub struct Sight {
     hopeless: bool,
     /// Until then, no packet waits for a search.
     next_wait: Duration,
+    /// Until then, no symptom brings that forward.
+    next_favour: Duration,
+    /// Some search has got through to the guest.
+    has_looked: bool,
     /// When running without a kernel raises an alert. `Duration::MAX` once it has.
     alert_at: Option<Duration>,
 }
@@ -109,6 +113,8 @@ impl Sight {
             pause: Duration::ZERO,
             hopeless: false,
             next_wait: Duration::ZERO,
+            next_favour: Duration::ZERO,
+            has_looked: false,
             alert_at: None,
         }
     }
@@ -133,7 +139,14 @@ impl Sight {
 
     /// A guest may attack the moment it has booted, however many waits were in vain before.
     pub fn expect_lookups(&mut self) {
-        self.next_wait = Duration::ZERO;
+        if self.guest.is_none() && now() >= self.next_favour {
+            (self.next_wait, self.next_favour) = (Duration::ZERO, now() + LONGEST_PAUSE);
+        }
+    }
+
+    /// The guest may well be readable, but the agent has had no chance to find out.
+    pub fn is_awaited(&self) -> bool {
+        self.can_look() && !self.has_looked
     }
 
     pub fn vouch_for(&mut self, tap: Option<u32>) {
@@ -145,7 +158,7 @@ impl Sight {
     }
 
     pub fn is_looking(&self) -> bool {
-        self.can_look() && self.guest.is_none() && !self.hopeless
+        self.can_look() && self.guest.is_none() && self.pause <= CONFIRM_WHEN_STILL
     }
 
     pub fn guest(&self) -> Option<&Guest> {
@@ -278,6 +291,8 @@ impl Sight {
         self.searching = Some(reports);
         // If no thread can be had, the channel closes and `collect` says so.
         let _ = std::thread::Builder::new().spawn(move || {
+            // No budget covers this, so it gets no priority either.
+            super::set_niceness(0);
             let _ = report.send(search.run());
             let _ = bell.write(1);
         });
@@ -296,7 +311,7 @@ impl Sight {
         self.waiters.clear();
         // Only a monitor that answered can say that the tap is no longer the guest's.
         if !sighting.guest.as_ref().is_err_and(is_busy) {
-            self.tap = sighting.tap;
+            (self.tap, self.has_looked) = (sighting.tap, true);
         }
         self.pause = (2 * self.pause).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         match sighting.guest {
@@ -329,7 +344,8 @@ impl Sight {
         self.lose(format!("{error:#}"));
         self.hopeless =
             matches!(error.downcast_ref(), Some(Error::NoProfile(_) | Error::Refused { .. }));
-        self.pause = if self.hopeless { pause } else { pause.min(CONFIRM_WHEN_STILL) };
+        let is_booting = !self.hopeless && self.alert_at != Some(Duration::MAX);
+        self.pause = if is_booting { pause.min(CONFIRM_WHEN_STILL) } else { pause };
     }
 
     fn lose(&mut self, reason: String) {
@@ -343,5 +359,8 @@ impl Sight {
 
 /// A monitor that is taken, or a libvirt that is away, says nothing about the kernel.
 fn is_busy(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(Error::Busy(_) | Error::Libvirt(_)))
+    matches!(
+        error.downcast_ref(),
+        Some(Error::Busy(_) | Error::Libvirt(_) | Error::LibvirtUnreachable { .. })
+    )
 }
