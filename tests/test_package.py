@@ -107,6 +107,9 @@ def test_open_vswitch_keeps_its_flows_and_gets_its_limit(host, network):
     wait_for(lambda: agent.vm()["ports"][0]["hook"] == "ingress", "the qdisc to be shared", 60)
     assert not opens(host.inner, 666)
     assert_rate_is_limited(host, network)
+    agent("vm", "unprotect", "web")
+    filters = host.run("tc filter show dev tap0 ingress")
+    assert "police" in filters and "bpf" not in filters
 
 
 @pytest.mark.slow

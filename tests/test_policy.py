@@ -186,7 +186,7 @@ def test_a_router_only_raises_alerts_and_keeps_manual_rules(agent, guest):
 
 
 def test_a_new_allow_lifts_the_generated_rule(agent, guest, network):
-    scanner, rule = scan_until_blocked(agent, guest, nmap("-sT --min-rate 100", HOST), 501)
+    _, rule = scan_until_blocked(agent, guest, nmap("-sT --min-rate 100", HOST), 501)
     done = agent.attempt("rule", "add", "allow vm web uid 501")
     assert f"lifted rule {rule['id']}" in done.stderr
     assert [later["action"] for later in agent.restart().rules()] == ["allow"]

@@ -1,8 +1,9 @@
 """Runs a command in the lab: `python3 -m lab KERNELS COMMAND...`, as root.
 
 KERNELS are separated by commas, and one that ends in "+debug" gets its debug vmlinux too, or with
-"+debian" a Debian system to boot. The command gets network, mount and pid namespaces of its own. It has no route out, and however it
-ends, the kernel then removes every process, device, mount and scratch file that it made.
+"+debian" a Debian system to boot. The command gets network, mount and pid namespaces of its own. It
+has no route out, and however it ends, the kernel then removes every process, device, mount and
+scratch file that it made.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""This machine's Debian release, with systemd, libvirt and Open vSwitch, as a guest that is a host."""
+"""This machine's Debian release, with systemd, libvirt and Open vSwitch: a guest as the host."""
 
 import platform
 import re

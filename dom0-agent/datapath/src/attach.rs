@@ -10,15 +10,16 @@ use libbpf_rs::query::LinkTypeInfo;
 use libbpf_rs::{Link, TC_CUSTOM, TC_EGRESS, TC_INGRESS, TcHook, libbpf_sys as sys};
 use netlink_packet_route::tc::TcHandle;
 
-use crate::netlink::{self, ROOT_MAJOR};
+use crate::netlink::{self, Filter, ROOT_MAJOR};
 use crate::pins::PortPins;
 use crate::{Doing, Error};
 
 /// Ours among the interface's filters: first in line, under a handle that spells "xf".
 const PRIORITY: u32 = 1;
 const HANDLE: u32 = 0x7866;
-/// On a root qdisc libvirt has the first priority, for a filter that matches one firewall mark.
-const ROOT_PRIORITY: u32 = 2;
+/// Open vSwitch has the first priority for its rate limit, and on a root qdisc libvirt has it for a
+/// filter that matches one firewall mark.
+const SECOND_PRIORITY: u32 = 2;
 /// These mark, among a port's pins, the qdiscs that were added for the filters.
 const OWN_ROOT: &str = "root";
 const OWN_CLSACT: &str = "clsact";
@@ -54,6 +55,8 @@ pub enum Placement {
     /// A rate limit's ingress qdisc stands where clsact would. It has no egress side, so what goes
     /// to the guest is watched from the root qdisc.
     Ingress,
+    /// The same, but the rate limit sees packets first, and held ones twice.
+    BehindLimit,
 }
 
 pub(crate) struct Program {
@@ -157,11 +160,14 @@ fn filter(placement: Placement, program: BorrowedFd<'_>, ifindex: u32, side: Sid
     let mut filter = TcHook::new(program);
     filter.ifindex(ifindex.cast_signed()).priority(PRIORITY).handle(HANDLE).replace(true);
     *match (side, placement) {
+        (Side::Ingress, Placement::BehindLimit) => {
+            filter.attach_point(TC_INGRESS).priority(SECOND_PRIORITY)
+        }
         (Side::Ingress, _) => filter.attach_point(TC_INGRESS),
-        (Side::Egress, Placement::Ingress) => filter
+        (Side::Egress, Placement::Ingress | Placement::BehindLimit) => filter
             .attach_point(TC_CUSTOM)
             .parent(u32::from(ROOT_MAJOR) << 16, 0)
-            .priority(ROOT_PRIORITY),
+            .priority(SECOND_PRIORITY),
         (Side::Egress, _) => filter.attach_point(TC_EGRESS),
     }
 }
@@ -211,29 +217,36 @@ pub(crate) fn plan(hook: Hook, port: &PortPins) -> Result<Placement, Error> {
     let qdiscs = netlink::qdiscs(port.ifindex).doing("list the port's qdiscs")?;
     let is_shared = qdiscs.ingress.as_deref() == Some("ingress");
     let minors = [TcHandle::MIN_INGRESS, TcHandle::MIN_EGRESS];
+    let mut shared = Placement::Ingress;
     for minor in minors.into_iter().take(if is_shared { 1 } else { 2 }) {
         let filters = netlink::filters(port.ifindex, TcHandle { major: u16::MAX, minor });
         let filters = filters.doing("list the port's filters")?;
-        if let Some((_, kind)) = filters.iter().find(|(at, kind)| *at == PRIORITY && kind != "bpf")
+        let mut priority = PRIORITY;
+        if is_shared
+            && filters.iter().any(|first| first.priority == PRIORITY && first.polices_and_continues)
         {
+            (shared, priority) = (Placement::BehindLimit, SECOND_PRIORITY);
+        }
+        let rival = filters.iter().find(|other| other.priority == priority && other.kind != "bpf");
+        if let Some(Filter { kind, .. }) = rival {
             return refuse(format!(
-                "a {kind} filter has priority {PRIORITY} and would hide packets from xFilter; give it a later one, {ADVICE}"
+                "a {kind} filter has priority {priority} and would hide packets from xFilter; give it a later one, {ADVICE}"
             ));
         }
     }
     if !is_shared {
         return Ok(Placement::Clsact);
     }
-    let Some((root, major)) = qdiscs.root else { return Ok(Placement::Ingress) };
+    let Some((root, major)) = qdiscs.root else { return Ok(shared) };
     let filters = netlink::filters(port.ifindex, TcHandle { major, minor: 0 })
         .doing("list the port's filters")?;
-    let is_harmless = |(at, kind): &(u32, String)| {
-        *at > ROOT_PRIORITY || kind == if *at == ROOT_PRIORITY { "bpf" } else { "fw" }
+    let is_harmless = |Filter { priority: at, kind, .. }: &Filter| {
+        *at > SECOND_PRIORITY || kind == if *at == SECOND_PRIORITY { "bpf" } else { "fw" }
     };
     // Open vSwitch may pick an htb's class itself, and such packets skip its filters.
     let runs_filters = root == "prio" || (root == "htb" && !interface.is_on_open_vswitch);
     if major == ROOT_MAJOR && runs_filters && filters.iter().all(is_harmless) {
-        return Ok(Placement::Ingress);
+        return Ok(shared);
     }
     refuse(format!(
         "it has an ingress qdisc, and its root qdisc, {root}, would hide the guest's answers from xFilter; {ADVICE}"
@@ -265,7 +278,11 @@ pub(crate) fn attach(
         mark(OWN_ROOT)?;
         netlink::add_plain_root(port.ifindex).doing("add a root qdisc beside the rate limit")?;
     }
-    add_filters(placement, programs, port.ifindex)
+    add_filters(placement, programs, port.ifindex)?;
+    if placement != Placement::BehindLimit {
+        remove_filter(Placement::BehindLimit, port.ifindex, Side::Ingress);
+    }
+    Ok(())
 }
 
 pub(crate) fn is_attached(placement: Placement, programs: &Programs, port: &PortPins) -> bool {
@@ -311,6 +328,7 @@ pub(crate) fn detach(port: &PortPins) {
     if !had_filters {
         return;
     }
+    remove_filter(Placement::BehindLimit, port.ifindex, Side::Ingress);
     leave_root(port);
     let is_empty = |minor| {
         netlink::filters(port.ifindex, TcHandle { major: u16::MAX, minor })

@@ -4,11 +4,14 @@ use std::io;
 
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage,
-    NetlinkPayload,
+    NetlinkPayload, Nla,
 };
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::link::{InfoKind, LinkAttribute, LinkInfo, LinkMessage};
-use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage};
+use netlink_packet_route::tc::{
+    TcAction, TcActionAttribute, TcActionOption, TcAttribute, TcFilterMatchAllOption, TcHandle,
+    TcMessage, TcOption,
+};
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
 
@@ -106,12 +109,46 @@ pub(crate) fn qdiscs(ifindex: u32) -> io::Result<Qdiscs> {
     Ok(found)
 }
 
-/// The priority and kind of each filter under `parent`.
-pub(crate) fn filters(ifindex: u32, parent: TcHandle) -> io::Result<Vec<(u32, String)>> {
+pub(crate) struct Filter {
+    pub priority: u32,
+    pub kind: String,
+    /// It is a rate limit that hands what it lets through to the next filter.
+    pub polices_and_continues: bool,
+}
+
+fn polices_and_continues(filter: &TcMessage) -> bool {
+    const TCA_POLICE_RESULT: u16 = 5;
+    const TC_ACT_UNSPEC: i32 = -1;
+    let continues = |option: &TcActionOption| {
+        let mut value = vec![0; option.value_len()];
+        option.emit_value(&mut value);
+        option.kind() == TCA_POLICE_RESULT && value == TC_ACT_UNSPEC.to_ne_bytes()
+    };
+    let is_such = |TcAction { attributes, .. }: &TcAction| {
+        attributes.contains(&TcActionAttribute::Kind("police".into()))
+            && attributes.iter().any(|attribute| {
+                matches!(attribute, TcActionAttribute::Options(all) if all.iter().any(continues))
+            })
+    };
+    filter.attributes.iter().any(|attribute| {
+        let TcAttribute::Options(options) = attribute else { return false };
+        options.iter().any(|option| {
+            matches!(option, TcOption::MatchAll(TcFilterMatchAllOption::Action(actions))
+                if matches!(&actions[..], [only] if is_such(only)))
+        })
+    })
+}
+
+/// The filters under `parent`. Each priority has one more entry, with no options.
+pub(crate) fn filters(ifindex: u32, parent: TcHandle) -> io::Result<Vec<Filter>> {
     let mut request = TcMessage::with_index(ifindex.cast_signed());
     request.header.parent = parent;
     let filter = |reply| match reply {
-        Message::NewTrafficFilter(filter) => Some((filter.header.info >> 16, kind(&filter)?)),
+        Message::NewTrafficFilter(filter) => Some(Filter {
+            priority: filter.header.info >> 16,
+            kind: kind(&filter)?,
+            polices_and_continues: polices_and_continues(&filter),
+        }),
         _ => None,
     };
     Ok(exchange(Message::GetTrafficFilter(request), NLM_F_DUMP)?

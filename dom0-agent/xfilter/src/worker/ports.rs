@@ -43,7 +43,7 @@ fn hook_name(placement: Placement) -> &'static str {
     match placement {
         Placement::Tcx => "tcx",
         Placement::Clsact => "clsact",
-        Placement::Ingress => "ingress",
+        Placement::Ingress | Placement::BehindLimit => "ingress",
     }
 }
 
