@@ -4,6 +4,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 CARGO := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="env $(SUDO)" cargo
 CARGO_FLAGS := --release --locked
 VENV := target/lint-venv
+PROMTOOL := target/promtool/promtool
 
 PACKAGING := dom0-agent/packaging
 PREFIX := /usr/local
@@ -12,11 +13,12 @@ SHARE := $(DESTDIR)$(PREFIX)/share
 XFILTER := target/release/xfilter
 
 BUILD_PACKAGES := rust build-essential ca-certificates clang libclang-dev libelf-dev libsqlite3-dev \
-	pkg-config zlib1g-dev
+	libssl-dev pkg-config tzdata zlib1g-dev
 # Either of Debian's two busybox packages will do, and installing one removes the other.
 LAB_PACKAGES := bpftool $(if $(wildcard /bin/busybox),,busybox) cpio debian-archive-keyring iproute2 \
-	kmod netcat-openbsd nftables nmap python3-pytest qemu-system-x86 xz-utils
-TEST_PACKAGES := dwarves e2fsprogs libvirt-clients libvirt-daemon mmdebstrap tcpdump zstd
+	kmod netcat-openbsd nftables nmap python3-jsonschema python3-pytest qemu-system-x86 xz-utils
+TEST_PACKAGES := dwarves e2fsprogs libvirt-clients libvirt-daemon mmdebstrap openssl tcpdump tmux tshark \
+	zstd
 LINT_PACKAGES := clang-format python3-venv shellcheck
 
 # Guest tests run on the first kernel, unless they are marked otherwise.
@@ -28,7 +30,8 @@ C_FILES := $(wildcard inspector/*/*.[ch] dom0-agent/datapath/bpf/* tests/guest/*
 SHELL_FILES := .ci/run $(wildcard scripts/* $(PACKAGING)/debian/p*) $(PACKAGING)/libvirt-hook \
 	tests/guest/init
 
-.PHONY: all toolchain install deb lab demo lint format check test test-dwarf test-git test-all fuzz bench clean
+.PHONY: all toolchain install deb lab demo lint format openapi check test test-dwarf test-git \
+	test-all fuzz bench clean
 .NOTPARALLEL:
 
 all: toolchain
@@ -50,7 +53,8 @@ install: $(XFILTER)
 	[ -e "$(DESTDIR)/etc/xfilter/xfilter.toml" ] || \
 		install -D -m 644 -t "$(DESTDIR)/etc/xfilter" $(PACKAGING)/xfilter.toml
 	install -D -m 644 -t "$(SHARE)/doc/xfilter" README.md
-	install -D -m 644 -t "$(SHARE)/doc/xfilter/docs" docs/*.md
+	install -D -m 644 -t "$(SHARE)/doc/xfilter/docs" docs/*.md docs/*.png docs/openapi.json
+	install -D -m 644 -t "$(SHARE)/doc/xfilter/examples" $(PACKAGING)/prometheus-alerts.yml
 	install -d "$(SHARE)/man/man1" "$(SHARE)/bash-completion/completions" \
 		"$(SHARE)/zsh/vendor-completions" "$(SHARE)/fish/vendor_completions.d"
 	$(XFILTER) manual "$(SHARE)/man/man1"
@@ -88,12 +92,21 @@ format: toolchain $(VENV)/installed
 	clang-format -i $(C_FILES)
 	$(VENV)/bin/ruff format --no-cache tests
 
+openapi: all
+	$(XFILTER) openapi >docs/openapi.json
+
 check: lint
 	$(CARGO) test $(CARGO_FLAGS)
 	rm -rf target/fuzz/*-corpus
 	$(MAKE) --no-print-directory fuzz FUZZ_FLAGS='-seed=1 -runs=20000'
 
-test: check lab deb
+# Unpacked, because installing Prometheus would start it. After Debian 12 it is a package of its own.
+$(PROMTOOL):
+	mkdir -p $(@D) && cd $(@D) && { apt-get download promtool 2>/dev/null || apt-get download prometheus; }
+	dpkg-deb --fsys-tarfile $(@D)/*.deb | tar -xmC $(@D) --strip-components 3 ./usr/bin/promtool
+	rm $(@D)/*.deb
+
+test: check lab deb $(PROMTOOL)
 	@scripts/install-packages $(TEST_PACKAGES)
 	$(call lab,$(KERNELS)) -m pytest $(PYTEST_FLAGS)
 
@@ -107,7 +120,7 @@ test-git: lab
 	cargo install --quiet --locked --force --git "file://$(CURDIR)" --root target/from-git xfilter
 	$(call lab,6.1) -m pytest -m from_git
 
-test-all: check deb test-dwarf test-git
+test-all: check deb test-dwarf test-git $(PROMTOOL)
 	$(call lab,$(KERNELS)) -m pytest --matrix $(PYTEST_FLAGS)
 
 FUZZ_FLAGS := -max_total_time=300
@@ -118,6 +131,7 @@ fuzz: toolchain
 bench: lab
 	@$(CARGO) bench --quiet --locked --bench per_packet
 	@$(call lab,6.1) tests/bench.py
+	@$(call lab,6.1) tests/bench_journal.py
 
 clean:
 	rm -rf target

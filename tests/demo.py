@@ -1,12 +1,17 @@
 """The story of one port scan. `make demo` runs this inside the lab."""
 
+import os
+import shlex
 import sys
 import textwrap
+from datetime import UTC, datetime
 
 from lab.agent import Agent
 from lab.guest import Guest, Shape
 from lab.network import HOST, Network
+from lab.paths import REPO
 from lab.scans import nmap, scan_until_blocked
+from lab.waiting import wait_for
 
 
 def step(title):
@@ -18,7 +23,8 @@ def show(text):
 
 
 def xfilter(agent, *arguments):
-    show(f"$ xfilter {' '.join(map(str, arguments))}\n{agent(*arguments)}")
+    show(f"$ xfilter {shlex.join(map(str, arguments))}\n{(text := agent(*arguments))}")
+    return text
 
 
 def main():
@@ -30,6 +36,7 @@ def main():
 
     step("2. Protecting it, with nothing installed inside")
     agent = Agent().start()
+    agent.configure("[journal]\nenabled = true")
     xfilter(agent, "vm", "protect", "web", "--qmp", guest.qmp, "--tap", guest.tap)
     xfilter(agent, "sockets", "web")
 
@@ -37,20 +44,31 @@ def main():
     command = nmap("-sT", HOST)
     show(f"guest$ {command}")
     scanner, rule = scan_until_blocked(agent, guest, command, 501)
+    ticket = datetime.now(UTC).strftime("%d/%b/%Y:%H:%M:%S +0000")
     show(f"The guest says that nmap is pid {scanner.pid}.")
-
-    step("4. The alert, the sender and the rule")
-    xfilter(agent, "events")
-    xfilter(agent, "rule", "list")
-
-    step("5. The result")
-    page, probed = network.fetch_page(guest, 8000), len(network.probed())
+    page = network.fetch_page(guest, 8000)
+    wait_for(lambda: agent.rules()[0]["hits"] >= 100, "the scan to go on in vain")
+    probed = len(network.probed())
     show(f"The target saw {probed} of the 1,000 ports.")
     show(f"The web server still says: {page}")
+
+    step("4. What was blocked, and why")
+    answers = [xfilter(agent, "incident", "show", 1)]
+
+    step("5. The victim's ticket has only its address and a time")
+    answers.append(xfilter(agent, "lookup", HOST, ticket, "--limit", 3))
+
+    report, built = REPO / "target/demo-report.html", (REPO / "target").stat()
+    agent("incident", "report", 1, "--output", report)
+    os.chown(report, built.st_uid, built.st_gid)
     agent.close()
     guest.stop()
     if rule["pid"] != scanner.pid or probed > 100:
         sys.exit("The demo failed: the scan was not stopped at its sender in time.")
+    if not all(f'"nmap" (pid {scanner.pid}, uid 501)' in answer for answer in answers):
+        sys.exit("The demo failed: an answer does not name the scanner.")
+    step("6. The report for the VM's owner")
+    show(f"Open {report.as_uri()}")
 
 
 if __name__ == "__main__":

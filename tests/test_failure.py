@@ -107,7 +107,7 @@ def test_on_failure_decides_only_new_flows_that_need_a_sender(
 
 
 @pytest.mark.parametrize("hook", ["tcx", "clsact"])
-def test_pins_of_layout_1_are_taken_over_with_their_flows(agent, unprotected, network, hook):
+def test_pins_of_older_layouts_are_taken_over_with_their_flows(agent, unprotected, network, hook):
     agent.restart("--attach", hook).protect(unprotected)
     agent.add_rule("deny vm web uid 666")
     unprotected.spawn(f"stream udp {HOST} 9 1 100000 1", 666)
@@ -129,6 +129,17 @@ def test_pins_of_layout_1_are_taken_over_with_their_flows(agent, unprotected, ne
 
     assert agent.start().vm()["ports"] == [{"name": unprotected.tap, "hook": hook, "problem": None}]
     wait_for(lambda: agent.counters()["lookups"], "the new programs to be at work")
+    assert network.probed() == set() and not old.exists()
+
+    # Layout 2 had smaller counters, and no ring for the journal.
+    agent.stop()
+    old = (pins / "v3-web").rename(pins / "v2-web")
+    for name in ("xf_counters", "xf_flow_starts"):
+        (old / name).unlink()
+    shape = ["type", "percpu_array", "key", "4", "value", "80", "entries", "1", "name", "old"]
+    output("bpftool", "map", "create", old / "xf_counters", *shape)
+    agent.start()
+    wait_for(lambda: agent.counters()["dropped"], "the new programs to be at work")
     assert network.probed() == set() and not old.exists()
 
 

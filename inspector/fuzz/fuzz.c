@@ -77,6 +77,8 @@ static enum xf_status inspect(uint8_t mode, struct xf_lookup lookups[SAMPLE_FLOW
     reads = 0;
     xf_check_profile(&guest);
     reads = 0;
+    xf_find_process(&guest, SAMPLE_PID, &(struct xf_lookup){0});
+    reads = 0;
     xf_process_details(&guest, &(struct xf_task){.pid = SAMPLE_PID}, true, &details);
     check_text(details.executable, sizeof(details.executable));
     assert(details.command_line_size <= sizeof(details.command_line));

@@ -200,6 +200,9 @@ enum xf_status xf_list_processes(const struct xf_guest *guest,
                                  void (*report)(void *context, const struct xf_task *process),
                                  void *context);
 
+/* Describes a process as a lookup of its flow would: its task, parents and cgroup. */
+enum xf_status xf_find_process(const struct xf_guest *guest, uint32_t pid, struct xf_lookup *found);
+
 enum xf_socket_kind {
     XF_SOCKET_OTHER,
     XF_SOCKET_TCP,

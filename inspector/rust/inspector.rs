@@ -128,6 +128,16 @@ impl Inspector {
         })
     }
 
+    /// `None` if there is no such process.
+    pub fn process(&mut self, memory: &dyn Memory, pid: u32) -> Result<Option<Found>, Error> {
+        retry(|| {
+            let mut found = xf_lookup::default();
+            // SAFETY: everything pointed at outlives the call.
+            let status = unsafe { xf_find_process(&self.guest(&memory), pid, &raw mut found) };
+            (status, (status == XF_OK).then(|| Found::from(&found)))
+        })
+    }
+
     pub fn details(
         &mut self,
         memory: &dyn Memory,

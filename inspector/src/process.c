@@ -79,3 +79,21 @@ enum xf_status xf_list_processes(const struct xf_guest *guest,
     }
     return w.status;
 }
+
+enum xf_status xf_find_process(const struct xf_guest *guest, uint32_t pid, struct xf_lookup *found)
+{
+    struct xf_walk w;
+    struct xf_list processes;
+
+    xf_walk_begin(&w, guest);
+    found->kind = XF_SENDER_PROCESS;
+    found->cgroup[0] = 0;
+    processes = xf_processes(&w, XF_BACKWARDS);
+    for (uint64_t process; (process = xf_next(&w, &processes));) {
+        if (xf_pid(&w, process) == pid) {
+            xf_describe(&w, process, found);
+            return w.status;
+        }
+    }
+    return w.status == XF_OK ? XF_NO_SUCH_PROCESS : w.status;
+}

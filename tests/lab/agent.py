@@ -9,6 +9,7 @@ import tempfile
 import textwrap
 from pathlib import Path
 
+from . import api
 from .paths import XFILTER
 from .waiting import wait_for
 
@@ -23,7 +24,9 @@ class Agent:
         self.config = self.folder / "xfilter.toml"
         self.config.touch()
         paths = {"RUN_DIR": self.run_dir, "STATE_DIR": self.state_dir, "CONFIG": self.config}
-        self.environment = os.environ | {f"XFILTER_{k}": str(path) for k, path in paths.items()}
+        paths["TRACE"] = self.folder / "trace"
+        self.environment = {k: v for k, v in os.environ.items() if "proxy" not in k.lower()}
+        self.environment |= {f"XFILTER_{k}": str(path) for k, path in paths.items()}
         self.program, self.process = XFILTER, None
 
     def start(self, *flags):
@@ -47,11 +50,12 @@ class Agent:
         return self.start(*flags)
 
     def close(self):
-        """Takes the filters off every port, and ends the agent."""
+        """Takes the filters off every port, ends the agent, and checks all its replies."""
         if self.process.poll() is None:
             self.process.send_signal(signal.SIGCONT)
             assert self.stop() == 0
         self("detach")
+        api.check_trace(self.folder / "trace")
 
     def configure(self, text):
         self.config.write_text(textwrap.dedent(text))

@@ -16,7 +16,7 @@ from .kernels import output
 from .paths import CACHE, REPO
 from .waiting import wait_for
 
-PACKAGES = "systemd,systemd-sysv,dbus,kmod,iproute2,procps,libelf1,libsqlite3-0"
+PACKAGES = "systemd,systemd-sysv,dbus,kmod,iproute2,procps,libelf1,libsqlite3-0,tzdata"
 PACKAGES += ",openvswitch-switch,qemu-system-x86,libvirt-daemon-system,libvirt-clients"
 
 

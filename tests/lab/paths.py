@@ -6,6 +6,8 @@ from pathlib import Path
 REPO = Path(__file__).resolve().parents[2]
 XFILTER = REPO / "target/release/xfilter"
 LOOKUPS = REPO / "target/release/examples/lookups"
+FILL = REPO / "target/release/examples/fill"
+PROMTOOL = REPO / "target/promtool/promtool"
 CACHE = Path(os.environ.get("XFILTER_LAB_CACHE", "/var/cache/xfilter-lab"))
 # A tmpfs inside the lab, and an empty folder outside it.
 SCRATCH = CACHE / "scratch"

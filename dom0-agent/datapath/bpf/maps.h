@@ -77,6 +77,13 @@ struct {
     __uint(max_entries, 128 * 1024);
 } xf_observations SEC(".maps");
 
+#define FLOW_START_BYTES (256 * 1024)
+
+struct {
+    __uint(type, BPF_MAP_TYPE_RINGBUF);
+    __uint(max_entries, FLOW_START_BYTES);
+} xf_flow_starts SEC(".maps");
+
 /* SYNs that the agent denied, with the sequence number in place of the protocol. They are kept out
  * of xf_flows, which a scan would flush, and count only while the agent is away. */
 struct {

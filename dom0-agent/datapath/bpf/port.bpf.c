@@ -3,6 +3,7 @@
 #include <linux/pkt_cls.h>
 
 #include "classify.h"
+#include "journal.h"
 #include "maps.h"
 #include "parse.h"
 #include "shed.h"
@@ -150,6 +151,7 @@ static __noinline int judge_opening(const struct port *port, const struct packet
         .opener = XF_OPENER_GUEST,
     };
     __u64 outcome = port->control->has_rules ? classify(key, XF_INITIATED) : 0;
+    __u64 denied_by = denying_rule(outcome);
     bool ask = needs_sender(outcome);
 
     /* What a rule allows is no evidence of an attack, so the detectors never see it. */
@@ -162,12 +164,13 @@ static __noinline int judge_opening(const struct port *port, const struct packet
         if (key->proto == IPPROTO_TCP)
             was_denied_by = rule_that_denied_syn(port, packet);
         if (ask && was_denied_by)
-            return enforce(was_denied_by);
-        if (ask && !(outcome & XF_DENY) && port->control->stance & XF_FAIL_CLOSED)
-            return DROP;
+            denied_by = was_denied_by;
+        if (ask && !denied_by && port->control->stance & XF_FAIL_CLOSED)
+            denied_by = XF_FAILED_CLOSED;
     }
-    if (outcome & XF_DENY)
-        return enforce(denying_rule(outcome));
+    journal(port->control, port->counters, key, denied_by);
+    if (denied_by)
+        return enforce(denied_by);
     if (outcome & XF_ALLOW)
         count_hit(outcome >> XF_RULE_SHIFT);
     /* Passed for want of an agent, which decides when it is back. */
@@ -362,6 +365,8 @@ static __noinline int hold(const struct port *port, const struct packet *packet,
     ifindex = *device;
     if (!has_room(skb, control, packet, kind)) {
         port->counters->shed++;
+        if (control->stance & XF_OBSERVE && (kind == OPENING || kind == DATAGRAM))
+            journal(control, port->counters, &packet->key, 0);
         return SHED;
     }
     __sync_fetch_and_add(&control->queued, 1);
@@ -406,11 +411,12 @@ int xf_from_guest(struct __sk_buff *skb)
         action = hold(&port, &packet, kind);
     if (packet.fragmented && kind != LATER_FRAGMENT)
         remember_first_fragment(&packet, action);
-    if (action == PASS || action == HOLD)
+    if (action == HOLD)
         return action;
-
-    if (port.control->stance & XF_OBSERVE) {
-        port.counters->would_drop += action == DROP;
+    if (action == PASS || port.control->stance & XF_OBSERVE) {
+        port.counters->passed++;
+        if (action == DROP)
+            port.counters->would_drop++;
         return PASS;
     }
     port.counters->dropped += action == DROP;

@@ -6,7 +6,7 @@
 
 #include <linux/types.h>
 
-#define XF_LAYOUT_VERSION 2
+#define XF_LAYOUT_VERSION 3
 
 #define XF_MAX_VLAN_TAGS 2
 #define XF_MAX_EXTENSION_HEADERS 8
@@ -80,6 +80,8 @@ struct xf_patterns {
 #define XF_FAIL_CLOSED 2
 /* No attempt waits for the agent to review those before it. */
 #define XF_UNBRAKED 4
+/* The start of each flow is reported. */
+#define XF_JOURNAL 8
 
 struct xf_control {
     /* Never 0, and changes with the rules. */
@@ -136,6 +138,16 @@ struct xf_observation {
     __u64 happening;
 };
 
+/* Stands for a rule's id where on-failure denies a flow. */
+#define XF_FAILED_CLOSED (1ULL << 50)
+
+struct xf_flow_start {
+    /* The lowest bit is set under XF_OBSERVE. That keeps a record, with its header, to 64 bytes. */
+    __u64 time_ns;
+    struct xf_key key;
+    __u64 denied_by;
+};
+
 struct xf_counters {
     __u64 packets;
     __u64 dropped;
@@ -149,4 +161,6 @@ struct xf_counters {
     /* What would have been dropped and held, but for XF_OBSERVE. */
     __u64 would_drop;
     __u64 copied;
+    __u64 passed;
+    __u64 lost_flows;
 };

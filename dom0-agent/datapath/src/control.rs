@@ -9,7 +9,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use nix::time::{ClockId, clock_gettime};
 
 use crate::shared::{
-    XF_FAIL_CLOSED, XF_MAX_PATTERNS, XF_OBSERVE, XF_UNBRAKED, xf_control, xf_patterns,
+    XF_FAIL_CLOSED, XF_JOURNAL, XF_MAX_PATTERNS, XF_OBSERVE, XF_UNBRAKED, xf_control, xf_patterns,
 };
 use crate::{Doing, Error, Pattern};
 
@@ -24,6 +24,8 @@ pub struct Stance {
     pub fail_closed: bool,
     /// No attempt waits for the agent to review those before it.
     pub unbraked: bool,
+    /// The start of each flow is reported.
+    pub journal: bool,
 }
 
 /// The clock that observations and the heartbeat use.
@@ -95,8 +97,13 @@ impl Control {
         (nanos != 0).then(|| Duration::from_nanos(nanos))
     }
 
-    pub fn set_stance(&self, Stance { observe, fail_closed, unbraked }: Stance) {
-        let flags = [(observe, XF_OBSERVE), (fail_closed, XF_FAIL_CLOSED), (unbraked, XF_UNBRAKED)];
+    pub fn set_stance(&self, Stance { observe, fail_closed, unbraked, journal }: Stance) {
+        let flags = [
+            (observe, XF_OBSERVE),
+            (fail_closed, XF_FAIL_CLOSED),
+            (unbraked, XF_UNBRAKED),
+            (journal, XF_JOURNAL),
+        ];
         let bits: u32 = flags.into_iter().filter_map(|(is_set, bit)| is_set.then_some(bit)).sum();
         field!(self, AtomicU64, stance).store(bits.into(), SeqCst);
     }

@@ -8,14 +8,15 @@ use std::{fs, io};
 use bytemuck::{bytes_of, cast_slice, pod_read_unaligned};
 use libbpf_rs::skel::{OpenSkel, SkelBuilder};
 use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, PrintLevel, libbpf_sys as sys};
+use xfilter_detectors::Observation;
 use xfilter_rules::{Action, Rule, RuleId, Target};
 
 use crate::attach::{self, Programs};
 use crate::hold::HoldDevice;
-use crate::shared::xf_cell;
+use crate::shared::{xf_cell, xf_flow_start, xf_observation};
 use crate::skeleton::PortSkelBuilder;
 use crate::{
-    Control, Doing, Error, Flows, GuestPins, Held, Hook, Observations, Placement, classifier,
+    Control, Doing, Error, FlowStart, Flows, GuestPins, Held, Hook, Placement, Ring, classifier,
 };
 
 pub use crate::shared::xf_counters as Counters;
@@ -31,7 +32,8 @@ pub enum Direction {
 pub struct Datapath {
     pub control: Control,
     pub flows: Flows,
-    pub observations: Observations,
+    pub observations: Ring<Observation>,
+    pub flow_starts: Ring<FlowStart>,
     classifier: MapHandle,
     counters: MapHandle,
     hits: MapHandle,
@@ -82,7 +84,8 @@ impl Datapath {
         Ok(Self {
             control: Control::map(&keep(&maps.xf_control)?)?,
             flows: Flows { cache: keep(&maps.xf_flows)?, denied_openings: keep(&maps.xf_denied)? },
-            observations: Observations::open(keep(&maps.xf_observations)?)?,
+            observations: Ring::open::<xf_observation>(keep(&maps.xf_observations)?)?,
+            flow_starts: Ring::open::<xf_flow_start>(keep(&maps.xf_flow_starts)?)?,
             classifier: keep(&maps.xf_classifier)?,
             counters: keep(&maps.xf_counters)?,
             hits: keep(&maps.xf_hits)?,

@@ -7,10 +7,10 @@ mod datapath;
 mod flows;
 mod hold;
 mod netlink;
-mod observations;
 mod packet;
 mod pattern;
 mod pins;
+mod rings;
 
 #[allow(non_camel_case_types, dead_code, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod shared {
@@ -27,10 +27,11 @@ pub use control::{Control, Stance, now};
 pub use datapath::{Counters, Datapath, Direction};
 pub use flows::{Flows, Known, Lifetime, Ruling};
 pub use hold::{Held, QUEUE_PACKETS};
-pub use observations::Observations;
 pub use packet::{Kind, Packet, Parsed, parse};
 pub use pattern::{Denials, Pattern};
 pub use pins::{GuestPins, Pins};
+pub use rings::{FlowStart, Ring};
+pub use shared::XF_FAILED_CLOSED as FAILED_CLOSED;
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot {action}: {cause}")]

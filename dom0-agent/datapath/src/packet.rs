@@ -28,6 +28,8 @@ pub struct Packet {
     pub syn: Option<u32>,
     /// It is a SYN with no option but the segment size. Linux offers several.
     pub is_bare_syn: bool,
+    /// Where in the frame the payload begins.
+    pub header_bytes: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,15 +65,15 @@ fn ethernet(frame: &[u8]) -> Option<Parsed> {
     for offset in (12..).step_by(4).take(XF_MAX_VLAN_TAGS as usize + 1) {
         match word(frame, offset)? {
             0x8100 | 0x88a8 | 0x9100 => {}
-            0x0800 => return ipv4(&frame[offset + 2..]),
-            0x86dd => return ipv6(&frame[offset + 2..]),
+            0x0800 => return ipv4(&frame[offset + 2..], offset + 2),
+            0x86dd => return ipv6(&frame[offset + 2..], offset + 2),
             _ => return Some(Parsed::NotIp),
         }
     }
     None
 }
 
-fn ipv4(packet: &[u8]) -> Option<Parsed> {
+fn ipv4(packet: &[u8], offset: usize) -> Option<Parsed> {
     let header: [u8; 20] = bytes(packet, 0)?;
     let header_size = usize::from(header[0] & 0xf) * 4;
     if header[0] >> 4 != 4 || header_size < header.len() {
@@ -81,10 +83,16 @@ fn ipv4(packet: &[u8]) -> Option<Parsed> {
     if word(&header, 6)? & 0x1fff != 0 {
         return Some(Parsed::LaterFragment);
     }
-    transport(header[9], bytes::<4>(&header, 12)?.into(), bytes::<4>(&header, 16)?.into(), payload)
+    transport(
+        header[9],
+        bytes::<4>(&header, 12)?.into(),
+        bytes::<4>(&header, 16)?.into(),
+        payload,
+        offset + header_size,
+    )
 }
 
-fn ipv6(packet: &[u8]) -> Option<Parsed> {
+fn ipv6(packet: &[u8], mut offset: usize) -> Option<Parsed> {
     const FRAGMENT: u8 = 44;
     const AUTHENTICATION: u8 = 51;
     let header: [u8; 40] = bytes(packet, 0)?;
@@ -98,7 +106,7 @@ fn ipv6(packet: &[u8]) -> Option<Parsed> {
     let mut fragmented = false;
     for _ in 0..=XF_MAX_EXTENSION_HEADERS {
         if !matches!(next, 0 | 43 | FRAGMENT | AUTHENTICATION | 60) {
-            return transport(next, src.into(), dst.into(), rest);
+            return transport(next, src.into(), dst.into(), rest, offset + header.len());
         }
         let extension: [u8; 8] = bytes(rest, 0)?;
         let more = match next {
@@ -109,12 +117,13 @@ fn ipv6(packet: &[u8]) -> Option<Parsed> {
             _ => usize::from(extension[1]) * 8,
         };
         rest = rest.get(extension.len() + more..)?;
+        offset += extension.len() + more;
         next = extension[0];
     }
     None
 }
 
-fn transport(number: u8, src: IpAddr, dst: IpAddr, data: &[u8]) -> Option<Parsed> {
+fn transport(number: u8, src: IpAddr, dst: IpAddr, data: &[u8], offset: usize) -> Option<Parsed> {
     let mut flow = Flow { proto: Proto::new(number), src, dst, src_port: 0, dst_port: 0 };
     if flow.proto.has_ports() {
         (flow.src_port, flow.dst_port) = (word(data, 0)?, word(data, 2)?);
@@ -143,7 +152,13 @@ fn transport(number: u8, src: IpAddr, dst: IpAddr, data: &[u8]) -> Option<Parsed
     let is_syn = kind == Kind::Opening && data.get(13).is_some_and(|flags| flags & 0x23 == 0x02);
     let syn = bytes(data, 4).filter(|_| is_syn).map(u32::from_be_bytes);
     let is_bare_syn = is_syn && data[12] >> 4 <= 6;
-    Some(Parsed::Packet(Packet { kind, flow, syn, is_bare_syn }))
+    let own_bytes = match flow.proto {
+        Proto::TCP => data.get(12).map_or(0, |words| usize::from(words >> 4) * 4).max(20),
+        Proto::UDP | Proto::ICMP => 8,
+        _ => 0,
+    };
+    let header_bytes = offset + own_bytes.min(data.len());
+    Some(Parsed::Packet(Packet { kind, flow, syn, is_bare_syn, header_bytes }))
 }
 
 fn tcp_kind(flags: u8) -> Kind {

@@ -1,10 +1,10 @@
 //! The BPF file system in which programs and maps outlive the agent.
 //!
-//! A guest has a folder, `v2-NAME`, with its maps and a folder `ifINDEX` for each port's attachments.
-//! In layout 1 a guest had one port, and everything lay in `v1-ifINDEX`.
+//! A guest has a folder, `v3-NAME`, with its maps and a folder `ifINDEX` for each port's attachments.
+//! Layout 2 had fewer counters. In layout 1 a guest had one port, and everything lay in `v1-ifINDEX`.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use nix::mount::{MsFlags, mount, umount};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
@@ -14,7 +14,6 @@ use crate::shared::XF_LAYOUT_VERSION;
 use crate::{Doing, Error};
 
 const LAYOUT_1_PREFIX: &str = "v1-if";
-const CHANGED_SINCE_LAYOUT_1: [&str; 3] = ["xf_control", "xf_counters", "xf_hold_device"];
 
 pub struct Pins {
     mount_point: PathBuf,
@@ -40,9 +39,12 @@ impl Pins {
     }
 
     pub fn guest(&self, name: &str) -> GuestPins {
+        self.in_layout(XF_LAYOUT_VERSION, name)
+    }
+
+    fn in_layout(&self, layout: u32, name: &str) -> GuestPins {
         // This file system allows no dot in a name.
-        let name = name.replace('.', ",");
-        GuestPins(self.mount_point.join(format!("v{XF_LAYOUT_VERSION}-{name}")))
+        GuestPins(self.mount_point.join(format!("v{layout}-{}", name.replace('.', ","))))
     }
 
     /// Every guest that has pins, in any layout.
@@ -50,31 +52,32 @@ impl Pins {
         folders(&self.mount_point).map(GuestPins).collect()
     }
 
-    /// Gives `guest` what layout 1 has on this port. Its programs run on, and its flows are kept.
-    /// If this is cut short, calling it again finishes it.
-    pub fn upgrade(&self, ifindex: u32, guest: &GuestPins) -> Result<(), Error> {
+    /// Gives a guest what an older layout has under its name, or on its one port. Its programs run
+    /// on, and its flows are kept. If this is cut short, calling it again finishes it.
+    pub fn upgrade(&self, name: &str, port: Option<u32>) -> Result<(), Error> {
+        let (guest, old) = (self.guest(name), self.in_layout(2, name));
+        if guest.0.exists() {
+            return Ok(());
+        }
+        let upgraded = match port {
+            _ if old.0.exists() => old.hand_over(&guest, &["xf_counters"]),
+            Some(ifindex) => self.upgrade_layout_1(ifindex, &guest),
+            None => Ok(()),
+        };
+        upgraded.doing("take over an older release's BPF pins")
+    }
+
+    fn upgrade_layout_1(&self, ifindex: u32, guest: &GuestPins) -> io::Result<()> {
         let old = GuestPins(self.mount_point.join(format!("{LAYOUT_1_PREFIX}{ifindex}")));
-        if !old.0.exists() || guest.0.exists() {
+        if !old.0.exists() {
             return Ok(());
         }
         let port = old.port(ifindex).folder;
-        let steps = || {
-            fs::create_dir_all(&port)?;
-            for name in
-                Side::BOTH.map(Side::pin_name).iter().filter(|name| old.0.join(name).exists())
-            {
-                fs::rename(old.0.join(name), port.join(name))?;
-            }
-            for map in CHANGED_SINCE_LAYOUT_1
-                .map(|name| old.0.join(name))
-                .iter()
-                .filter(|map| map.exists())
-            {
-                fs::remove_file(map)?;
-            }
-            fs::rename(&old.0, &guest.0)
-        };
-        steps().doing("take over an older release's BPF pins")
+        fs::create_dir_all(&port)?;
+        for name in Side::BOTH.map(Side::pin_name).iter().filter(|name| old.0.join(name).exists()) {
+            fs::rename(old.0.join(name), port.join(name))?;
+        }
+        old.hand_over(guest, &["xf_control", "xf_counters", "xf_hold_device"])
     }
 
     /// Under systemd the agent may not unmount, and need not.
@@ -96,6 +99,12 @@ pub struct GuestPins(PathBuf);
 impl GuestPins {
     pub(crate) fn folder(&self) -> &Path {
         &self.0
+    }
+
+    fn hand_over(&self, to: &Self, changed_maps: &[&str]) -> io::Result<()> {
+        let changed = changed_maps.iter().map(|name| self.0.join(name));
+        changed.filter(|map| map.exists()).try_for_each(fs::remove_file)?;
+        fs::rename(&self.0, &to.0)
     }
 
     pub(crate) fn port(&self, ifindex: u32) -> PortPins {

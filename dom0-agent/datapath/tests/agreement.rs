@@ -97,7 +97,11 @@ fn both_parsers_read_damaged_frames_alike_and_none_slips_past_a_deny() {
             Parsed::NotIp => prop_assert_eq!(fate, Pass),
             Parsed::Malformed => prop_assert_eq!(fate, Drop),
             Parsed::LaterFragment => {}
-            Parsed::Packet(Packet { flow, kind, .. }) => {
+            Parsed::Packet(Packet { flow, kind, header_bytes, .. }) => {
+                let Parsed::Packet(cut) = parse(&bytes[..header_bytes]) else {
+                    panic!("no headers")
+                };
+                prop_assert_eq!(cut.flow, flow);
                 let denied =
                     flow.proto == Proto::ICMP || (flow.proto.has_ports() && flow.dst_port == 53);
                 prop_assert_eq!(fate, if denied { Drop } else { Pass });

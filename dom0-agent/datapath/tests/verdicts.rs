@@ -3,7 +3,7 @@ mod rig;
 use std::time::Duration;
 
 use rig::{Fate::*, *};
-use xfilter_datapath::{Denials, Lifetime, Parsed, Pattern, Ruling, Stance, parse};
+use xfilter_datapath::{Denials, Direction, Lifetime, Parsed, Pattern, Ruling, Stance, parse};
 use xfilter_detectors::{Aim, Happening, Symptom};
 use xfilter_rules::{Flow, Proto};
 
@@ -212,7 +212,11 @@ fn a_denied_syn_stays_denied_when_it_is_sent_again_without_the_agent() {
 #[test]
 fn observing_passes_everything_and_copies_what_would_be_held() {
     let mut rig = Rig::new("deny port 1\ndeny port 2 uid 5");
-    rig.datapath.control.set_stance(Stance { observe: true, fail_closed: true, unbraked: false });
+    rig.datapath.control.set_stance(Stance {
+        observe: true,
+        fail_closed: true,
+        ..Stance::default()
+    });
     let truncated = &frame(&tcp(3), SYN)[..35];
     assert_eq!(rig.send(truncated), Pass);
     assert!((1..500).all(|port| rig.send(&frame(&tcp(port), SYN)) == Pass));
@@ -287,4 +291,21 @@ fn a_flood_of_familiar_destinations_leaves_room_for_others() {
     let send = |flow| rig.send_unserved(&frame(&flow, SYN));
     assert_eq!((100..2000).filter(|n| send(flood(*n)) == Hold).count(), 256);
     assert_eq!([send(tcp(443)), send(flood(5000)), send(flood(5000))], [Hold, Drop, Hold]);
+}
+
+#[test]
+fn the_journal_gets_each_start_that_is_not_held_and_prefers_those_that_pass() {
+    let rig = Rig::new("deny port 1\ndeny port 2 uid 5\nallow port 3-65535");
+    rig.send(&frame(&tcp(3), SYN));
+    rig.datapath.control.set_stance(Stance { journal: true, ..Stance::default() });
+    for (flow, flags) in [(tcp(1), SYN), (tcp(2), SYN), (tcp(3), ACK), (udp(4), 0), (udp(4), 0)] {
+        rig.send(&frame(&flow, flags));
+    }
+    let starts = rig.datapath.flow_starts.take().map(|start| (start.flow, start.denied_by));
+    assert_eq!(starts.collect::<Vec<_>>(), [(tcp(1), Some(1)), (udp(4), None)]);
+
+    rig.datapath.dry_run(Direction::FromGuest, &frame(&tcp(1), SYN), 5000).unwrap();
+    rig.datapath.dry_run(Direction::FromGuest, &frame(&tcp(5), SYN), 3000).unwrap();
+    let passed = rig.datapath.flow_starts.take().filter(|start| start.denied_by.is_none()).count();
+    assert!(passed > 2000 && passed as u64 + rig.datapath.counters().unwrap().lost_flows == 3000);
 }

@@ -96,8 +96,9 @@ impl Inquiry {
         }
     }
 
-    /// The narrowest sender that the evidence convicts, and how many destinations it failed on.
-    pub fn conclude(&mut self, now: Duration) -> Option<(Culprit, usize)> {
+    /// The narrowest sender that the evidence convicts, how many destinations it failed on, and how
+    /// many that took.
+    pub fn conclude(&mut self, now: Duration) -> Option<(Culprit, usize, usize)> {
         for attempt in &mut self.attempts {
             if attempt.state == State::Pending && now >= attempt.time + PATIENCE {
                 attempt.state = State::Failed;
@@ -110,23 +111,23 @@ impl Inquiry {
         let failed: Vec<&Attempt> =
             self.attempts.iter().filter(|a| a.state == State::Failed).collect();
         if let Some((uid, own)) = largest(&failed, Sender::uid)
-            && self.convicts(&own, &failed)
+            && let needed = self.needed(&own, &failed)
+            && spread(&own) >= needed
             && spread(&own) > self.answered_to(uid)
         {
-            return Some((narrowest(uid, &own), spread(&own)));
+            return Some((narrowest(uid, &own), spread(&own), needed));
         }
         // A header-only rule hits bystanders too, so it takes as much evidence as the first phase.
         let nameless: Vec<&Attempt> =
             failed.iter().copied().filter(|a| a.sender == Sender::Unknown).collect();
         (spread(&nameless) >= self.threshold.suspect && is_most(&nameless, &failed))
-            .then(|| (Culprit::Unattributed, spread(&nameless)))
+            .then(|| (Culprit::Unattributed, spread(&nameless), self.threshold.suspect))
     }
 
     /// The lower threshold is for the sender behind the symptom. One among several must reach the
     /// first phase's on its own.
-    fn convicts(&self, own: &[&Attempt], all: &[&Attempt]) -> bool {
-        spread(own)
-            >= if is_most(own, all) { self.threshold.confirm } else { self.threshold.suspect }
+    fn needed(&self, own: &[&Attempt], all: &[&Attempt]) -> usize {
+        if is_most(own, all) { self.threshold.confirm } else { self.threshold.suspect }
     }
 
     fn answered_to(&self, uid: u32) -> usize {

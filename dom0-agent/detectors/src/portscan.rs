@@ -56,7 +56,7 @@ impl Default for Thresholds {
 }
 
 impl Thresholds {
-    fn of(&self, symptom: &Symptom) -> Threshold {
+    pub fn of(&self, symptom: &Symptom) -> Threshold {
         match symptom.aim {
             Aim::Host(_) => self.ports_on_a_host,
             Aim::Port(_) => self.hosts_on_a_port,
@@ -70,10 +70,12 @@ pub enum Outcome {
     /// The inspection phase begins.
     Suspected {
         silent: usize,
+        needed: usize,
     },
     Confirmed {
         culprit: Culprit,
         failed: usize,
+        needed: usize,
     },
     /// The answers were only slow.
     Cleared,
@@ -114,6 +116,11 @@ impl PortScan {
     /// The symptoms under inquiry.
     pub fn symptoms(&self) -> Vec<Symptom> {
         self.inquiries.iter().map(|(symptom, _)| *symptom).collect()
+    }
+
+    /// When each of a symptom's destinations that has not answered was last tried.
+    pub fn silent_attempts(&self, symptom: &Symptom) -> impl Iterator<Item = Duration> {
+        self.tallies.peek(symptom).into_iter().flat_map(Tally::silent_attempts)
     }
 
     /// How many destinations are remembered, over all symptoms.
@@ -182,13 +189,14 @@ impl PortScan {
         tally.attempt(destination(flow), now, threshold.remembered());
         self.destinations += tally.len();
 
-        let silent = tally.silent();
-        if silent >= threshold.suspect.max(threshold.odds * tally.answered())
+        let (silent, needed) =
+            (tally.silent(), threshold.suspect.max(threshold.odds * tally.answered()));
+        if silent >= needed
             && self.inquiries.iter().all(|(open, _)| *open != symptom)
             && self.make_room(now)
         {
             self.inquiries.push((symptom, Inquiry::new(threshold, now)));
-            self.findings.push(Finding { symptom, outcome: Outcome::Suspected { silent } });
+            self.findings.push(Finding { symptom, outcome: Outcome::Suspected { silent, needed } });
         }
         while self.tallies.len() > MAX_SYMPTOMS || self.destinations > MAX_DESTINATIONS {
             self.destinations -= self.tallies.pop_lru().map_or(0, |(_, tally)| tally.len());
@@ -228,7 +236,7 @@ impl PortScan {
     fn outcome(&mut self, index: usize, now: Duration) -> Option<Outcome> {
         let (symptom, inquiry) = &mut self.inquiries[index];
         let tally = self.tallies.peek(symptom);
-        if let Some((culprit, failed)) = inquiry.conclude(now) {
+        if let Some((culprit, failed, needed)) = inquiry.conclude(now) {
             // A mail server or proxy goes on trying host after host when its uplink fails.
             let is_outage = !matches!(symptom.aim, Aim::Host(_))
                 && !inquiry.has_heard
@@ -236,7 +244,7 @@ impl PortScan {
             return Some(if is_outage {
                 Outcome::Unconfirmed
             } else {
-                Outcome::Confirmed { culprit, failed }
+                Outcome::Confirmed { culprit, failed, needed }
             });
         }
         // Half the threshold, so that a symptom does not come and go with every packet.

@@ -27,6 +27,10 @@ impl Tally {
         Self { destinations: LruCache::unbounded(), answered: 0, was_regular: false }
     }
 
+    pub fn silent_attempts(&self) -> impl Iterator<Item = Duration> {
+        self.destinations.iter().filter(|(_, tried)| !tried.answered).map(|(_, tried)| tried.last)
+    }
+
     pub fn len(&self) -> usize {
         self.destinations.len()
     }

@@ -157,7 +157,7 @@ fn a_burst_to_a_slow_peer_is_cleared() {
     assert!(!guest.detector.should_wait(&flow(1, 41), Some(&process(8, 501))));
     guest.wait(800);
     (1..=40).for_each(|port| guest.see(flow(1, port), Answered, None));
-    assert_eq!(guest.outcomes, [Outcome::Suspected { silent: 20 }, Outcome::Cleared]);
+    assert_eq!(guest.outcomes, [Outcome::Suspected { silent: 20, needed: 20 }, Outcome::Cleared]);
 }
 
 #[test]
@@ -166,7 +166,10 @@ fn a_scan_that_stops_is_unconfirmed_and_does_not_taint_the_next_sender() {
     (1..=22).for_each(|port| guest.send(flow(1, port), &process(7, 501), Some(Refused)));
     guest.wait(20_000);
     (30..45).for_each(|port| guest.send(flow(1, port), &process(8, 502), Some(Refused)));
-    assert_eq!(guest.outcomes, [Outcome::Suspected { silent: 20 }, Outcome::Unconfirmed]);
+    assert_eq!(
+        guest.outcomes,
+        [Outcome::Suspected { silent: 20, needed: 20 }, Outcome::Unconfirmed]
+    );
 }
 
 #[test]

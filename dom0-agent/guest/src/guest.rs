@@ -106,6 +106,10 @@ impl Guest {
         self.inspector.processes(&*self.ram)
     }
 
+    pub fn process(&mut self, pid: u32) -> Result<Option<Found>, xfilter_inspector::Error> {
+        self.inspector.process(&*self.ram, pid)
+    }
+
     pub fn sockets(&mut self) -> Result<Vec<Socket>, xfilter_inspector::Error> {
         self.inspector.sockets(&*self.ram)
     }

@@ -1,9 +1,14 @@
 //! The `xfilter` program: the agent, and the command line that talks to it.
 
 mod agent;
+mod alerts;
 mod api;
 mod cli;
 mod config;
+mod health;
+mod history;
+mod journal;
+mod metrics;
 mod paths;
 mod worker;
 

@@ -28,6 +28,18 @@ pub fn profiles() -> Library {
     Library(state_dir().join("profiles"))
 }
 
+pub fn history() -> PathBuf {
+    state_dir().join("history.db")
+}
+
+pub fn journal() -> PathBuf {
+    state_dir().join("journal")
+}
+
+pub fn alerts() -> PathBuf {
+    state_dir().join("alerts.jsonl")
+}
+
 pub fn pins() -> PathBuf {
     run_dir().join("bpf")
 }

@@ -1,17 +1,18 @@
-//! The latest events, kept in memory and written to the log.
+//! The latest events, kept in memory, written to the log, and sent on if they are alerts.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use jiff::Timestamp;
 use serde_json::Value;
 use tokio::sync::watch;
 
+use crate::alerts::Alerts;
 use crate::api::model::Event;
 
 const KEPT: usize = 4096;
 /// The kinds that an operator should hear of.
-const ALERTS: [&str; 13] = [
+const ALERTS: [&str; 14] = [
     "attack-confirmed",
     "attack-unconfirmed",
     "brake-engaged",
@@ -21,6 +22,7 @@ const ALERTS: [&str; 13] = [
     "header-only",
     "hook-missed",
     "libvirt-lost",
+    "output-failed",
     "overloaded",
     "port-clash",
     "port-refused",
@@ -28,9 +30,32 @@ const ALERTS: [&str; 13] = [
 ];
 
 #[derive(Default)]
-pub struct Events(watch::Sender<VecDeque<Event>>);
+struct State {
+    latest: VecDeque<Event>,
+    last_seq: u64,
+    counts: BTreeMap<String, u64>,
+}
+
+pub struct Events {
+    state: watch::Sender<State>,
+    pub alerts: Alerts,
+}
 
 impl Events {
+    pub fn new(alerts: Alerts) -> Self {
+        // A rule on the increase of a count needs the zero before it.
+        let counts = ALERTS.into_iter().map(|kind| (kind.into(), 0)).collect();
+        Self { state: watch::Sender::new(State { counts, ..State::default() }), alerts }
+    }
+
+    pub fn counts(&self) -> BTreeMap<String, u64> {
+        self.state.borrow().counts.clone()
+    }
+
+    pub fn retain(&self, keeps: impl Fn(&Event) -> bool) {
+        self.state.send_modify(|state| state.latest.retain(keeps));
+    }
+
     /// `details` is an object whose members join the event's own, or null.
     pub fn emit(&self, kind: &str, vm: Option<&str>, message: String, details: Value) {
         let (alert, subject) = (ALERTS.contains(&kind), vm.unwrap_or("host"));
@@ -43,20 +68,25 @@ impl Events {
             Value::Object(members) => members,
             _ => serde_json::Map::new(),
         };
-        self.0.send_modify(|events| {
-            let seq = events.back().map_or(1, |last| last.seq + 1);
-            if events.len() == KEPT {
-                events.pop_front();
+        self.state.send_modify(|State { latest, last_seq, counts }| {
+            *last_seq += 1;
+            *counts.entry(kind.into()).or_default() += 1;
+            if latest.len() == KEPT {
+                latest.pop_front();
             }
-            events.push_back(Event {
-                seq,
+            let event = Event {
+                seq: *last_seq,
                 time: Timestamp::now(),
                 kind: kind.into(),
                 vm: vm.map(Into::into),
                 alert,
                 message,
                 details,
-            });
+            };
+            if alert {
+                self.alerts.send(event.clone());
+            }
+            latest.push_back(event);
         });
     }
 
@@ -73,9 +103,8 @@ impl Events {
 
     /// The events after `seq`, waiting up to `patience` for the first.
     pub async fn after(&self, seq: u64, patience: Duration) -> Vec<Event> {
-        let mut events = self.0.subscribe();
-        let news = events.wait_for(|events| events.back().is_some_and(|last| last.seq > seq));
-        drop(tokio::time::timeout(patience, news).await);
-        events.borrow().iter().filter(|event| event.seq > seq).cloned().collect()
+        let mut state = self.state.subscribe();
+        drop(tokio::time::timeout(patience, state.wait_for(|state| state.last_seq > seq)).await);
+        state.borrow().latest.iter().filter(|event| event.seq > seq).cloned().collect()
     }
 }

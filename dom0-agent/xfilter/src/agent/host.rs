@@ -49,11 +49,11 @@ impl Host {
         let new = |stored| Arc::new(Vm::new(stored, None, Arc::clone(&shared)));
         let vms: Vec<_> = shared.store.vms()?.into_iter().map(new).collect();
         for vm in &vms {
-            if let Machine::Qemu { tap, .. } = &vm.machine
-                && let Some(ifindex) = ifindex_of(tap)
-            {
-                shared.pins.upgrade(ifindex, &vm.pins)?;
-            }
+            let port = match &vm.machine {
+                Machine::Qemu { tap, .. } => ifindex_of(tap),
+                Machine::Libvirt => None,
+            };
+            shared.pins.upgrade(&vm.id.name, port)?;
         }
         for orphan in
             shared.pins.guests().iter().filter(|pins| vms.iter().all(|vm| vm.pins != **pins))
@@ -70,12 +70,15 @@ impl Host {
     pub fn shut_down(&self) {
         // Nothing may be protected from here until the process ends.
         std::mem::forget(self.roster());
+        self.collect_flows();
+        self.shared.journal.close();
         for handle in std::mem::take(&mut *lock(&self.vms)).into_values() {
             let _ = handle.stop(Worker::report_hits);
         }
         for rules in [&self.shared.rules, &self.shared.observed] {
             self.shared.events.failed(None, rules.save());
         }
+        self.settle_history(true);
         self.shared.pins.unmount_if_empty();
     }
 
@@ -83,7 +86,7 @@ impl Host {
         lock(&self.roster)
     }
 
-    pub(super) fn handles(&self) -> Vec<Arc<Handle>> {
+    pub fn handles(&self) -> Vec<Arc<Handle>> {
         lock(&self.vms).values().cloned().collect()
     }
 
@@ -96,10 +99,7 @@ impl Host {
     }
 
     /// Runs `task` on every VM's thread, all at once.
-    pub(super) fn on_all<T: Send + 'static>(
-        &self,
-        task: fn(&mut Worker) -> Result<T>,
-    ) -> Result<Vec<T>> {
+    pub fn on_all<T: Send + 'static>(&self, task: fn(&mut Worker) -> Result<T>) -> Result<Vec<T>> {
         let replies: Vec<_> = lock(&self.vms)
             .values()
             .map(|handle| (handle.vm.id.name.clone(), handle.ask(task)))
@@ -120,7 +120,7 @@ impl Host {
         })
     }
 
-    pub(super) fn find(&self, name: &str) -> Result<Arc<Handle>> {
+    pub fn find(&self, name: &str) -> Result<Arc<Handle>> {
         let handle = VmRef::parse(name).and_then(|wanted| self.named(&wanted));
         Ok(handle.ok_or_else(|| {
             Refusal::NotFound(format!("no protected VM is called {name:?}; see xfilter vm list"))
@@ -143,7 +143,9 @@ impl Host {
     /// Takes the filters off a VM and ends its thread.
     pub(super) fn dismiss(&self, _: &Roster, handle: &Handle) -> Result<()> {
         lock(&self.vms).remove(&handle.vm.id.name);
-        handle.stop(Worker::detach)
+        let detached = handle.stop(Worker::detach);
+        self.shared.journal.retire(&handle.vm);
+        detached
     }
 
     pub fn vms(&self) -> Result<Vec<model::Vm>> {
@@ -156,12 +158,12 @@ impl Host {
 
     pub fn processes(&self, name: &str) -> Result<Vec<model::Process>> {
         let mut processes = self.read_guest(name, Guest::processes)?;
-        processes.sort_by_key(|process: &model::Process| process.pid);
-        Ok(processes)
+        processes.sort_by_key(|process| process.pid);
+        Ok(processes.into_iter().map(Into::into).collect())
     }
 
     pub fn sockets(&self, name: &str) -> Result<Vec<model::Socket>> {
-        self.read_guest(name, Guest::sockets)
+        Ok(self.read_guest(name, Guest::sockets)?.into_iter().map(Into::into).collect())
     }
 
     pub fn verify_profiles(&self, name: &str) -> Result<Vec<model::Trial>> {
@@ -180,15 +182,15 @@ impl Host {
     }
 
     /// A listing runs on the caller's thread, so that it delays no verdict.
-    fn read_guest<T, U: From<T>>(
+    pub fn read_guest<T>(
         &self,
         name: &str,
-        read: fn(&mut Guest) -> Result<Vec<T>, xfilter_inspector::Error>,
-    ) -> Result<Vec<U>> {
+        read: impl FnOnce(&mut Guest) -> Result<T, xfilter_inspector::Error>,
+    ) -> Result<T> {
         let handle = self.readable(name)?;
         let list = || {
             let mut guest = handle.call(|worker| Ok(worker.view()))?()?;
-            anyhow::Ok(read(&mut guest)?.into_iter().map(U::from).collect())
+            anyhow::Ok(read(&mut guest)?)
         };
         list().with_context(|| handle.vm.id.name.clone())
     }
@@ -201,6 +203,8 @@ impl Host {
             bail!(Refusal::Invalid(message));
         }
         self.on_all(Worker::sync).context("the configuration is loaded, but not yet in force")?;
+        self.collect_flows();
+        self.prune();
         self.shared.events.emit(
             "config-reloaded",
             None,
@@ -232,6 +236,7 @@ impl Host {
             paused_until: shared.brakes.paused_until(None),
             braked_until: shared.brakes.braked_until(),
             libvirt,
+            problems: shared.outputs().filter_map(|(_, health)| health.problem()).collect(),
         }
     }
 }

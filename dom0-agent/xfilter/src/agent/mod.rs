@@ -1,14 +1,18 @@
 //! The agent: its start and end, and what its parts share.
 
+mod audit;
 mod brakes;
+mod database;
 mod domains;
 mod events;
 mod follower;
+mod forget;
 mod host;
 mod libvirt;
 mod open_vswitch;
 mod pause_requests;
 mod protection;
+mod records;
 mod rule_requests;
 mod rules;
 mod settings;
@@ -20,7 +24,7 @@ use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -29,17 +33,37 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use xfilter_datapath::{Hook, Pins};
 
+pub use self::audit::{Subject, plain};
 use self::brakes::Brakes;
+pub use self::database::open_database;
 pub use self::events::Events;
 pub use self::host::{Host, Refusal};
 use self::libvirt::Link;
 pub use self::rule_requests::shown;
 pub use self::rules::Rules;
 pub use self::settings::{Lookup, Settings};
-use self::store::{RuleTable, Store};
+pub use self::store::RuleTable;
+use self::store::Store;
 pub use self::vm::{Machine, Nic, Record, Report, StoredVm, Vm, ifindex_of, no_such_tap};
+use crate::alerts::{Alerts, Log};
 use crate::config::Config;
-use crate::{api, paths};
+use crate::health::Health;
+use crate::history::History;
+use crate::journal::Journal;
+use crate::{api, metrics, paths};
+
+/// How long an agent that ends waits for a receiver of alerts or of the log.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+/// The configuration in force.
+#[derive(Clone)]
+pub struct Current(Arc<Mutex<Arc<Config>>>);
+
+impl Current {
+    pub fn get(&self) -> Arc<Config> {
+        Arc::clone(&lock(&self.0))
+    }
+}
 
 pub struct Shared {
     pub settings: Settings,
@@ -50,26 +74,39 @@ pub struct Shared {
     pub observed: Rules,
     pub brakes: Brakes,
     pub events: Events,
-    config: Mutex<Arc<Config>>,
+    pub history: History,
+    pub journal: Journal,
+    /// Of the metrics.
+    pub listener: Health,
+    retention: Health,
+    log: Log,
+    config: Current,
     libvirt: Link,
     store: Arc<Store>,
 }
 
 impl Shared {
     pub fn config(&self) -> Arc<Config> {
-        Arc::clone(&lock(&self.config))
+        self.config.get()
+    }
+
+    pub fn table(&self, table: RuleTable) -> &Rules {
+        match table {
+            RuleTable::InForce => &self.rules,
+            RuleTable::Observed => &self.observed,
+        }
     }
 
     /// A file that has gone is a mistake, and no wish for the defaults.
     fn reload(&self) -> Result<()> {
         let config = self.settings.read_config()?;
-        *lock(&self.config) = Arc::new(config);
+        *lock(&self.config.0) = Arc::new(config);
         Ok(())
     }
 }
 
 /// One VM's thread failing must not stop the others, so a poisoned lock is taken all the same.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -77,13 +114,13 @@ pub fn run(settings: Settings) -> Result<()> {
     if !nix::unistd::geteuid().is_root() {
         bail!("the agent loads BPF programs and reads guest memory; run it as root");
     }
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        // Its complaint about a log on a full disk would be a panic.
-        .log_internal_errors(false)
-        .with_max_level(settings.log_level())
-        .init();
+    let log = Log::start(settings.log_level())?;
+    let ran = work(settings, log.clone());
+    log.flush(Instant::now() + FAREWELL);
+    ran
+}
+
+fn work(settings: Settings, log: Log) -> Result<()> {
     // The socket and the store are root's alone.
     umask(Mode::from_bits_truncate(0o077));
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
@@ -92,7 +129,7 @@ pub fn run(settings: Settings) -> Result<()> {
     // A core dump would hold pieces of tenants' memory.
     nix::sys::prctl::set_dumpable(false)?;
 
-    let config = settings.first_config()?;
+    let config = Current(Arc::new(Mutex::new(Arc::new(settings.first_config()?))));
     let _claims = [claim(&paths::run_lock())?, claim(&paths::state_dir().join("state.lock"))?];
     let store = Arc::new(Store::open(&paths::state_dir().join("xfilter.db"))?);
     let (libvirt, news) = Link::new();
@@ -103,14 +140,21 @@ pub fn run(settings: Settings) -> Result<()> {
         observed: Rules::load(Arc::clone(&store), RuleTable::Observed)?,
         brakes: Brakes::new(store.pauses()?),
         pins: Pins::mount(paths::pins())?,
-        events: Events::default(),
-        config: Mutex::new(Arc::new(config)),
+        events: Events::new(Alerts::start(&config)?),
+        history: History::new(paths::history()),
+        journal: Journal::new(paths::journal()),
+        listener: Health::default(),
+        retention: Health::default(),
+        log,
+        config,
         libvirt,
         store,
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let host = Arc::new(Host::restore(Arc::new(shared))?);
     spawn("libvirt", &host, move |host| follower::run(host, &news))?;
+    host.collect_flows();
+    spawn("records", &host, Host::keep_records)?;
     if host.shared.hook == Hook::Clsact {
         spawn("Open vSwitch", &host, |host| host.follow_open_vswitch())?;
     }
@@ -119,6 +163,7 @@ pub fn run(settings: Settings) -> Result<()> {
     runtime.shutdown_timeout(Duration::from_secs(10));
     let _ = fs::remove_file(paths::socket());
     host.shut_down();
+    host.shared.events.alerts.flush(Instant::now() + FAREWELL);
     served
 }
 
@@ -151,7 +196,7 @@ async fn serve(host: Arc<Host>) -> Result<()> {
         .with_context(|| format!("cannot listen on {:?}", paths::socket()))?;
     listener.set_nonblocking(true)?;
     let server =
-        axum::serve(tokio::net::UnixListener::from_std(listener)?, api::router(Arc::clone(&host)));
+        axum::serve(tokio::net::UnixListener::from_std(listener)?, api::service(Arc::clone(&host)));
     tracing::info!("listening on {:?}", paths::socket());
 
     let _ = sd_notify::notify(&[NotifyState::Ready]);
@@ -173,12 +218,15 @@ async fn serve(host: Arc<Host>) -> Result<()> {
         while hangup.recv().await.is_some() {
             let host = Arc::clone(&host);
             // An event tells the outcome.
-            let _ = tokio::task::spawn_blocking(move || host.reload()).await;
+            let reload = move || {
+                host.audited("config reload", None, Subject::default(), |host, _| host.reload())
+            };
+            let _ = tokio::task::spawn_blocking(reload).await;
         }
     };
     tokio::select! {
         served = server => served.context("the API stopped"),
-        _ = async { tokio::join!(housekeeping, watchdog, reloads) } => Ok(()),
+        _ = async { tokio::join!(housekeeping, watchdog, reloads, metrics::listen(Arc::clone(&host))) } => Ok(()),
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     }

@@ -13,8 +13,9 @@ use xfilter_rules::{
     Change, EXPORT_HEADER, Entry, Full, Rule, RuleId, VmId, VmRef, parse_file, parse_rule,
 };
 
-use super::{Host, Refusal, Rules};
+use super::{Host, Refusal, RuleTable, Rules};
 use crate::api::model;
+use crate::history::Note;
 use crate::worker::Worker;
 
 /// How many rules that would have been made are kept once they have expired, and for how long.
@@ -109,6 +110,7 @@ impl Host {
         let change = self.shared.rules.commit(|book| book.add(rules, now))?;
         self.enforce()?;
         let rules = change.added.into_iter().map(|entry| shown(entry, &vms)).collect();
+        self.note_ended(&change.removed, "lifted");
         let lifted: Vec<_> = change.removed.into_iter().map(|entry| shown(entry, &vms)).collect();
         lifted.iter().for_each(|rule| self.announce("rule-lifted", rule));
         Ok(model::Added { rules, lifted, warnings: warnings.into_iter().collect() })
@@ -117,6 +119,7 @@ impl Host {
     pub fn delete_rule(&self, id: RuleId) -> Result<model::Rule> {
         let mut change = self.shared.rules.commit(|book| book.remove(id))?;
         self.enforce()?;
+        self.note_ended(&change.removed, "deleted");
         let rule = shown(change.removed.remove(0), &self.ids());
         self.announce("rule-deleted", &rule);
         Ok(rule)
@@ -126,6 +129,16 @@ impl Host {
         self.on_all(Worker::sync_rules)
             .map(drop)
             .context("the change is stored, but not yet in force")
+    }
+
+    fn note_ended(&self, removed: &[Entry], how: &str) {
+        for entry in removed.iter().filter(|entry| entry.rule.generated.is_some()) {
+            self.shared.history.note(Note::RuleEnded(
+                RuleTable::InForce,
+                Box::new(entry.clone()),
+                how.into(),
+            ));
+        }
     }
 
     fn announce(&self, kind: &str, rule: &model::Rule) {
@@ -155,6 +168,7 @@ impl Host {
 
     fn forget_observed(&self) {
         let now = Timestamp::now();
+        let kept_for = OBSERVED_FOR.min(self.shared.config().history.max_age.0);
         let Ok(_) = self.shared.observed.impose(|book| {
             let (mut by_vm, mut kept) = (HashMap::<_, usize>::new(), 0);
             let mut removed = book.expire(now).removed;
@@ -163,7 +177,7 @@ impl Host {
                 let own = by_vm.entry(entry.rule.vm.clone()).or_default();
                 let stays = *own < MAX_OBSERVED_PER_VM
                     && kept < MAX_OBSERVED
-                    && !entry.has_expired(now - OBSERVED_FOR);
+                    && !entry.has_expired(now - kept_for);
                 *own += usize::from(stays);
                 kept += usize::from(stays);
                 !stays
@@ -181,6 +195,7 @@ impl Host {
         self.on_all(Worker::report_hits)?;
         let Ok(change) = self.shared.rules.impose(|book| Ok::<_, Infallible>(book.expire(now)));
         self.enforce()?;
+        self.note_ended(&change.removed, "expired");
         let vms = self.ids();
         change
             .removed

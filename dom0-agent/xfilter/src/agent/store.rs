@@ -4,14 +4,14 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Mutex;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use clap::ValueEnum;
 use rusqlite::{Connection, Row, Transaction, params};
 use uuid::Uuid;
 use xfilter_rules::{Change, Entry, Full, Rulebook, VmId, parse_rule};
 
 use super::brakes::Pauses;
-use super::{Machine, Record, StoredVm, lock};
+use super::{Machine, Record, StoredVm, lock, open_database};
 use crate::config::Mode;
 
 /// The format's version is how many of these have been applied. Released ones never change.
@@ -43,7 +43,7 @@ const MIGRATIONS: [&str; 2] = [
 ",
 ];
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum RuleTable {
     InForce,
     Observed,
@@ -62,30 +62,15 @@ pub struct Store(Mutex<Connection>);
 
 impl Store {
     pub fn open(path: &Path) -> Result<Self> {
-        let open = |locking: &str| {
-            let mut db = Connection::open(path)?;
-            db.pragma_update(None, "locking_mode", locking)?;
-            let version: usize = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
-            if version > MIGRATIONS.len() {
-                bail!(
-                    "it has format {version}, from a newer xFilter; this one reads up to {}",
-                    MIGRATIONS.len()
-                );
-            }
-            db.pragma_update(None, "journal_mode", "WAL")?;
-            db.pragma_update(None, "synchronous", "FULL")?;
-            for (migration, next) in MIGRATIONS.iter().zip(1..).skip(version) {
-                let transaction = db.transaction()?;
-                transaction.execute_batch(migration)?;
-                transaction.pragma_update(None, "user_version", next)?;
-                transaction.commit()?;
-            }
-            Ok(Self(Mutex::new(db)))
-        };
-        // On a full disk there is no room for the file through which readers share the store.
-        open("NORMAL")
-            .or_else(|_| open("EXCLUSIVE"))
-            .with_context(|| format!("cannot open the store {path:?}"))
+        let db = open_database(path, "PRAGMA synchronous = FULL", &MIGRATIONS)?;
+        Ok(Self(Mutex::new(db)))
+    }
+
+    /// Leaves no trace in the files of what has been deleted.
+    pub fn scrub(&self) -> Result<()> {
+        let scrubbed = lock(&self.0)
+            .execute_batch("PRAGMA temp_store = MEMORY; VACUUM; PRAGMA wal_checkpoint(TRUNCATE)");
+        scrubbed.context("cannot rewrite the store")
     }
 
     fn rows<T>(&self, query: &str, read: impl Fn(&Row<'_>) -> Result<T>) -> Result<Vec<T>> {

@@ -16,6 +16,8 @@ use xfilter_rules::VmId;
 use super::{Shared, lock};
 use crate::api::model::OpenStack;
 use crate::config::{Mode, Policy};
+use crate::journal::FlowLog;
+use crate::metrics::VmMetrics;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Machine {
@@ -99,6 +101,8 @@ pub struct Vm {
     pub machine: Machine,
     pub shared: Arc<Shared>,
     pub pins: GuestPins,
+    pub flows: FlowLog,
+    pub metrics: VmMetrics,
     record: Mutex<Record>,
     report: Mutex<Option<Report>>,
     /// The store has failed to take its record.
@@ -115,6 +119,8 @@ impl Vm {
     ) -> Self {
         let pins = shared.pins.guest(&id.name);
         Self {
+            flows: FlowLog::new(),
+            metrics: VmMetrics::new(&id.name),
             id,
             machine,
             shared,
@@ -169,7 +175,8 @@ impl Vm {
         }
     }
 
-    pub fn emit(&self, kind: &str, message: String, details: Value) {
+    pub fn emit(&self, kind: &str, message: String, mut details: Value) {
+        details["uuid"] = serde_json::json!(self.id.uuid);
         self.shared.events.emit(kind, Some(&self.id.name), message, details);
     }
 }

@@ -8,8 +8,8 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 use xfilter_datapath::{GuestPins, Pins};
 
-use super::client;
 use super::output::Output;
+use super::{client, history};
 use crate::api::model::{Pause, Paused, Resume};
 use crate::paths;
 
@@ -57,6 +57,9 @@ pub fn detach(output: Output) -> Result<()> {
     results.into_iter().collect::<Result<(), _>>()?;
     if !has_agent {
         pins.iter().for_each(Pins::unmount_if_empty);
+    }
+    if ports > 0 {
+        history::audit_own("detach", &format!("{ports} ports"));
     }
     output.show(&json!({"ports": ports}), |_| {
         format!("ports detached: {ports}; rules and VMs stay in the store")

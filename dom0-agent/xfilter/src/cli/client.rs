@@ -1,12 +1,16 @@
 //! Calls the agent's API.
 
-use std::io::ErrorKind;
+use std::fs::File;
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Bytes;
+use hyper::http::response::Parts;
 use hyper::{Method, Request, header};
 use hyper_util::rt::TokioIo;
 use serde::Serialize;
@@ -26,8 +30,12 @@ pub fn get_within<T: DeserializeOwned>(path: &str, patience: Duration) -> Result
     decode(&request_within(Method::GET, path, None, patience)?)
 }
 
-pub fn get_text(path: &str) -> Result<String> {
-    Ok(String::from_utf8(request(Method::GET, path, None)?.into())?)
+pub fn get_bytes(path: &str) -> Result<Bytes> {
+    request(Method::GET, path, None)
+}
+
+pub fn with_query(path: &str, query: &impl Serialize) -> Result<String> {
+    Ok(format!("{path}?{}", serde_urlencoded::to_string(query)?))
 }
 
 pub fn delete<T: DeserializeOwned>(path: &str) -> Result<T> {
@@ -75,7 +83,7 @@ fn request_within(
     stream.set_nonblocking(true)?;
     let (content_type, body) = body.unwrap_or(("text/plain", Vec::new()));
     let request = Request::builder()
-        .method(method)
+        .method(&method)
         .uri(path)
         .header(header::HOST, "localhost")
         .header(header::CONTENT_TYPE, content_type)
@@ -84,14 +92,19 @@ fn request_within(
         let stream = TokioIo::new(tokio::net::UnixStream::from_std(stream)?);
         let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
         tokio::spawn(connection);
-        let response = sender.send_request(request).await?;
-        anyhow::Ok((response.status(), response.into_body().collect().await?.to_bytes()))
+        let (head, body) = sender.send_request(request).await?.into_parts();
+        anyhow::Ok((head, body.collect().await?.to_bytes()))
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let (status, body) = runtime
+    let (head, body) = runtime
         .block_on(async { tokio::time::timeout(patience, exchange).await })
         .map_err(|_| anyhow!("the agent has not answered in {} seconds", patience.as_secs()))?
         .map_err(|error| anyhow!("the agent went away: {error:#}"))?;
+    if let Some(file) = std::env::var_os("XFILTER_TRACE").filter(|file| !file.is_empty()) {
+        trace(file.as_ref(), (&method, path), &head, &body)
+            .unwrap_or_else(|error| eprintln!("xfilter: cannot write {file:?}: {error}"));
+    }
+    let status = head.status;
     if status.is_success() {
         return Ok(body);
     }
@@ -99,4 +112,21 @@ fn request_within(
         Ok(problem) => bail!(problem.error),
         Err(_) => bail!("the agent answered {status}: {}", String::from_utf8_lossy(&body)),
     }
+}
+
+fn trace(
+    file: &Path,
+    (method, path): (&Method, &str),
+    head: &Parts,
+    body: &[u8],
+) -> io::Result<()> {
+    let line = serde_json::json!({
+        "method": method.as_str(),
+        "path": path,
+        "status": head.status.as_u16(),
+        "type": head.headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()),
+        "body": String::from_utf8_lossy(body),
+    });
+    let mut file = File::options().append(true).create(true).mode(0o600).open(file)?;
+    file.write_all(format!("{line}\n").as_bytes())
 }

@@ -128,6 +128,9 @@ impl Checks {
                 "systemctl restart xfilter",
             );
         }
+        for problem in &host.problems {
+            self.flag(Status::Problem, "output", problem, "mend it, or change the configuration");
+        }
         if let Some(until) = host.paused_until {
             self.flag(
                 Status::Warning,

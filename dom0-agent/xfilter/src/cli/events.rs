@@ -9,12 +9,12 @@ use crate::api::model::Event;
 pub fn show(follow: bool, output: Output) -> Result<()> {
     let (mut after, wait_secs) = (0, if follow { 30 } else { 0 });
     loop {
-        for event in
-            client::get::<Vec<Event>>(&format!("/v1/events?after={after}&wait_secs={wait_secs}"))?
-        {
-            if after != 0 && event.seq > after + 1 {
-                eprintln!("xfilter: {} events came too fast to be shown", event.seq - after - 1);
-            }
+        let events: Vec<Event> =
+            client::get(&format!("/v1/events?after={after}&wait_secs={wait_secs}"))?;
+        if let Some(first) = events.first().filter(|first| after != 0 && first.seq > after + 1) {
+            eprintln!("xfilter: {} events came too fast to be shown", first.seq - after - 1);
+        }
+        for event in events {
             after = event.seq;
             output.show(&event, |Event { time, vm, kind, message, .. }| {
                 format!("{time:.3}  {}  {kind}  {message}", or_dash(vm.as_ref()))

@@ -5,13 +5,19 @@ mod client;
 mod config;
 mod doctor;
 mod events;
+mod explain;
+mod history;
 mod hook;
+mod incident;
+mod lookup;
 mod output;
 mod profile;
 mod rule;
+mod time;
+mod top;
 mod vm;
 
-use std::io::Write;
+use std::io::{Write, stdout};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -19,7 +25,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::output::Output;
-use crate::agent;
+use crate::{agent, api};
 
 /// Finds the process behind an attack that leaves a VM, and blocks just that sender
 #[derive(Parser)]
@@ -59,6 +65,23 @@ enum Command {
         #[arg(long, short)]
         follow: bool,
     },
+    /// List attacks, show their evidence, and write reports
+    #[command(subcommand)]
+    Incident(incident::Command),
+    /// Count blocks and would-be blocks, by VM and detector
+    Summary(history::Period),
+    /// Find who sent a flow, by address, port and time
+    Lookup(lookup::Command),
+    /// Say what would happen to a flow, and which rule decides
+    Explain(explain::Command),
+    /// Watch VMs, rates, rules and alerts
+    Top(top::Command),
+    /// Show who changed what, and who looked into a guest
+    Audit(history::Latest),
+    /// Print the Prometheus metrics
+    Metrics,
+    /// Print the OpenAPI description of the HTTP API
+    Openapi,
     /// Check and reload the configuration
     #[command(subcommand)]
     Config(config::Command),
@@ -97,6 +120,14 @@ impl Cli {
             Command::Rule(command) => command.run(output),
             Command::Profile(command) => command.run(output),
             Command::Events { follow } => events::show(follow, output),
+            Command::Incident(command) => command.run(output),
+            Command::Summary(period) => history::summary(period, output),
+            Command::Lookup(command) => command.run(output),
+            Command::Explain(command) => command.run(output),
+            Command::Top(command) => command.run(output),
+            Command::Audit(latest) => history::audit(latest, output),
+            Command::Metrics => Ok(stdout().write_all(&client::get_bytes("/metrics")?)?),
+            Command::Openapi => Ok(writeln!(stdout(), "{}", api::document().to_pretty_json()?)?),
             Command::Config(command) => command.run(output),
             Command::Pause { vm, time } => brakes::pause(vm, time, output),
             Command::Resume { vm } => brakes::resume(vm, output),
@@ -106,7 +137,7 @@ impl Cli {
                 // The generator panics if it cannot write.
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "xfilter", &mut script);
-                Ok(std::io::stdout().write_all(&script)?)
+                Ok(stdout().write_all(&script)?)
             }
             Command::Manual { folder } => Ok(clap_mangen::generate_to(Self::command(), folder)?),
             Command::DomainStarts => hook::domain_starts(),

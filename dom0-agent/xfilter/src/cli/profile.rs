@@ -9,7 +9,7 @@ use serde_json::json;
 use xfilter_profiles::{Build as KernelBuild, Profile};
 
 use super::output::{Output, or_dash, table, titled};
-use super::{client, vm};
+use super::{client, history, vm};
 use crate::api::model::Trial;
 use crate::paths;
 
@@ -88,9 +88,12 @@ impl Build {
                 .write(&path)
                 .with_context(|| format!("cannot write {path:?}"))
                 .map(|()| path)?,
-            None => library.add(&profile).with_context(|| {
-                format!("cannot write in {:?}; run this as root, or use --output", library.0)
-            })?,
+            None => library
+                .add(&profile)
+                .inspect(|path| history::audit_own("profile build", &path.to_string_lossy()))
+                .with_context(|| {
+                    format!("cannot write in {:?}; run this as root, or use --output", library.0)
+                })?,
         };
         let release = &profile.build.release;
         output.show(&json!({"path": path.to_string_lossy(), "release": release}), |_| {

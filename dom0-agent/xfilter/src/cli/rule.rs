@@ -97,7 +97,10 @@ impl Command {
                 output.show(&added, |rules| format!("imported {} rules", rules.len()))
             }
             Self::Export => output.show(
-                &client::get_text("/v1/rules/export")?.lines().map(str::to_owned).collect(),
+                &str::from_utf8(&client::get_bytes("/v1/rules/export")?)?
+                    .lines()
+                    .map(str::to_owned)
+                    .collect(),
                 lines,
             ),
         }

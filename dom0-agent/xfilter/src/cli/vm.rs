@@ -10,7 +10,7 @@ use xfilter_rules::VmRef;
 
 use super::client;
 use super::output::{Output, or_dash, table, titled};
-use crate::api::model::{Process, Protect, Socket, Vm};
+use crate::api::model::{Forgotten, Process, Protect, Socket, Vm};
 use crate::config::Mode;
 
 #[derive(Subcommand)]
@@ -31,6 +31,11 @@ pub enum Command {
     },
     /// Stop filtering a VM; its rules are kept
     Unprotect { name: String },
+    /// Erase a VM's incidents, flows and alerts, and its rules unless it is still protected
+    Forget {
+        /// Its name or UUID
+        name: String,
+    },
     /// List the protected VMs
     List,
     /// Show a VM's kernel, ports, policy and counters
@@ -53,6 +58,18 @@ impl Command {
             Self::Unprotect { name } => output.show(&client::delete(&route(&name)?)?, |vm: &Vm| {
                 format!("{} is no longer protected", vm.name)
             }),
+            Self::Forget { name } => output.show(
+                &client::post(&(route(&name)? + "/forget"), &())?,
+                |done: &Forgotten| {
+                    let Forgotten { vm, incidents, rules, .. } = done;
+                    let rest = if done.still_protected {
+                        "; it is still protected, and its rules in force stay"
+                    } else {
+                        ""
+                    };
+                    format!("{vm} is forgotten (incidents: {incidents}, rules: {rules}){rest}")
+                },
+            ),
             Self::List => output.show(&client::get("/v1/vms")?, |vms: &Vec<Vm>| {
                 let row = |vm: &Vm| {
                     [
@@ -174,9 +191,9 @@ pub fn sockets(name: &str, output: Output) -> Result<()> {
             or_dash(socket.state.as_ref()),
             address(socket.local_ip, Some(socket.local_port)),
             address(socket.remote_ip, socket.remote_port),
-            socket.holder.pid.to_string(),
-            socket.holder.uid.to_string(),
-            socket.holder.comm.clone(),
+            socket.pid.to_string(),
+            socket.uid.to_string(),
+            socket.comm.clone(),
         ]
     };
     output.show(&client::get(&(route(name)? + "/sockets"))?, |sockets: &Vec<Socket>| {

@@ -1,6 +1,7 @@
 //! The configuration file.
 
 mod policy;
+mod records;
 mod values;
 
 use std::fs::File;
@@ -17,6 +18,7 @@ use wildmatch::WildMatch;
 use xfilter_inspector::printable;
 
 pub use self::policy::{Mode, OnFailure, Overrides, Policy, Preset, UnknownSenders, Widest};
+pub use self::records::{Alerts, History, Journal, Metrics, Webhook};
 use self::values::{Span, Within};
 
 pub const DEFAULT_PATH: &str = "/etc/xfilter/xfilter.toml";
@@ -27,6 +29,10 @@ const MAX_BYTES: u64 = 4 << 20;
 pub struct Config {
     pub libvirt: Libvirt,
     pub brake: Brake,
+    pub history: History,
+    pub journal: Journal,
+    pub alerts: Alerts,
+    pub metrics: Metrics,
     /// The host's policy, and then the agent's flags.
     host: Vec<Overrides>,
     /// In the order in which they apply: patterns as the file has them, then names, then UUIDs.
@@ -146,6 +152,9 @@ impl Config {
             let index = before.iter().filter(|byte| **byte == b'\n').count();
             let line: String =
                 text.lines().nth(index).unwrap_or_default().trim().chars().take(80).collect();
+            // A webhook's address is often its only secret.
+            let line =
+                line.split_once("://").map_or(line.clone(), |(start, _)| format!("{start}://..."));
             anyhow!("line {}, `{line}`: {}", index + 1, error.message())
         })?;
         let mut file = fold_keys(file, "")?;
@@ -160,6 +169,12 @@ impl Config {
                     config.libvirt = section(&key, fold_keys(table, "libvirt.")?.into())?;
                 }
                 ("brake", value) => config.brake = section(&key, fold(value, &key)?)?,
+                ("history", value) => config.history = section(&key, fold(value, &key)?)?,
+                ("journal", value) => config.journal = section(&key, fold(value, &key)?)?,
+                ("metrics", value) => config.metrics = section(&key, fold(value, &key)?)?,
+                ("alerts", Value::Table(table)) => {
+                    config.alerts = section(&key, fold_keys(table, "alerts.")?.into())?;
+                }
                 ("policy", value) => config.host.push(overrides(&key, value)?),
                 ("vm", Value::Table(vms)) => {
                     for (name, value) in vms {
@@ -167,9 +182,9 @@ impl Config {
                         config.vms.push((name.into(), overrides));
                     }
                 }
-                ("libvirt" | "vm", _) => bail!("{key}: expected a table"),
+                ("libvirt" | "alerts" | "vm", _) => bail!("{key}: expected a table"),
                 _ => bail!(
-                    "{key}: unknown key; settings belong under [libvirt], [policy], [brake] or [vm.NAME]"
+                    "{key}: unknown key; settings belong under [libvirt], [policy], [vm.NAME], [brake], [history], [journal], [alerts] or [metrics]"
                 ),
             }
         }
@@ -204,6 +219,7 @@ impl Config {
 
     fn layered<'a>(&'a self, own: impl IntoIterator<Item = &'a Overrides>, mode: Mode) -> Policy {
         let mut policy = Policy::new(mode);
+        policy.journal = self.journal.enabled.0;
         self.host.iter().chain(own).for_each(|overrides| overrides.apply(&mut policy));
         let thresholds = &mut policy.thresholds;
         for threshold in [

@@ -6,12 +6,15 @@ use std::time::Duration;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use utoipa::ToSchema;
 use xfilter_detectors::{Threshold, Thresholds};
 use xfilter_rules::{Generation, Target, Width};
 
 use super::values::{Destination, Span, Switch, Within};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum, ToSchema,
+)]
 #[serde(rename_all = "kebab-case")]
 pub enum Mode {
     /// Drop and hold nothing, and record the rules that would be made
@@ -69,6 +72,7 @@ pub struct Policy {
     pub ignore: Vec<Target>,
     pub never_block: Vec<Target>,
     pub cpu_percent: u32,
+    pub journal: bool,
 }
 
 impl Policy {
@@ -84,6 +88,7 @@ impl Policy {
             ignore: Vec::new(),
             never_block: Vec::new(),
             cpu_percent: 50,
+            journal: false,
         }
     }
 

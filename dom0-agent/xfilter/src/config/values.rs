@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use serde::Deserialize;
 use toml::Value;
 use xfilter_rules::{Action, Rule, Target, parse_rule};
@@ -69,5 +70,23 @@ impl TryFrom<String> for Destination {
             );
         }
         Ok(Self(rule.target))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct Size(pub u64);
+
+impl TryFrom<Value> for Size {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        let bytes = match value {
+            Value::Integer(bytes) => bytes.try_into().ok(),
+            Value::String(text) => text.parse::<ByteSize>().ok().map(|size| size.0),
+            _ => None,
+        };
+        let bytes = bytes.filter(|bytes| (1_000_000..=1 << 40).contains(bytes));
+        bytes.map(Self).ok_or("expected a size from \"1MB\" to \"1TiB\", such as \"500MiB\"")
     }
 }

@@ -5,22 +5,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use jiff::Timestamp;
 use lru::LruCache;
 use serde_json::json;
 use xfilter_datapath::{
-    Datapath, Denials, Held, Kind, Known, Lifetime, Packet, Parsed, QUEUE_PACKETS, Ruling, now,
+    Datapath, Denials, FlowStart, Held, Kind, Known, Lifetime, Packet, Parsed, QUEUE_PACKETS,
+    Ruling, now,
 };
 use xfilter_detectors::{Happening, Observation, Outcome, PortScan};
-use xfilter_rules::{Action, Flow, Proto, Question, RuleId, Sender, Situation, Verdict, decide};
+use xfilter_rules::{Flow, Proto, RuleId, Sender, Situation, Verdict};
 
+use super::evidence::Evidence;
 use super::findings::Reporter;
+use super::flows::{self, Flows};
 use super::lookups::Lookups;
-use super::ruleset::{self, Duty, FAILED_CLOSED, Ruleset};
-use super::senders::{self, Attribution, Blindness};
+use super::ruleset::{self, Duty, Ruleset};
+use super::senders::{self, Attribution};
 use super::sight::Sight;
 use crate::agent::{Lookup, Vm};
 use crate::api::model::Counters;
-use crate::config::{OnFailure, Policy, Preset, UnknownSenders};
+use crate::config::{Policy, Preset};
 
 const BATCH: usize = 64;
 /// After this long the thread sees to its other duties, however slow the guest is to read.
@@ -48,6 +52,8 @@ pub struct Judge {
     ruleset: Ruleset,
     detector: PortScan,
     lookups: Lookups,
+    evidence: Evidence,
+    flows: Flows,
     /// Taken from the datapath, and not decided yet.
     pending: VecDeque<Case>,
     /// Attempts that an inquiry has asked to keep back.
@@ -73,6 +79,8 @@ impl Judge {
             detector: PortScan::new(policy.thresholds),
             ruleset: Ruleset::new(policy),
             lookups: Lookups::default(),
+            evidence: Evidence::default(),
+            flows: Flows::default(),
             pending: VecDeque::new(),
             waiting: VecDeque::new(),
             originals: 0,
@@ -90,7 +98,7 @@ impl Judge {
     }
 
     pub fn is_idle(&self) -> bool {
-        !self.is_inspecting() && !self.ruleset.names_senders()
+        !self.is_inspecting() && !self.ruleset.names_senders() && !self.flows.is_busy()
     }
 
     fn is_observing(&self) -> bool {
@@ -123,6 +131,8 @@ impl Judge {
             shed: kernel.shed,
             would_drop: kernel.would_drop + self.counters.would_drop,
             copied: kernel.copied,
+            passed: kernel.passed,
+            lost_flows: self.vm.flows.lost(),
         })
     }
 
@@ -142,6 +152,7 @@ impl Judge {
     pub fn forget_evidence(&mut self) {
         self.datapath.observations.take().for_each(drop);
         self.detector = PortScan::new(self.ruleset.policy.thresholds);
+        self.evidence.dossiers.clear();
         self.datapath.control.watch(&[]);
     }
 
@@ -157,7 +168,12 @@ impl Judge {
                 "new flows come faster than their senders are found; the excess is dropped";
             self.vm.emit("overloaded", message.into(), json!({"count": more}));
         }
-        self.report_hits()
+        self.flows.tick();
+        self.report_flows().and(self.report_hits())
+    }
+
+    pub fn report_flows(&mut self) -> Result<()> {
+        self.flows.report(&self.datapath, self.ruleset.policy.journal.then_some(&self.vm.flows))
     }
 
     pub fn report_hits(&mut self) -> Result<()> {
@@ -241,7 +257,9 @@ impl Judge {
             return Ok(());
         }
         let policy = Arc::clone(&self.ruleset.policy);
-        let reporter = Reporter {
+        let mut reporter = Reporter {
+            detector: &self.detector,
+            evidence: &mut self.evidence,
             vm: &self.vm,
             policy: &policy,
             datapath: &self.datapath,
@@ -262,28 +280,13 @@ impl Judge {
         synced
     }
 
-    /// `presumed` stands in where the datapath does not know who opened the flow.
-    fn question(&self, packet: &Packet, known: &Known, presumed: Situation) -> Question {
-        let opens = match packet.kind {
-            Kind::Datagram => known.opens || known.unanswered,
-            Kind::Reset => !known.seen,
-            _ => known.opens,
-        };
-        Question {
-            flow: packet.flow,
-            situation: known.situation.unwrap_or(presumed),
-            opens,
-            distrusts_unknown: self.ruleset.policy.unknown_senders == UnknownSenders::Deny,
-        }
-    }
-
     fn lacks_sender(&self, case: &Case, known: &Known) -> bool {
         let Some(packet) =
             case.packet.filter(|_| case.attribution.is_none() && known.verdict.is_none())
         else {
             return false;
         };
-        let question = self.question(&packet, known, Situation::Initiated);
+        let question = self.ruleset.question(&packet, known, Situation::Initiated);
         // The kernel answers pings itself.
         let is_icmp_reply =
             packet.flow.proto == Proto::ICMP && known.situation == Some(Situation::Accepted);
@@ -328,7 +331,9 @@ impl Judge {
         let filter = (by_traversal && for_rules_alone()).then(|| {
             let questions: Vec<_> = wanted
                 .iter()
-                .map(|(packet, known, _)| self.question(packet, known, Situation::Initiated))
+                .map(|(packet, known, _)| {
+                    self.ruleset.question(packet, known, Situation::Initiated)
+                })
                 .collect();
             senders::filter(&questions, self.ruleset.rules.iter().map(|(_, rule)| rule))
         });
@@ -356,7 +361,7 @@ impl Judge {
         }
 
         let (attribution, flow) = (case.attribution.as_ref(), packet.flow);
-        let verdict = self.verdict(&packet, &known, attribution);
+        let verdict = self.ruleset.verdict(&packet, &known, attribution);
         let mut await_answer = known.opens
             && verdict == Verdict::Pass
             && flow.proto.has_ports()
@@ -384,6 +389,9 @@ impl Judge {
                 self.detector.observe(&Observation { time: now(), flow, happening }, sender);
             }
             await_answer = outcome.is_none();
+            if let Some(attribution) = attribution.filter(|_| self.detector.wants_sender(&flow)) {
+                self.evidence.note_attempt(&case.held, &packet, &attribution.sender);
+            }
         }
         let ruling = Ruling {
             denied_by: if let Verdict::Deny(id) = verdict { Some(id) } else { None },
@@ -393,54 +401,27 @@ impl Judge {
         };
         let recorded = self.datapath.flows.record(&packet, &ruling, &self.datapath.control);
         self.carry_out(&case, verdict);
+        self.keep_record(&case, (&packet, &known), ruling.denied_by);
         Ok(recorded?)
     }
 
-    /// Without an attribution, no rule that names a sender concerns the packet, or the kernel made it.
-    fn verdict(
-        &self,
-        packet: &Packet,
-        known: &Known,
-        attribution: Option<&Attribution>,
-    ) -> Verdict {
-        let sender = attribution.map_or(&Sender::Kernel, |attribution| &attribution.sender);
-        let accepted = attribution.is_some_and(|attribution| attribution.accepted);
-        // A flow whose opening nobody saw, and whose socket says nothing, gets the benefit of the doubt.
-        let presumed = if accepted || sender.uid().is_none() {
-            Situation::Accepted
-        } else {
-            Situation::Initiated
-        };
-        let rules = || self.ruleset.rules.iter().map(|(id, rule)| (*id, rule));
-        let question = self.question(packet, known, presumed);
-        let verdict = decide(rules(), &question, sender);
-        let Some(blindness) = attribution.and_then(|attribution| attribution.blindness) else {
-            return verdict;
-        };
-        // A new agent that cannot see the guest yet does as the datapath did without it. Nor does
-        // losing sight of the guest free a flow that was denied.
-        let by_sender = |action| {
-            rules().find(|(_, rule)| {
-                rule.action == action && rule.names_sender() && question.concerns(rule)
-            })
-        };
-        let fails_closed = self.ruleset.policy.on_failure == OnFailure::Closed
-            && question.situation != Situation::Essential;
-        match (verdict, known.last_verdict, blindness) {
-            (Verdict::Pass, Some(Some(id)), _) if rules().any(|(other, _)| other == id) => {
-                Verdict::Deny(id)
-            }
-            (Verdict::Deny(_), Some(None), Blindness::Awaited)
-                if by_sender(Action::Allow).is_some() =>
-            {
-                Verdict::Pass
-            }
-            (Verdict::Pass, None | Some(Some(FAILED_CLOSED)), Blindness::Awaited)
-                if fails_closed && by_sender(Action::Deny).is_some() =>
-            {
-                Verdict::Deny(FAILED_CLOSED)
-            }
-            _ => verdict,
+    fn keep_record(
+        &mut self,
+        case: &Case,
+        (packet, known): (&Packet, &Known),
+        denied_by: Option<RuleId>,
+    ) {
+        let sender = case.attribution.as_ref().map_or(&Sender::Unknown, Attribution::named);
+        let is_observed = self.is_observing() || case.is_copy;
+        if let Some(rule) = denied_by {
+            let fate = if is_observed { "would have been dropped" } else { "dropped" };
+            let history = &self.vm.shared.history;
+            self.evidence.note_denied(history, (rule, fate), (&case.held, packet, sender));
+        }
+        if known.opens && self.ruleset.policy.journal {
+            let start = FlowStart { time: now(), flow: packet.flow, denied_by, is_observed };
+            let time = Timestamp::now().as_microsecond();
+            self.vm.flows.push(&flows::entry(&start, time, sender.into()));
         }
     }
 

@@ -43,7 +43,13 @@ impl Lookups {
         };
         let (found, boot) = sight
             .current()
-            .map(|guest| (guest.senders(method, queries), guest.kernel.boot))
+            .map(|guest| {
+                let start = now();
+                let found = guest.senders(method, queries);
+                let secs = (now() - start).as_secs_f64();
+                found.iter().for_each(|_| vm.metrics.lookup_seconds.observe(secs));
+                (found, guest.kernel.boot)
+            })
             .unwrap_or_default();
         if found.iter().any(|found| found.who == Who::Unknown(Doubt::Torn)) {
             sight.doubt();

@@ -1,7 +1,10 @@
 //! One thread for each VM, so that none can delay another: its ports, its guest and its verdicts.
 
 mod budget;
+mod evidence;
+mod explain;
 mod findings;
+mod flows;
 mod handle;
 mod judge;
 mod lookups;
@@ -11,6 +14,7 @@ mod ruleset;
 mod senders;
 mod sight;
 mod status;
+mod verdict;
 
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -26,6 +30,7 @@ use serde_json::json;
 use xfilter_datapath::{Datapath, now};
 use xfilter_guest::Guest;
 use xfilter_guest::libvirt::State;
+use xfilter_journal::Loss;
 
 use self::budget::{Budget, thread_cpu_time};
 pub use self::handle::Handle;
@@ -254,7 +259,8 @@ impl Worker {
     }
 
     pub fn detach(&mut self) -> Result<()> {
-        let reported = self.report_hits();
+        let reported =
+            self.report_hits().and(self.judge.as_mut().map_or(Ok(()), Judge::report_flows));
         self.vm.pins.remove()?;
         (self.judge, self.ports) = (None, Ports::default());
         reported
@@ -273,6 +279,13 @@ impl Worker {
 
     pub fn report_hits(&mut self) -> Result<()> {
         self.judge.as_mut().map_or(Ok(()), Judge::report_hits)
+    }
+
+    pub fn report_flows(&mut self) -> Result<()> {
+        if self.ports.any_is_open() {
+            self.vm.flows.lose(Loss::Unfiltered);
+        }
+        self.judge.as_mut().map_or(Ok(()), Judge::report_flows)
     }
 
     /// The channel closes once the kernel is recognised, or a search has failed.

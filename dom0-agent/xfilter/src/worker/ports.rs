@@ -52,6 +52,10 @@ impl Ports {
         self.0.is_empty()
     }
 
+    pub fn any_is_open(&self) -> bool {
+        self.0.iter().any(|port| !matches!(port.status, Status::Filtered))
+    }
+
     pub fn any_is_lost(&self) -> bool {
         self.0.iter().any(|port| matches!(port.status, Status::Lost { .. }))
     }

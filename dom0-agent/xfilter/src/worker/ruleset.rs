@@ -7,13 +7,26 @@ use jiff::Timestamp;
 use xfilter_datapath::{Datapath, Stance};
 use xfilter_rules::{Action, Entry, Flow, Rule, RuleId, Target};
 
-use crate::agent::{Shared, Vm};
+use crate::agent::{RuleTable, Shared, Vm};
 use crate::config::{Mode, OnFailure, Policy, Preset};
 
 /// In the datapath, ids with these bits are not those of rules in force.
 const OBSERVED: RuleId = 1 << 48;
 const NEVER_BLOCK: RuleId = 1 << 49;
-pub const FAILED_CLOSED: RuleId = 1 << 50;
+
+/// `None` for what the policy decides.
+pub fn table_of(id: RuleId) -> Option<(RuleTable, RuleId)> {
+    let table = if id & OBSERVED == 0 { RuleTable::InForce } else { RuleTable::Observed };
+    (id < NEVER_BLOCK).then_some((table, id & !OBSERVED))
+}
+
+pub fn in_datapath(table: RuleTable, id: RuleId) -> RuleId {
+    if table == RuleTable::Observed { id | OBSERVED } else { id }
+}
+
+pub fn in_force(id: RuleId) -> Option<RuleId> {
+    (id < OBSERVED).then_some(id)
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Duty {
@@ -68,18 +81,15 @@ impl Ruleset {
         self.rules.iter().any(|(_, rule)| rule.names_sender())
     }
 
-    pub fn sync(&mut self, vm: &Vm, policy: Arc<Policy>, datapath: &Datapath) -> Result<()> {
+    fn versions(vm: &Vm, duty: Duty) -> Option<(u64, u64)> {
+        let Shared { rules, observed, .. } = &*vm.shared;
+        Some((rules.version(), if duty == Duty::Enforce { 0 } else { observed.version() }))
+    }
+
+    pub fn current(vm: &Vm, policy: Arc<Policy>) -> Self {
         let Shared { rules: in_force, observed, .. } = &*vm.shared;
         let (duty, now) = (Duty::of(vm, &policy).0, Timestamp::now());
-        let versions =
-            Some((in_force.version(), if duty == Duty::Enforce { 0 } else { observed.version() }));
-        if (versions, duty) == (self.versions, self.duty)
-            && Arc::ptr_eq(&policy, &self.policy)
-            && now < self.stale_at
-        {
-            return Ok(());
-        }
-
+        let versions = Self::versions(vm, duty);
         let allow = |target: &Target| Rule { target: *target, ..Rule::new(Action::Allow) };
         let mut rules: Vec<_> = (NEVER_BLOCK..).zip(policy.never_block.iter().map(allow)).collect();
         in_force.read(|book| {
@@ -105,8 +115,22 @@ impl Ruleset {
         }
         rules.retain(|(_, rule)| policy.reads_memory() || !rule.names_sender());
 
+        Self { policy, duty, rules, ignored, versions, stale_at }
+    }
+
+    pub fn sync(&mut self, vm: &Vm, policy: Arc<Policy>, datapath: &Datapath) -> Result<()> {
+        let duty = Duty::of(vm, &policy).0;
+        if (Self::versions(vm, duty), duty) == (self.versions, self.duty)
+            && Arc::ptr_eq(&policy, &self.policy)
+            && Timestamp::now() < self.stale_at
+        {
+            return Ok(());
+        }
+        let new = Self::current(vm, policy);
+        let Self { policy, duty, rules, ignored, .. } = &new;
         let stance = Stance {
-            observe: duty == Duty::Observe,
+            journal: policy.journal,
+            observe: *duty == Duty::Observe,
             fail_closed: policy.on_failure == OnFailure::Closed,
             unbraked: policy.preset == Preset::Router,
         };
@@ -116,13 +140,13 @@ impl Ruleset {
         }
         // A new policy may change verdicts that are cached, so it counts as new rules.
         if self.versions.is_none()
-            || (&rules, &ignored, duty, &policy)
+            || (rules, ignored, *duty, policy)
                 != (&self.rules, &self.ignored, self.duty, &self.policy)
         {
-            datapath.set_rules(&rules, &ignored)?;
+            datapath.set_rules(rules, ignored)?;
         }
         datapath.control.set_stance(stance);
-        *self = Self { policy, duty, rules, ignored, versions, stale_at };
+        *self = new;
         Ok(())
     }
 }

@@ -92,6 +92,11 @@ impl Attribution {
         }
     }
 
+    /// For the record, where a sender that a filtered traversal skipped must not pass for the kernel.
+    pub fn named(&self) -> &Sender {
+        if self.doubt.is_some() { &Sender::Unknown } else { &self.sender }
+    }
+
     pub fn describe(&self) -> String {
         let sender = match &self.sender {
             Sender::Process(Process { pid, uid, comm, .. }) => {

@@ -1,28 +1,23 @@
-//! The JSON that the API and `--json` speak. Fields may be added, and never removed or changed.
+//! VMs, and what is read from their guests.
 
-use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 use uuid::Uuid;
 use xfilter_guest::{Source, libvirt};
 use xfilter_inspector::{self as inspector, SocketKind, Task};
-use xfilter_rules::{Entry, RuleId};
 
 use crate::config::Mode;
 
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Problem {
-    pub error: String,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Protect {
     pub name: String,
     /// Both of these, or neither for a libvirt domain.
+    #[schema(value_type = Option<String>)]
     pub qmp: Option<PathBuf>,
     pub tap: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -30,12 +25,13 @@ pub struct Protect {
 }
 
 /// The defaults are for reading an older agent that is still running.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Vm {
     pub name: String,
     pub uuid: Option<Uuid>,
     /// Empty for a libvirt domain.
+    #[schema(value_type = String)]
     pub qmp: PathBuf,
     /// The first of `ports`, or empty.
     pub tap: String,
@@ -62,7 +58,15 @@ pub struct Vm {
     pub counters: Counters,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+impl Vm {
+    /// It runs, and its senders should be found and cannot be.
+    pub fn is_unreadable(&self) -> bool {
+        let runs = self.domain.as_ref().map_or(self.phase != "stopped", |d| d.state == "running");
+        runs && self.kernel.is_none() && self.policy["introspection"] == "on"
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Domain {
     pub name: String,
     pub number: Option<u32>,
@@ -70,7 +74,7 @@ pub struct Domain {
     pub state: String,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct OpenStack {
     pub instance: Option<String>,
     pub project: Option<String>,
@@ -83,7 +87,7 @@ impl From<libvirt::OpenStack> for OpenStack {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct VmPort {
     pub name: String,
     /// `tcx`, `clsact` or `ingress`, if it is filtered.
@@ -91,45 +95,7 @@ pub struct VmPort {
     pub problem: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Host {
-    pub version: String,
-    pub config: PathBuf,
-    pub paused_until: Option<Timestamp>,
-    pub braked_until: Option<Timestamp>,
-    /// `None` while nothing calls for libvirt.
-    pub libvirt: Option<Libvirt>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Libvirt {
-    pub uri: String,
-    pub problem: Option<String>,
-}
-
-/// Without a VM, these are for the whole host.
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Pause {
-    pub vm: Option<String>,
-    pub for_secs: u64,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Resume {
-    pub vm: Option<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Paused {
-    pub vm: Option<String>,
-    /// `None` if it is not paused.
-    pub until: Option<Timestamp>,
-    pub warnings: Vec<String>,
-}
-
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Counters {
     pub packets: u64,
@@ -146,6 +112,8 @@ pub struct Counters {
     pub shed: u64,
     pub would_drop: u64,
     pub copied: u64,
+    pub passed: u64,
+    pub lost_flows: u64,
 }
 
 pub fn profile_name(source: &Source) -> String {
@@ -156,7 +124,7 @@ pub fn profile_name(source: &Source) -> String {
 }
 
 /// How a profile fares against a running guest.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Trial {
     pub profile: String,
     pub stored: bool,
@@ -178,7 +146,7 @@ impl From<xfilter_guest::Trial> for Trial {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Process {
     pub pid: u32,
     pub uid: u32,
@@ -191,18 +159,21 @@ impl From<Task> for Process {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Socket {
     pub proto: String,
     pub state: Option<String>,
+    #[schema(value_type = Option<String>)]
     pub local_ip: Option<IpAddr>,
     /// A raw socket's protocol, and a packet socket's ethertype.
     pub local_port: u16,
+    #[schema(value_type = Option<String>)]
     pub remote_ip: Option<IpAddr>,
     pub remote_port: Option<u16>,
     pub inode: u64,
-    #[serde(flatten)]
-    pub holder: Process,
+    pub pid: u32,
+    pub uid: u32,
+    pub comm: String,
 }
 
 impl From<inspector::Socket> for Socket {
@@ -230,106 +201,9 @@ impl From<inspector::Socket> for Socket {
             remote_ip: remote.map(|remote| remote.ip()),
             remote_port: remote.map(|remote| remote.port()),
             inode: socket.inode,
-            holder: socket.holder.into(),
+            pid: socket.holder.pid,
+            uid: socket.holder.uid,
+            comm: socket.holder.comm,
         }
     }
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct AddRule {
-    pub rule: String,
-    pub ttl_secs: Option<u64>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Added {
-    pub rules: Vec<Rule>,
-    /// Generated rules that a new `allow` covers, and has removed.
-    #[serde(default)]
-    pub lifted: Vec<Rule>,
-    pub warnings: Vec<String>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(untagged)]
-pub enum Port {
-    One(u16),
-    Range(String),
-}
-
-/// `None` is a wildcard.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Rule {
-    pub id: RuleId,
-    pub action: String,
-    pub vm: Option<String>,
-    pub ip: Option<String>,
-    pub port: Option<Port>,
-    pub proto: Option<String>,
-    pub pid: Option<u32>,
-    pub uid: Option<u32>,
-    pub cgroup: Option<String>,
-    pub ancestor: Option<u32>,
-    pub comm: Option<String>,
-    pub initiated: bool,
-    pub origin: String,
-    pub unattributed: bool,
-    pub hits: u64,
-    pub created: Timestamp,
-    pub last_hit: Option<Timestamp>,
-    /// When it goes unless it is hit again.
-    pub expires: Option<Timestamp>,
-    pub text: String,
-}
-
-impl From<Entry> for Rule {
-    fn from(entry: Entry) -> Self {
-        fn text(value: Option<impl fmt::Display>) -> Option<String> {
-            value.map(|value| value.to_string())
-        }
-        let (expires, rule) = (entry.deadline(), entry.rule);
-        Self {
-            id: entry.id,
-            action: rule.action.to_string(),
-            vm: text(rule.vm.as_ref()),
-            ip: rule.target.ip_text(),
-            port: rule.target.port.map(|ports| {
-                if ports.first == ports.last {
-                    Port::One(ports.first)
-                } else {
-                    Port::Range(ports.to_string())
-                }
-            }),
-            proto: text(rule.target.proto),
-            initiated: rule.initiated,
-            origin: if rule.generated.is_some() { "auto" } else { "manual" }.into(),
-            unattributed: rule.generated.as_ref().is_some_and(|generated| generated.unattributed),
-            hits: entry.hits,
-            created: entry.created,
-            last_hit: entry.last_hit,
-            expires,
-            text: rule.to_string(),
-            pid: rule.sender.pid,
-            uid: rule.sender.uid,
-            ancestor: rule.sender.ancestor,
-            cgroup: rule.sender.cgroup,
-            comm: rule.sender.comm,
-        }
-    }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Event {
-    /// Counts from 1 each time the agent starts.
-    pub seq: u64,
-    pub time: Timestamp,
-    pub kind: String,
-    pub vm: Option<String>,
-    /// An operator should hear of it.
-    #[serde(default)]
-    pub alert: bool,
-    pub message: String,
-    #[serde(flatten)]
-    pub details: serde_json::Map<String, serde_json::Value>,
 }

@@ -1,0 +1,79 @@
+//! The rings through which the programs report attempts and their outcomes, and flows for the journal.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::mpsc::{Receiver, channel};
+use std::time::Duration;
+
+use bytemuck::{Pod, pod_read_unaligned};
+use libbpf_rs::{MapHandle, RingBuffer, RingBufferBuilder};
+use xfilter_detectors::{Happening, Observation};
+use xfilter_rules::{Flow, RuleId};
+
+use crate::shared::{XF_ANSWERED, XF_ATTEMPT, xf_flow_start, xf_observation};
+use crate::{Doing, Error};
+
+/// At least what a ring holds: one call empties it, but a flood cannot keep the call going.
+const MAX_PER_CALL: usize = 4096;
+
+/// A flow that the programs decided by themselves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FlowStart {
+    /// On the clock of [`crate::now`].
+    pub time: Duration,
+    pub flow: Flow,
+    pub denied_by: Option<RuleId>,
+    /// It passed whatever the verdict.
+    pub is_observed: bool,
+}
+
+impl From<xf_flow_start> for FlowStart {
+    fn from(record: xf_flow_start) -> Self {
+        Self {
+            time: Duration::from_nanos(record.time_ns & !1),
+            flow: (&record.key).into(),
+            denied_by: (record.denied_by != 0).then_some(record.denied_by),
+            is_observed: record.time_ns & 1 != 0,
+        }
+    }
+}
+
+impl From<xf_observation> for Observation {
+    fn from(record: xf_observation) -> Self {
+        let happening = match record.happening.try_into() {
+            Ok(XF_ATTEMPT) => Happening::Attempt,
+            Ok(XF_ANSWERED) => Happening::Answered,
+            _ => Happening::Refused,
+        };
+        Self { time: Duration::from_nanos(record.time_ns), flow: (&record.key).into(), happening }
+    }
+}
+
+pub struct Ring<T> {
+    ring: RingBuffer<'static>,
+    taken: Receiver<T>,
+    map: MapHandle,
+}
+
+impl<T: 'static> Ring<T> {
+    pub(crate) fn open<Record: Pod + Into<T>>(map: MapHandle) -> Result<Self, Error> {
+        let (sender, taken) = channel();
+        let on_record = move |record: &[u8]| {
+            sender.send(pod_read_unaligned::<Record>(record).into()).map_or(-1, |()| 0)
+        };
+        let mut builder = RingBufferBuilder::new();
+        builder.add(&map, on_record).doing("map a ring")?;
+        Ok(Self { ring: builder.build().doing("map a ring")?, taken, map })
+    }
+
+    pub fn take(&self) -> impl Iterator<Item = T> {
+        self.ring.consume_raw_n(MAX_PER_CALL);
+        self.taken.try_iter()
+    }
+}
+
+/// Becomes readable when the programs want the ring looked at.
+impl<T> AsFd for Ring<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.map.as_fd()
+    }
+}

@@ -1,0 +1,79 @@
+# Example rules for Prometheus, for a scrape job that is called xfilter.
+groups:
+  - name: xfilter
+    rules:
+      - alert: XFilterDown
+        expr: up{job="xfilter"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The agent on {{ $labels.instance }} does not answer, so no new attack is stopped.
+
+      - alert: XFilterAttack
+        expr: increase(xfilter_incidents_total{outcome="blocked"}[10m]) > 0
+        labels: {severity: info}
+        annotations:
+          summary: An attack from {{ $labels.vm }} was blocked; see xfilter incident list.
+
+      - alert: XFilterAttackNotBlocked
+        expr: increase(xfilter_incidents_total{outcome=~"would-block|withheld"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: An attack from {{ $labels.vm }} was confirmed and not blocked.
+
+      - alert: XFilterBrakeEngaged
+        expr: xfilter_brake_engaged == 1
+        labels: {severity: critical}
+        annotations:
+          summary: Many VMs on {{ $labels.instance }} tripped at once, and no new rule is made.
+
+      - alert: XFilterPortUnfiltered
+        expr: xfilter_vm_unfiltered == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A port of {{ $labels.vm }} has no filter; see xfilter vm show.
+
+      - alert: XFilterGuestUnreadable
+        expr: xfilter_vm_unreadable == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Senders in {{ $labels.vm }} cannot be found; see xfilter vm show.
+
+      - alert: XFilterSendersUnknown
+        expr: >-
+          rate(xfilter_unknown_senders_total[10m]) > 0.5 * rate(xfilter_lookups_total[10m])
+          and rate(xfilter_lookups_total[10m]) > 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Most lookups in {{ $labels.vm }} name nobody.
+
+      - alert: XFilterLookupsSlow
+        expr: histogram_quantile(0.9, rate(xfilter_lookup_duration_seconds_bucket[10m])) > 0.01
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: New flows of {{ $labels.vm }} wait more than 10 ms for their verdict.
+
+      - alert: XFilterShedding
+        expr: rate(xfilter_shed_packets_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: New flows of {{ $labels.vm }} come faster than their senders are found.
+
+      - alert: XFilterLosingEvents
+        expr: increase(xfilter_lost_events_total[10m]) > 0 or xfilter_output_failing == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The output {{ $labels.output }} fails on {{ $labels.instance }}; see xfilter doctor.
+
+      - alert: XFilterLibvirtLost
+        expr: xfilter_libvirt_lost == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: libvirt on {{ $labels.instance }} cannot be reached, so domains are not followed.

@@ -1,0 +1,117 @@
+//! The thread that takes incidents and flows to the disk, and keeps them within their limits.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use jiff::Timestamp;
+use serde_json::json;
+
+use super::{Host, Refusal, Shared};
+use crate::api::model;
+use crate::health::Health;
+use crate::history::{self, Store};
+use crate::worker::Worker;
+
+const PRUNE_EVERY_SECS: u64 = 10;
+const DEFAULT_LIMIT: usize = 100;
+const MAX_LIMIT: usize = 10_000;
+
+impl Shared {
+    /// Each by the name that the metrics give it.
+    pub fn outputs(&self) -> impl Iterator<Item = (&'static str, &Health)> {
+        let own = [
+            ("log", self.log.health()),
+            ("history", &self.history.health),
+            ("journal", &self.journal.health),
+            ("retention", &self.retention),
+            ("metrics", &self.listener),
+        ];
+        own.into_iter().chain(self.events.alerts.health())
+    }
+}
+
+impl Host {
+    pub(super) fn keep_records(&self) {
+        for second in 0u64.. {
+            self.collect_flows();
+            self.settle_history(false);
+            if second.is_multiple_of(PRUNE_EVERY_SECS) {
+                self.prune();
+            }
+            for (output, health) in self.shared.outputs() {
+                if let Some(problem) = health.take_news() {
+                    self.shared.events.emit(
+                        "output-failed",
+                        None,
+                        problem,
+                        json!({"output": output}),
+                    );
+                }
+            }
+            std::thread::sleep(Duration::from_secs(1));
+        }
+    }
+
+    pub(super) fn settle_history(&self, at_once: bool) {
+        let shared = &self.shared;
+        shared
+            .history
+            .settle(at_once, |table, id| shared.table(table).read(|book| book.get(id).cloned()));
+    }
+
+    pub(super) fn prune(&self) {
+        let (shared, now) = (&self.shared, Timestamp::now());
+        let config = shared.config();
+        let (max_age, max_bytes) = (config.history.max_age.0, config.history.max_size.0);
+        shared.events.retain(|event| now.duration_since(event.time).unsigned_abs() <= max_age);
+        let results = [
+            shared.history.delete(|store| store.prune(now, max_age, max_bytes)),
+            shared
+                .journal
+                .with_files(|files| files.prune(now.as_microsecond(), config.journal.limits())),
+            shared.events.alerts.prune(),
+        ];
+        shared
+            .retention
+            .note(results.into_iter().collect::<Result<()>>().context("cannot drop old records"));
+    }
+
+    /// With everything that has happened so far.
+    pub fn read_history<T>(&self, read: impl FnOnce(&mut Store) -> Result<T>) -> Result<T> {
+        self.on_all(Worker::report_hits)?;
+        self.settle_history(true);
+        self.shared.history.with_store(read)
+    }
+
+    pub fn incidents(&self, selection: &model::Selection) -> Result<Vec<model::Incident>> {
+        let limit = limit(selection)?;
+        self.read_history(|store| store.incidents(selection, limit))
+    }
+
+    pub fn audit_log(&self, selection: &model::Selection) -> Result<Vec<model::Act>> {
+        let limit = limit(selection)?;
+        self.shared.history.with_store(|store| store.acts(selection, limit))
+    }
+
+    pub fn summary(&self, selection: &model::Selection) -> Result<Vec<model::SummaryRow>> {
+        self.read_history(|store| store.summary(selection))
+    }
+
+    /// With its capture.
+    pub fn incident(&self, id: u64) -> Result<(model::Incident, Vec<u8>)> {
+        self.read_history(|store| {
+            let Some(incident) = store.incident(id)? else {
+                bail!(Refusal::NotFound(format!(
+                    "there is no incident {id}; see xfilter incident list"
+                )));
+            };
+            let capture = history::pcapng(&incident, &store.packets(id)?)?;
+            Ok((incident, capture))
+        })
+    }
+}
+
+fn limit(selection: &model::Selection) -> Result<usize, Refusal> {
+    let limit = Some(selection.limit.unwrap_or(DEFAULT_LIMIT)).filter(|limit| *limit <= MAX_LIMIT);
+    limit.ok_or_else(|| Refusal::Invalid(format!("the limit may be at most {MAX_LIMIT}")))
+}

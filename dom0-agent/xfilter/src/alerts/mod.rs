@@ -1,0 +1,91 @@
+//! Where alerts go. Each receiver has a queue and a thread, so that none can delay a verdict or another.
+
+mod file;
+mod log;
+mod outbox;
+mod webhook;
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use jiff::Timestamp;
+use xfilter_rules::VmId;
+
+pub use self::log::Log;
+use self::outbox::Outbox;
+use crate::agent::{Current, lock};
+use crate::api::model::Event;
+use crate::health::Health;
+
+const QUEUED: usize = 4096;
+
+struct Alert {
+    time: Timestamp,
+    /// The same in each attempt to deliver it.
+    id: String,
+    json: String,
+}
+
+pub struct Alerts {
+    config: Current,
+    host: String,
+    file: Outbox<Arc<Alert>>,
+    /// Held by whoever changes the file.
+    writing: Arc<Mutex<()>>,
+    webhook: Outbox<Arc<Alert>>,
+}
+
+impl Alerts {
+    pub fn start(config: &Current) -> Result<Self> {
+        let writing = Arc::new(Mutex::new(()));
+        let (its_config, its_turn) = (config.clone(), Arc::clone(&writing));
+        let file = Outbox::spawn("alert file", QUEUED, move |alert: Arc<Alert>, health| {
+            let _turn = lock(&its_turn);
+            let written =
+                its_config.get().alerts.file.0.as_ref().map(|path| file::append(path, &alert));
+            health.note(written.unwrap_or(Ok(())))
+        })?;
+        let (its_config, client) = (config.clone(), webhook::client());
+        let webhook = Outbox::spawn("webhook", QUEUED, move |alert: Arc<Alert>, health| {
+            webhook::deliver(&client, &its_config, &alert, health)
+        })?;
+        let host = nix::unistd::gethostname()?.to_string_lossy().into();
+        Ok(Self { config: config.clone(), host, file, writing, webhook })
+    }
+
+    pub fn send(&self, mut event: Event) {
+        let id = format!("{}-{}", event.time.as_microsecond(), event.seq);
+        event.details.insert("id".into(), id.clone().into());
+        event.details.insert("host".into(), self.host.clone().into());
+        let json = serde_json::to_string(&event).expect("an event is plain data");
+        let alert = Arc::new(Alert { time: event.time, id, json });
+        self.file.send(Arc::clone(&alert));
+        self.webhook.send(alert);
+    }
+
+    pub fn health(&self) -> [(&'static str, &Health); 2] {
+        [("file", &self.file.health), ("webhook", &self.webhook.health)]
+    }
+
+    pub fn flush(&self, deadline: Instant) {
+        self.file.flush(deadline);
+        self.webhook.flush(deadline);
+    }
+
+    pub fn prune(&self) -> Result<()> {
+        let config = self.config.get();
+        match (&config.alerts.file.0, self.writing.try_lock()) {
+            (Some(path), Ok(_turn)) => file::prune(path, config.history.max_age.0),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn forget(&self, vm: &VmId) -> Result<()> {
+        let Some(path) = &self.config.get().alerts.file.0 else { return Ok(()) };
+        let is_idle = self.file.flush(Instant::now() + Duration::from_secs(5));
+        ensure!(is_idle, "writing to {path:?} hangs");
+        let _turn = lock(&self.writing);
+        file::forget(path, vm)
+    }
+}

@@ -1,0 +1,21 @@
+//! The JSON that the API and `--json` speak. Fields may be added, and never removed or changed.
+
+mod flows;
+mod history;
+mod host;
+mod rules;
+mod vms;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+pub use self::flows::*;
+pub use self::history::*;
+pub use self::host::*;
+pub use self::rules::*;
+pub use self::vms::*;
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Problem {
+    pub error: String,
+}

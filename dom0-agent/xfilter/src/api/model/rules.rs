@@ -1,0 +1,132 @@
+//! Rules, and what they would do to a flow.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+use xfilter_rules::Entry;
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct AddRule {
+    pub rule: String,
+    pub ttl_secs: Option<u64>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Added {
+    pub rules: Vec<Rule>,
+    /// Generated rules that a new `allow` covers, and has removed.
+    #[serde(default)]
+    pub lifted: Vec<Rule>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(untagged)]
+pub enum Port {
+    One(u16),
+    Range(String),
+}
+
+/// `None` is a wildcard.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Rule {
+    pub id: u64,
+    pub action: String,
+    pub vm: Option<String>,
+    pub ip: Option<String>,
+    pub port: Option<Port>,
+    pub proto: Option<String>,
+    pub pid: Option<u32>,
+    pub uid: Option<u32>,
+    pub cgroup: Option<String>,
+    pub ancestor: Option<u32>,
+    pub comm: Option<String>,
+    pub initiated: bool,
+    pub origin: String,
+    pub unattributed: bool,
+    pub hits: u64,
+    pub created: Timestamp,
+    pub last_hit: Option<Timestamp>,
+    /// When it goes unless it is hit again.
+    pub expires: Option<Timestamp>,
+    pub text: String,
+}
+
+impl From<Entry> for Rule {
+    fn from(entry: Entry) -> Self {
+        fn text(value: Option<impl fmt::Display>) -> Option<String> {
+            value.map(|value| value.to_string())
+        }
+        let (expires, rule) = (entry.deadline(), entry.rule);
+        Self {
+            id: entry.id,
+            action: rule.action.to_string(),
+            vm: text(rule.vm.as_ref()),
+            ip: rule.target.ip_text(),
+            port: rule.target.port.map(|ports| {
+                if ports.first == ports.last {
+                    Port::One(ports.first)
+                } else {
+                    Port::Range(ports.to_string())
+                }
+            }),
+            proto: text(rule.target.proto),
+            initiated: rule.initiated,
+            origin: if rule.generated.is_some() { "auto" } else { "manual" }.into(),
+            unattributed: rule.generated.as_ref().is_some_and(|generated| generated.unattributed),
+            hits: entry.hits,
+            created: entry.created,
+            last_hit: entry.last_hit,
+            expires,
+            text: rule.to_string(),
+            pid: rule.sender.pid,
+            uid: rule.sender.uid,
+            ancestor: rule.sender.ancestor,
+            cgroup: rule.sender.cgroup,
+            comm: rule.sender.comm,
+        }
+    }
+}
+
+/// A flow that a VM might send. With no field for the sender, it is one that no rule names.
+#[derive(Debug, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub struct Explain {
+    #[param(value_type = String)]
+    pub ip: IpAddr,
+    pub port: Option<u16>,
+    /// `tcp`, `udp`, `icmp` or a number; by default `tcp`.
+    pub proto: Option<String>,
+    /// The fields that are not given are read from the guest.
+    pub pid: Option<u32>,
+    pub uid: Option<u32>,
+    pub comm: Option<String>,
+    pub cgroup: Option<String>,
+    /// The sender cannot be found.
+    pub unknown_sender: Option<bool>,
+    /// The flow was opened from outside.
+    pub accepted: Option<bool>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Explanation {
+    pub vm: String,
+    pub sender: String,
+    /// `pass`, `drop`, or `would-drop` where nothing is enforced.
+    pub verdict: String,
+    pub reason: String,
+    /// The rule that decides, if one does.
+    pub rule: Option<Rule>,
+    /// That rule is among the observed ones, and not in force.
+    pub observed: bool,
+    /// Deny rules that match too, at most 20.
+    pub also_denied_by: Vec<Rule>,
+    /// Rules that would match another sender, at most 20.
+    pub for_other_senders: Vec<Rule>,
+    pub notes: Vec<String>,
+}

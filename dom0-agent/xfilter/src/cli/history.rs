@@ -1,0 +1,94 @@
+//! `xfilter summary` and `audit`, and the flags that choose from the history.
+
+use anyhow::Result;
+use clap::Args;
+use serde::de::DeserializeOwned;
+
+use super::output::{Output, or_dash, titled};
+use super::{client, time};
+use crate::api::model::{Act, Caller, Selection, SummaryRow};
+use crate::history::Store;
+use crate::paths;
+
+#[derive(Args)]
+pub struct Period {
+    /// Only this VM, by name or UUID
+    #[arg(long)]
+    vm: Option<String>,
+    /// How long ago, such as 7d; or a time, in UTC unless it says otherwise
+    #[arg(long, value_name = "TIME")]
+    since: Option<String>,
+    /// The same, for the end
+    #[arg(long, value_name = "TIME")]
+    until: Option<String>,
+}
+
+impl Period {
+    fn get<T: DeserializeOwned>(self, route: &str, limit: Option<usize>) -> Result<Vec<T>> {
+        let (since, until) = time::span(self.since.as_deref(), self.until.as_deref(), Some("UTC"))?;
+        client::get(&client::with_query(route, &Selection { vm: self.vm, since, until, limit })?)
+    }
+}
+
+#[derive(Args)]
+pub struct Latest {
+    #[command(flatten)]
+    period: Period,
+    /// The latest this many, up to 10000
+    #[arg(long, default_value_t = 100)]
+    limit: usize,
+}
+
+impl Latest {
+    pub fn get<T: DeserializeOwned>(self, route: &str) -> Result<Vec<T>> {
+        let rows = self.period.get(route, Some(self.limit))?;
+        if rows.len() == self.limit {
+            eprintln!("xfilter: these are the latest {}; see --limit and --until", self.limit);
+        }
+        Ok(rows)
+    }
+}
+
+pub fn summary(period: Period, output: Output) -> Result<()> {
+    output.show(&period.get("/v1/summary", None)?, |rows: &Vec<SummaryRow>| {
+        let row = |row: &SummaryRow| {
+            [
+                row.vm.clone(),
+                row.detector.clone(),
+                row.blocked.to_string(),
+                row.would_block.to_string(),
+                row.withheld.to_string(),
+                row.unconfirmed.to_string(),
+                row.dropped.to_string(),
+                row.would_drop.to_string(),
+                format!("{:.0}", row.last),
+            ]
+        };
+        #[rustfmt::skip]
+        let header = [
+            "VM", "DETECTOR", "BLOCKED", "WOULD-BLOCK", "WITHHELD", "UNCONFIRMED", "DROPPED",
+            "WOULD-DROP", "LAST",
+        ];
+        titled(header, rows.iter().map(row))
+    })
+}
+
+pub fn audit(latest: Latest, output: Output) -> Result<()> {
+    output.show(&latest.get("/v1/audit")?, |acts: &Vec<Act>| {
+        let row = |act: &Act| {
+            [format!("{:.0}", act.time), act.who(), or_dash(act.vm.as_ref()), act.what()]
+        };
+        titled(["TIME", "WHO", "VM", "WHAT"], acts.iter().map(row))
+    })
+}
+
+/// For a change that is made without the agent. Where none has ever run, there is no log to add to.
+pub fn audit_own(action: &str, detail: &str) {
+    let by = Caller::identify(nix::unistd::geteuid().as_raw(), Some(std::process::id()));
+    let add = |store: Store| store.add_act(&Act::new(action, Some(by), Some(detail)));
+    if paths::history().exists()
+        && let Err(error) = Store::open(&paths::history()).and_then(add)
+    {
+        eprintln!("xfilter: this is not in the audit log: {error:#}");
+    }
+}

@@ -1,0 +1,238 @@
+//! Incidents and the audit log.
+//!
+//! A VM's thread only leaves notes here. Whoever calls [`History::settle`] takes them to the disk.
+
+mod capture;
+mod plot;
+mod report;
+mod retention;
+mod store;
+mod timeline;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use jiff::Timestamp;
+use xfilter_rules::{Entry, RuleId};
+
+pub use self::capture::{MAX_PACKETS, Packet, pcapng};
+pub use self::report::report;
+pub use self::store::Store;
+pub use self::timeline::attempts;
+use crate::agent::{RuleTable, lock};
+use crate::api::model::{Act, Ending, Incident, Outcome};
+use crate::health::Health;
+
+/// These bound what waits for a slow or full disk.
+const MAX_NOTES: usize = 16_384;
+const MAX_UNSAVED: usize = 1024;
+/// Hits alone are not worth more frequent writes.
+const SAVE_HITS_EVERY: Duration = Duration::from_secs(30);
+
+pub enum Note {
+    Incident(Box<Incident>, Vec<Packet>),
+    /// One that an incident's rule has stopped.
+    Packet(u64, Packet),
+    RuleEnded(RuleTable, Box<Entry>, String),
+}
+
+/// An incident that can still change, or that is yet to be saved.
+struct Open {
+    incident: Incident,
+    new_packets: Vec<Packet>,
+    save_by: Option<Instant>,
+}
+
+impl Open {
+    fn new(incident: Incident) -> Self {
+        Self { incident, new_packets: Vec::new(), save_by: None }
+    }
+
+    fn rule(&self) -> Option<(RuleTable, RuleId)> {
+        let Incident { rule, outcome, rule_ended, .. } = &self.incident;
+        let table =
+            if *outcome == Outcome::Blocked { RuleTable::InForce } else { RuleTable::Observed };
+        rule.as_ref().filter(|_| rule_ended.is_none()).map(|rule| (table, rule.id))
+    }
+
+    /// After a kill, another rule may have been given the id.
+    fn is_about(&self, entry: &Entry) -> bool {
+        self.incident.rule.as_ref().is_some_and(|rule| rule.created == entry.created)
+    }
+
+    fn count_hits(&mut self, entry: &Entry) {
+        let incident = &mut self.incident;
+        // A merged rule starts with the hits of those that it replaces.
+        let hits = entry.hits.saturating_sub(incident.rule.as_ref().map_or(0, |rule| rule.hits));
+        if let Some(time) = entry.last_hit.filter(|_| hits > incident.hits) {
+            (incident.hits, incident.last_hit) = (hits, Some(time));
+            incident.timeline.get_or_insert_default().note_hits(incident.time, time, hits);
+            self.save_by.get_or_insert(Instant::now() + SAVE_HITS_EVERY);
+        }
+    }
+
+    fn end(&mut self, time: Timestamp, how: &str) {
+        self.incident.rule_ended = Some(Ending { time, how: how.into() });
+        self.save_by = Some(Instant::now());
+    }
+}
+
+#[derive(Default)]
+struct State {
+    /// `None` until it could be opened.
+    store: Option<Store>,
+    open: HashMap<u64, Open>,
+}
+
+pub struct History {
+    path: PathBuf,
+    last_id: AtomicU64,
+    notes: Mutex<Vec<Note>>,
+    state: Mutex<State>,
+    pub health: Health,
+}
+
+impl History {
+    /// Filtering does not depend on it, so it is there even if its file cannot be opened.
+    pub fn new(path: PathBuf) -> Self {
+        let history = Self {
+            path,
+            last_id: 0.into(),
+            notes: Mutex::default(),
+            state: Mutex::default(),
+            health: Health::default(),
+        };
+        if !history.health.note(history.with_store(|_| Ok(()))) {
+            // The ids in the file are unknown, but none is this large.
+            history.last_id.store(Timestamp::now().as_millisecond().unsigned_abs(), Relaxed);
+        }
+        history
+    }
+
+    pub fn next_id(&self) -> u64 {
+        self.last_id.fetch_add(1, Relaxed) + 1
+    }
+
+    pub fn note(&self, note: Note) {
+        let mut notes = lock(&self.notes);
+        if notes.len() < MAX_NOTES { notes.push(note) } else { self.health.lose(1) }
+    }
+
+    fn opened<'a>(
+        &self,
+        state: &'a mut State,
+    ) -> Result<(&'a mut Store, &'a mut HashMap<u64, Open>)> {
+        let store = match &mut state.store {
+            Some(store) => store,
+            none => {
+                let store = Store::open(&self.path)?;
+                self.last_id.fetch_max(store.last_id()?, Relaxed);
+                state
+                    .open
+                    .extend(store.open_incidents()?.into_iter().map(|i| (i.id, Open::new(i))));
+                none.insert(store)
+            }
+        };
+        Ok((store, &mut state.open))
+    }
+
+    pub fn with_store<T>(&self, action: impl FnOnce(&mut Store) -> Result<T>) -> Result<T> {
+        action(self.opened(&mut lock(&self.state))?.0)
+    }
+
+    /// For what deletes incidents, which must not be written again.
+    pub fn delete<T>(&self, delete: impl FnOnce(&mut Store) -> Result<T>) -> Result<T> {
+        let mut state = lock(&self.state);
+        let (store, open) = self.opened(&mut state)?;
+        let saved = store.open_ids()?;
+        let deleted = delete(store);
+        let left = store.open_ids()?;
+        open.retain(|id, _| left.contains(id) || !saved.contains(id));
+        deleted
+    }
+
+    pub fn audit(&self, act: &Act) {
+        let subject = act.vm.as_deref().unwrap_or("host");
+        tracing::info!("{subject}: audit: {}, by {}", act.what(), act.who());
+        let stored = self.with_store(|store| store.add_act(act));
+        self.health.lose((!self.health.note(stored)).into());
+    }
+
+    /// Brings the incidents into line with the notes and the rules. Unless `at_once`, hits may wait.
+    pub fn settle(&self, at_once: bool, rule: impl Fn(RuleTable, RuleId) -> Option<Entry>) {
+        let mut state = lock(&self.state);
+        let notes = std::mem::take(&mut *lock(&self.notes));
+        notes.into_iter().for_each(|note| self.take(note, &mut state.open));
+        let now = Timestamp::now();
+        for open in state.open.values_mut() {
+            let Some((table, id)) = open.rule() else { continue };
+            match rule(table, id).filter(|entry| open.is_about(entry)) {
+                Some(entry) => {
+                    open.count_hits(&entry);
+                    // An observed rule stays on record when it has expired, so no note comes.
+                    if table == RuleTable::Observed && entry.has_expired(now) {
+                        open.end(entry.deadline().unwrap_or(now), "expired");
+                    }
+                }
+                // The note that says how may be on its way, and then corrects this.
+                None => open.end(now, "removed"),
+            }
+        }
+        let is_due = |open: &Open| open.save_by.is_some_and(|by| at_once || by <= Instant::now());
+        if state.open.values().any(is_due) {
+            self.health.note(self.opened(&mut state).and_then(|(store, open)| {
+                let due = open.values().filter(|open| is_due(open));
+                store.save(due.map(|open| (&open.incident, &open.new_packets[..])))?;
+                for open in open.values_mut().filter(|open| is_due(open)) {
+                    (open.save_by, open.new_packets) = (None, Vec::new());
+                }
+                Ok(())
+            }));
+        }
+        let may_be_corrected = |ending: &Ending| now < ending.time + Duration::from_secs(60);
+        state.open.retain(|_, open| {
+            open.save_by.is_some()
+                || open.rule().is_some()
+                || open
+                    .incident
+                    .rule_ended
+                    .as_ref()
+                    .is_some_and(|e| e.how == "removed" && may_be_corrected(e))
+        });
+    }
+
+    fn take(&self, note: Note, all: &mut HashMap<u64, Open>) {
+        match note {
+            Note::Incident(incident, new_packets) => {
+                if all.values().filter(|open| !open.new_packets.is_empty()).count() >= MAX_UNSAVED {
+                    return self.health.lose(1);
+                }
+                let save_by = Some(Instant::now());
+                all.insert(incident.id, Open { incident: *incident, new_packets, save_by });
+            }
+            Note::Packet(id, packet) => {
+                if let Some(open) = all.get_mut(&id).filter(|o| o.incident.packets < MAX_PACKETS) {
+                    open.incident.packets += 1;
+                    open.new_packets.push(packet);
+                    open.save_by = Some(Instant::now());
+                }
+            }
+            Note::RuleEnded(table, entry, how) => {
+                let is_its = |open: &&mut Open| {
+                    let Incident { rule, outcome, .. } = &open.incident;
+                    rule.as_ref().is_some_and(|rule| rule.id == entry.id)
+                        && (*outcome == Outcome::Blocked) == (table == RuleTable::InForce)
+                        && open.is_about(&entry)
+                };
+                if let Some(open) = all.values_mut().find(is_its) {
+                    open.count_hits(&entry);
+                    open.end(Timestamp::now(), &how);
+                }
+            }
+        }
+    }
+}

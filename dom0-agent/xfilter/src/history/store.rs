@@ -1,0 +1,246 @@
+//! The history's SQLite file. It is apart from the rules', so that it never delays them.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use rusqlite::types::Value;
+use rusqlite::{Connection, Params, Row, params};
+use serde::de::DeserializeOwned;
+use uuid::Uuid;
+use xfilter_rules::VmId;
+
+use super::Packet;
+use crate::agent::open_database;
+use crate::api::model::{Act, Incident, Selection, SummaryRow};
+
+/// The format's version is how many of these have been applied. Released ones never change.
+const MIGRATIONS: [&str; 1] = ["
+    CREATE TABLE incidents (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        time INTEGER NOT NULL, -- In microseconds, like all times here.
+        vm TEXT NOT NULL,
+        uuid TEXT,
+        detector TEXT NOT NULL,
+        outcome TEXT NOT NULL,
+        hits INTEGER NOT NULL,
+        started INTEGER NOT NULL,
+        last_active INTEGER NOT NULL,
+        is_open INTEGER NOT NULL,
+        json TEXT NOT NULL,
+        timeline TEXT NOT NULL
+    );
+    CREATE INDEX incidents_by_time ON incidents (time);
+    CREATE INDEX incidents_by_vm ON incidents (vm, time);
+    CREATE INDEX open_incidents ON incidents (id) WHERE is_open;
+    CREATE TABLE packets (
+        incident INTEGER NOT NULL REFERENCES incidents ON DELETE CASCADE,
+        time INTEGER NOT NULL,
+        frame_bytes INTEGER NOT NULL,
+        headers BLOB NOT NULL,
+        comment TEXT NOT NULL
+    );
+    CREATE INDEX packets_by_incident ON packets (incident);
+    CREATE TABLE audit (
+        id INTEGER PRIMARY KEY,
+        time INTEGER NOT NULL,
+        vm TEXT,
+        uuid TEXT,
+        json TEXT NOT NULL
+    );
+    CREATE INDEX audit_by_time ON audit (time);
+"];
+
+const PRAGMAS: &str = "
+    PRAGMA auto_vacuum = FULL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;
+    PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 32; PRAGMA journal_size_limit = 0;
+    PRAGMA cache_size = -512; PRAGMA temp_store = MEMORY;";
+
+/// Takes a VM's name or UUID, and two times.
+const SELECTED: &str = "(?1 IS NULL OR vm = ?1 OR uuid = ?1) AND time BETWEEN ?2 AND ?3";
+
+pub struct Store(pub(super) Connection);
+
+fn json<T: DeserializeOwned>(row: &Row<'_>, column: usize) -> Result<T> {
+    serde_json::from_str(row.get_ref(column)?.as_str()?).context("the history is damaged")
+}
+
+fn whole_incident(row: &Row<'_>) -> Result<Incident> {
+    Ok(Incident { timeline: json(row, 1)?, ..json(row, 0)? })
+}
+
+fn uuid(row: &Row<'_>, column: usize) -> Result<Option<Uuid>> {
+    Ok(row.get_ref(column)?.as_str_or_null()?.map(str::parse).transpose()?)
+}
+
+fn selected(Selection { vm, since, until, .. }: &Selection) -> [Value; 3] {
+    let canonical = |vm: &String| Uuid::try_parse(vm).map_or(vm.clone(), |uuid| uuid.to_string());
+    let [since, until] = [since.unwrap_or(Timestamp::MIN), until.unwrap_or(Timestamp::MAX)];
+    [
+        vm.as_ref().map(canonical).into(),
+        since.as_microsecond().into(),
+        until.as_microsecond().into(),
+    ]
+}
+
+impl Store {
+    pub fn open(path: &Path) -> Result<Self> {
+        open_database(path, PRAGMAS, &MIGRATIONS).map(Self)
+    }
+
+    pub(super) fn rows<T>(
+        &self,
+        query: &str,
+        values: impl Params,
+        read: impl Fn(&Row<'_>) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        self.0.prepare(query)?.query_and_then(values, read)?.collect()
+    }
+
+    pub(super) fn last_id(&self) -> Result<u64> {
+        let query = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'incidents'";
+        Ok(self.0.query_row(query, [], |row| row.get(0))?)
+    }
+
+    pub(super) fn open_incidents(&self) -> Result<Vec<Incident>> {
+        self.rows("SELECT json, timeline FROM incidents WHERE is_open", [], whole_incident)
+    }
+
+    pub(super) fn open_ids(&self) -> Result<HashSet<u64>> {
+        let ids = self.rows("SELECT id FROM incidents WHERE is_open", [], |row| Ok(row.get(0)?))?;
+        Ok(ids.into_iter().collect())
+    }
+
+    /// Adds or updates each incident, and adds its packets.
+    pub(super) fn save<'a>(
+        &mut self,
+        incidents: impl Iterator<Item = (&'a Incident, &'a [Packet])>,
+    ) -> Result<()> {
+        let save = || {
+            let db = self.0.transaction()?;
+            for (incident, packets) in incidents {
+                let Incident { id, time, vm, uuid, detector, outcome, hits, .. } = incident;
+                db.execute(
+                    "INSERT INTO incidents VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+                     ON CONFLICT (id) DO UPDATE SET hits = ?7, last_active = ?9, is_open = ?10,
+                         json = ?11, timeline = ?12",
+                    params![
+                        id,
+                        time.as_microsecond(),
+                        vm,
+                        uuid.map(|uuid| uuid.to_string()),
+                        detector,
+                        outcome.to_string(),
+                        hits,
+                        incident.started.as_microsecond(),
+                        incident.last_hit.unwrap_or(*time).as_microsecond(),
+                        incident.rule.is_some() && incident.rule_ended.is_none(),
+                        serde_json::to_string(&Incident { timeline: None, ..incident.clone() })?,
+                        serde_json::to_string(&incident.timeline)?,
+                    ],
+                )?;
+                let mut insert = db.prepare("INSERT INTO packets VALUES (?, ?, ?, ?, ?)")?;
+                for Packet { time, frame_bytes, headers, comment } in packets {
+                    insert.execute(params![
+                        id,
+                        time.as_microsecond(),
+                        frame_bytes,
+                        headers,
+                        comment
+                    ])?;
+                }
+            }
+            anyhow::Ok(db.commit()?)
+        };
+        save().map_err(|cause| anyhow::anyhow!("cannot store incidents: {cause}"))
+    }
+
+    pub fn add_act(&self, act: &Act) -> Result<()> {
+        let uuid = act.uuid.map(|uuid| uuid.to_string());
+        let values = params![act.time.as_microsecond(), act.vm, uuid, serde_json::to_string(act)?];
+        let added = self.0.execute("INSERT INTO audit VALUES (NULL, ?, ?, ?, ?)", values);
+        added.map(drop).map_err(|cause| anyhow::anyhow!("cannot store the audit log: {cause}"))
+    }
+
+    /// Oldest first.
+    fn latest<T: DeserializeOwned>(
+        &self,
+        table: &str,
+        of: &Selection,
+        limit: usize,
+    ) -> Result<Vec<T>> {
+        let query = format!(
+            "SELECT json FROM {table} WHERE {SELECTED} ORDER BY time DESC, id DESC LIMIT {limit}"
+        );
+        let mut rows = self.rows(&query, selected(of), |row| json(row, 0))?;
+        rows.reverse();
+        Ok(rows)
+    }
+
+    pub fn incidents(&self, selection: &Selection, limit: usize) -> Result<Vec<Incident>> {
+        self.latest("incidents", selection, limit)
+    }
+
+    pub fn acts(&self, selection: &Selection, limit: usize) -> Result<Vec<Act>> {
+        self.latest("audit", selection, limit)
+    }
+
+    /// The latest of those whose sender was at work at any time of the selection.
+    pub fn active_incidents(&self, selection: &Selection, limit: usize) -> Result<Vec<Incident>> {
+        let overlaps =
+            SELECTED.replace("time BETWEEN ?2 AND ?3", "last_active >= ?2 AND started <= ?3");
+        let query =
+            format!("SELECT json FROM incidents WHERE {overlaps} ORDER BY id DESC LIMIT {limit}");
+        self.rows(&query, selected(selection), |row| json(row, 0))
+    }
+
+    pub fn incident(&self, id: u64) -> Result<Option<Incident>> {
+        let query = "SELECT json, timeline FROM incidents WHERE id = ?";
+        Ok(self.rows(query, [i64::try_from(id).unwrap_or(0)], whole_incident)?.pop())
+    }
+
+    pub fn packets(&self, incident: u64) -> Result<Vec<Packet>> {
+        let query = "SELECT time, frame_bytes, headers, comment FROM packets WHERE incident = ? ORDER BY rowid";
+        self.rows(query, [incident], |row| {
+            Ok(Packet {
+                time: Timestamp::from_microsecond(row.get(0)?)?,
+                frame_bytes: row.get(1)?,
+                headers: row.get(2)?,
+                comment: row.get(3)?,
+            })
+        })
+    }
+
+    pub fn summary(&self, selection: &Selection) -> Result<Vec<SummaryRow>> {
+        let query = format!(
+            "SELECT vm, uuid, detector, max(time),
+                 sum(outcome = 'blocked'), sum(outcome = 'would-block'),
+                 sum(outcome = 'withheld'), sum(outcome = 'unconfirmed'),
+                 sum(hits * (outcome = 'blocked')), sum(hits * (outcome = 'would-block'))
+             FROM incidents WHERE {SELECTED}
+             GROUP BY vm, uuid, detector ORDER BY 5 DESC, 6 DESC, vm, detector"
+        );
+        self.rows(&query, selected(selection), |row| {
+            Ok(SummaryRow {
+                vm: row.get(0)?,
+                uuid: uuid(row, 1)?,
+                detector: row.get(2)?,
+                last: Timestamp::from_microsecond(row.get(3)?)?,
+                blocked: row.get(4)?,
+                would_block: row.get(5)?,
+                withheld: row.get(6)?,
+                unconfirmed: row.get(7)?,
+                dropped: row.get(8)?,
+                would_drop: row.get(9)?,
+            })
+        })
+    }
+
+    /// Each VM that is on record, under each name that it had.
+    pub fn vms(&self) -> Result<Vec<VmId>> {
+        let query =
+            "SELECT vm, uuid FROM incidents UNION SELECT vm, uuid FROM audit WHERE vm NOT NULL";
+        self.rows(query, [], |row| Ok(VmId { name: row.get(0)?, uuid: uuid(row, 1)? }))
+    }
+}

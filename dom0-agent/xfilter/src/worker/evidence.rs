@@ -1,0 +1,112 @@
+//! What is kept about the inquiries under way, for the incidents that they may end in.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use xfilter_datapath::{Held, Packet, now};
+use xfilter_detectors::Symptom;
+use xfilter_rules::{Culprit, Process, RuleId, Sender};
+
+use crate::api::model::Count;
+use crate::history::{self, History, MAX_PACKETS, Note};
+
+const MAX_ATTEMPTS: usize = 512;
+/// Of an incident's packets, this many are for those that its rule stops.
+const STOPPED_PACKETS: usize = 32;
+const MAX_FOLLOWED: usize = 64;
+const MAX_HEADER_BYTES: usize = 256;
+
+/// From the clock that the datapath uses.
+pub fn wall_time(time: Duration) -> Timestamp {
+    Timestamp::now().checked_sub(now().saturating_sub(time)).unwrap_or_default()
+}
+
+pub struct Dossier {
+    pub suspected: Timestamp,
+    pub suspicion: Count,
+    /// The attempts that raised it. They never left the kernel, so only their times are known.
+    pub earlier: Vec<Timestamp>,
+    attempts: VecDeque<(history::Packet, Sender)>,
+}
+
+impl Dossier {
+    pub fn new(suspicion: Count, earlier: Vec<Timestamp>) -> Self {
+        Self { suspected: Timestamp::now(), suspicion, earlier, attempts: VecDeque::new() }
+    }
+
+    /// The times of the culprit's attempts, and the first of its packets. A bystander's are left out.
+    pub fn against(&self, culprit: Option<&Culprit>) -> (Vec<Timestamp>, Vec<history::Packet>) {
+        let own = self.attempts.iter().filter(|(_, sender)| match culprit {
+            Some(Culprit::Process(Process { pid, start_ns, .. })) => {
+                sender.process().is_some_and(|own| (own.pid, own.start_ns) == (*pid, *start_ns))
+            }
+            Some(Culprit::User { uid, cgroup }) => {
+                sender.uid() == Some(*uid)
+                    && (cgroup.is_none() || sender.cgroup() == cgroup.as_deref())
+            }
+            Some(Culprit::Unattributed) => *sender == Sender::Unknown,
+            None => true,
+        });
+        let times = self.earlier.iter().copied().chain(own.clone().map(|(packet, _)| packet.time));
+        let packets = own.take(MAX_PACKETS - STOPPED_PACKETS).map(|(packet, _)| packet.clone());
+        (times.collect(), packets.collect())
+    }
+}
+
+#[derive(Default)]
+pub struct Evidence {
+    pub dossiers: HashMap<Symptom, Dossier>,
+    /// A rule by its id in the datapath, its incident, and how many more of its packets are wanted.
+    followed: VecDeque<(RuleId, u64, usize)>,
+}
+
+fn capture(held: &Held, packet: &Packet, sender: &Sender, fate: &str) -> history::Packet {
+    let who = match sender {
+        Sender::Process(Process { pid, uid, comm, .. }) => {
+            format!("\"{comm}\" (pid {pid}, uid {uid})")
+        }
+        Sender::User { uid, .. } => format!("uid {uid}"),
+        Sender::Kernel => "the kernel".into(),
+        Sender::Unknown => "an unknown sender".into(),
+    };
+    let frame = held.frame();
+    history::Packet {
+        time: Timestamp::now(),
+        frame_bytes: frame.len().try_into().unwrap_or(u32::MAX),
+        headers: frame.iter().take(packet.header_bytes.min(MAX_HEADER_BYTES)).copied().collect(),
+        comment: format!("sent by {who}; {fate}"),
+    }
+}
+
+impl Evidence {
+    pub fn note_attempt(&mut self, held: &Held, packet: &Packet, sender: &Sender) {
+        for (symptom, Dossier { attempts, .. }) in &mut self.dossiers {
+            if symptom.target().matches(&packet.flow) {
+                if attempts.len() == MAX_ATTEMPTS {
+                    attempts.pop_front();
+                }
+                attempts.push_back((capture(held, packet, sender, "passed"), sender.clone()));
+            }
+        }
+    }
+
+    pub fn follow(&mut self, rule: RuleId, incident: u64) {
+        self.followed.truncate(MAX_FOLLOWED - 1);
+        self.followed.push_front((rule, incident, STOPPED_PACKETS));
+    }
+
+    pub fn note_denied(
+        &mut self,
+        history: &History,
+        (rule, fate): (RuleId, &str),
+        (held, packet, sender): (&Held, &Packet, &Sender),
+    ) {
+        if let Some((_, incident, wanted)) = self.followed.iter_mut().find(|(its, ..)| *its == rule)
+        {
+            history.note(Note::Packet(*incident, capture(held, packet, sender, fate)));
+            *wanted -= 1;
+            self.followed.retain(|(.., wanted)| *wanted > 0);
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! The verdict on one held packet, given what is known of its flow and its sender.
+
+use xfilter_datapath::{FAILED_CLOSED, Kind, Known, Packet};
+use xfilter_rules::{Action, Question, Sender, Situation, Verdict, decide};
+
+use super::ruleset::Ruleset;
+use super::senders::{Attribution, Blindness};
+use crate::config::{OnFailure, UnknownSenders};
+
+impl Ruleset {
+    /// `presumed` stands in where the datapath does not know who opened the flow.
+    pub fn question(&self, packet: &Packet, known: &Known, presumed: Situation) -> Question {
+        let opens = match packet.kind {
+            Kind::Datagram => known.opens || known.unanswered,
+            Kind::Reset => !known.seen,
+            _ => known.opens,
+        };
+        Question {
+            flow: packet.flow,
+            situation: known.situation.unwrap_or(presumed),
+            opens,
+            distrusts_unknown: self.policy.unknown_senders == UnknownSenders::Deny,
+        }
+    }
+
+    /// Without an attribution, no rule that names a sender concerns the packet, or the kernel made it.
+    pub fn verdict(
+        &self,
+        packet: &Packet,
+        known: &Known,
+        attribution: Option<&Attribution>,
+    ) -> Verdict {
+        let sender = attribution.map_or(&Sender::Kernel, |attribution| &attribution.sender);
+        let accepted = attribution.is_some_and(|attribution| attribution.accepted);
+        // A flow whose opening nobody saw, and whose socket says nothing, gets the benefit of the doubt.
+        let presumed = if accepted || sender.uid().is_none() {
+            Situation::Accepted
+        } else {
+            Situation::Initiated
+        };
+        let rules = || self.rules.iter().map(|(id, rule)| (*id, rule));
+        let question = self.question(packet, known, presumed);
+        let verdict = decide(rules(), &question, sender);
+        let Some(blindness) = attribution.and_then(|attribution| attribution.blindness) else {
+            return verdict;
+        };
+        // A new agent that cannot see the guest yet does as the datapath did without it. Nor does
+        // losing sight of the guest free a flow that was denied.
+        let by_sender = |action| {
+            rules().find(|(_, rule)| {
+                rule.action == action && rule.names_sender() && question.concerns(rule)
+            })
+        };
+        let fails_closed = self.policy.on_failure == OnFailure::Closed
+            && question.situation != Situation::Essential;
+        match (verdict, known.last_verdict, blindness) {
+            (Verdict::Pass, Some(Some(id)), _) if rules().any(|(other, _)| other == id) => {
+                Verdict::Deny(id)
+            }
+            (Verdict::Deny(_), Some(None), Blindness::Awaited)
+                if by_sender(Action::Allow).is_some() =>
+            {
+                Verdict::Pass
+            }
+            (Verdict::Pass, None | Some(Some(FAILED_CLOSED)), Blindness::Awaited)
+                if fails_closed && by_sender(Action::Deny).is_some() =>
+            {
+                Verdict::Deny(FAILED_CLOSED)
+            }
+            _ => verdict,
+        }
+    }
+}

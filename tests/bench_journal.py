@@ -1,0 +1,85 @@
+"""`xfilter lookup` over ten million flows, and the journal's size. `make bench` runs this."""
+
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from bench import judged
+from lab.agent import Agent
+from lab.kernels import output
+from lab.paths import CACHE, FILL
+
+FLOWS = 10_000_000
+SEARCHES = [
+    ("victim and time", ["198.18.7.7", "3d ago"]),
+    ("source, port and time", ["192.0.2.7", "3d ago", "--port", 25]),
+    ("victim, any time", ["198.18.7.7"]),
+    ("an absent address, any time", ["203.0.113.7"]),
+    ("everything matches", ["--source", "0.0.0.0/0"]),
+]
+
+
+def evict(files):
+    for file in files:
+        with file.open() as opened:
+            os.fsync(opened)
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def milliseconds(prepare, *works):
+    """The median of each, taken in turns."""
+    times = [[] for _ in works]
+    for _ in range(5):
+        for work, its_times in zip(works, times, strict=True):
+            prepare()
+            start = time.monotonic()
+            work()
+            its_times.append(1000 * (time.monotonic() - start))
+    return [statistics.median(its_times) for its_times in times]
+
+
+def searches(folder):
+    size = int(output(FILL, folder / "journal", str(FLOWS), str(1 << 30)))
+    files, agent = list((folder / "journal").iterdir()), Agent()
+    agent.environment["XFILTER_STATE_DIR"] = str(folder)
+    agent.start()
+    counted = [agent.json("lookup", "--source", net)["matches"] for net in ("0.0.0.0/0", "::/0")]
+    assert sum(counted) == FLOWS
+
+    def read():
+        for file in files:
+            file.read_bytes()
+
+    print(f"\nlookup, whole command, {FLOWS:,} flows in {size >> 20} MiB (median of 5)")
+    print(
+        f"{'case':<29}{'matches':>9}{'cached':>10}{'ratio':>7}{'from disk':>11}{'ratio':>7}  <1 s"
+    )
+    for name, arguments in SEARCHES:
+
+        def search(arguments=arguments):
+            return agent.json("lookup", *arguments)["matches"]
+
+        cold, cold_read = milliseconds(lambda: evict(files), search, read)
+        warm, warm_read = milliseconds(lambda: None, search, read)
+        print(
+            f"{name:<29}{search():>9}{warm:>7.0f} ms{warm / warm_read:>7.1f}"
+            f"{cold:>8.0f} ms{cold / cold_read:>7.1f}  {judged(max(warm, cold) < 1000)}"
+        )
+    print(f"Ratios are to reading the files: {warm_read:.0f} ms, or {cold_read:.0f} ms from disk.")
+    agent.close()
+
+
+def size_limit(folder):
+    limit = 64 << 20
+    most = int(output(FILL, folder, str(FLOWS), str(limit)))
+    print(f"The same flows under a limit of 64 MiB took at most {most / 2**20:.2f} MiB", end="")
+    print(f"  {judged(most <= limit)}")
+
+
+if __name__ == "__main__":
+    # The lab's own scratch folder is in memory.
+    for measure in (searches, size_limit):
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            measure(Path(scratch))
