@@ -95,8 +95,9 @@ format: toolchain $(VENV)/installed
 openapi: all
 	$(XFILTER) openapi >docs/openapi.json
 
+# Optimizing the program a second time, for its unit tests, would take a minute.
 check: lint
-	$(CARGO) test $(CARGO_FLAGS)
+	$(CARGO) test $(CARGO_FLAGS) --config profile.release.package.xfilter.opt-level=0
 	rm -rf target/fuzz/*-corpus
 	$(MAKE) --no-print-directory fuzz FUZZ_FLAGS='-seed=1 -runs=20000'
 

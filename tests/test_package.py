@@ -72,11 +72,14 @@ def test_the_unit_stops_a_scan_on_a_bridge_with_few_privileges(host):
     assert effective == bpf | perfmon | ptrace | net_admin | dac_override
     assert re.search(r"core file size +0 +0", host.run(f"cat /proc/{pid}/limits"))
     assert "xfilter" not in host.run("ss -Hlnptuw")
+    assert "attack-confirmed" in host.run("journalctl -u xfilter -p warning -o cat")
     assert {c["check"] for c in agent.json("doctor") if c["status"] != "ok"} == {"hook"}
 
     host.run("echo 'mode = 1' >>/etc/xfilter/xfilter.toml; ! systemctl reload xfilter")
     host.run("sed -i '$d' /etc/xfilter/xfilter.toml && systemctl reload xfilter")
     assert host.run("systemctl show -P MainPID xfilter") == pid
+    assert "config-refused" in host.run("cat /var/lib/xfilter/alerts.jsonl")
+    assert [incident["uid"] for incident in agent.json("incident", "list")] == [501]
 
 
 @pytest.mark.slow

@@ -123,3 +123,14 @@ def test_a_damaged_history_stops_nothing_else(agent):
     assert agent.start().add_rule("deny port 1") == 1
     assert "history.db" in agent.await_event("output-failed")["message"]
     assert "not a database" in agent.attempt("incident", "list").stderr
+
+
+def test_a_name_that_two_vms_have_had_is_not_guessed_at(agent):
+    first, second = "11111111-1111-1111-1111-111111111111", "22222222-2222-2222-2222-222222222222"
+    with restore_history(agent) as store:
+        store.execute("UPDATE incidents SET uuid = ?", [first])
+        store.execute("UPDATE audit SET uuid = ?", [second])
+    store.close()
+    done = agent.start().attempt("vm", "forget", "web")
+    assert done.returncode == 1 and first in done.stderr and second in done.stderr
+    assert [agent.json("vm", "forget", uuid)["incidents"] for uuid in (second, first)] == [0, 1]

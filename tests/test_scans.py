@@ -27,7 +27,7 @@ def assert_stopped_with_bystanders_unharmed(agent, guest, network, kind, uid, ta
     print(f"{len(probed)} ports were probed")
 
 
-@pytest.mark.every_kernel
+@pytest.mark.matrix
 @pytest.mark.parametrize("target", [HOST, SILENT_HOST])
 @pytest.mark.parametrize(("kind", "uid"), [("-sT", 501), ("-sS", 0)])
 def test_nmap_is_stopped_and_bystanders_lose_nothing(agent, guest, network, kind, uid, target):

@@ -19,7 +19,7 @@ def opened(output):
     return json.loads(output)["opened"] == 1
 
 
-@pytest.mark.every_kernel
+@pytest.mark.matrix
 def test_cgroup_covers_its_subtree(agent, guest):
     agent.add_rule("deny vm web cgroup /system.slice/php.service")
     cgroups = ["/system.slice/php.service/pool", "/system.slice/php.service2", "/system.slice"]
@@ -74,7 +74,7 @@ def test_a_generated_rule_covers_later_children_but_not_a_reused_pid(agent, gues
     assert (int(pid), opened(report)) == (scanner.pid, True)
 
 
-@pytest.mark.every_kernel
+@pytest.mark.matrix
 @pytest.mark.parametrize("flags", [(), ("--command-lines",)], ids=["default", "switched-on"])
 def test_the_attacker_is_described_and_its_command_line_only_on_request(agent, unprotected, flags):
     agent.restart(*flags).protect(unprotected)

@@ -36,7 +36,7 @@ def test_ps_and_sockets_equal_the_guests_own_view(agent, guest):
     )
 
 
-@pytest.mark.every_kernel
+@pytest.mark.matrix
 def test_every_lookup_method_names_the_oldest_holder(guest):
     guest.run("hoard 30 200")
     for proto, host in [("tcp", HOST6), ("udp", HOST), ("udp", HOST6)]:

@@ -74,10 +74,14 @@ class Console:
         return max(map(int, self.run(f"pidof {name}").split()))
 
     def end_jobs(self):
+        # Their connections are reset at once, or what they had yet to send would reach a later test.
+        orphans = "/proc/sys/net/ipv4/tcp_max_orphans"
+        usual = self.run(f"cat {orphans}; echo -1 >{orphans}")
         self.run("kill -KILL -1", check=False)
         # Kernel threads have no executable, which leaves pid 1 and the shell that asks.
         count = "n=0; for exe in /proc/[0-9]*/exe; do [ -e $exe ] && n=$((n + 1)); done; echo $n"
         wait_for(lambda: self.run(count) == "2", "the guest's processes to end")
+        self.run(f"echo {usual} >{orphans}")
 
 
 @dataclass

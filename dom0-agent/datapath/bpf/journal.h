@@ -29,3 +29,23 @@ static __noinline void journal(const struct xf_control *control, struct xf_count
     start->denied_by = denied_by;
     bpf_ringbuf_submit(start, BPF_RB_NO_WAKEUP);
 }
+
+/* A verdict that needs no recheck has this bit in its last epoch, which puts that far ahead. The
+ * bits below it say when the flow was last reported. */
+#define LASTING 0x80000000U
+#define REPORT_EVERY_EPOCHS 60
+
+static __always_inline __u32 reported_now(const struct xf_control *control)
+{
+    return control->stance & XF_JOURNAL ? LASTING | control->epoch : ~0U;
+}
+
+/* Datagram flows have no end, and their ports are used again, so one that goes on is reported about
+ * once a minute. One that the agent rechecks is reported by the agent. */
+static __always_inline bool is_due_again(const struct xf_control *control,
+                                         const struct xf_flow *flow)
+{
+    if (flow->last_epoch < LASTING)
+        return flow->generation != control->generation;
+    return reported_now(control) - flow->last_epoch >= REPORT_EVERY_EPOCHS;
+}

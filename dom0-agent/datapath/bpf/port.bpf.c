@@ -146,7 +146,7 @@ static __noinline int judge_opening(const struct port *port, const struct packet
     const struct xf_key *key = &packet->key;
     struct xf_flow flow = {
         .generation = current_generation(port),
-        .last_epoch = ~0U,
+        .last_epoch = reported_now(port->control),
         .situation = XF_INITIATED,
         .opener = XF_OPENER_GUEST,
     };
@@ -278,6 +278,17 @@ static __always_inline int judge_flow(const struct port *port, const struct pack
     return judge_again(port, key, flow, situation);
 }
 
+static __noinline void journal_again(const struct port *port, const struct xf_key *key,
+                                     struct xf_flow *flow, int action)
+{
+    if (action == HOLD || flow->opener == XF_OPENER_UNKNOWN ||
+        situation_of(DATAGRAM, flow) != XF_INITIATED || !is_due_again(port->control, flow))
+        return;
+    flow->last_epoch = reported_now(port->control);
+    journal(port->control, port->counters, key,
+            action == PASS ? 0 : flow->denied_by ?: XF_FAILED_CLOSED);
+}
+
 /* Accounts for a packet that leaves the guest. */
 static __always_inline void note_sent(const struct packet *packet, struct xf_flow *flow)
 {
@@ -304,6 +315,8 @@ static __always_inline int judge(const struct port *port, const struct packet *p
         flow = bpf_map_lookup_elem(&xf_flows, key);
         if (!released)
             action = judge_flow(port, packet, kind, flow);
+        if (port->control->stance & XF_JOURNAL && kind == DATAGRAM && flow && !released)
+            journal_again(port, key, flow, action);
         if (flow && action == PASS)
             note_sent(packet, flow);
         return action;

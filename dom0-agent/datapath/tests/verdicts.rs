@@ -309,3 +309,17 @@ fn the_journal_gets_each_start_that_is_not_held_and_prefers_those_that_pass() {
     let passed = rig.datapath.flow_starts.take().filter(|start| start.denied_by.is_none()).count();
     assert!(passed > 2000 && passed as u64 + rig.datapath.counters().unwrap().lost_flows == 3000);
 }
+
+#[test]
+fn a_datagram_flow_that_goes_on_is_journalled_now_and_then() {
+    let rig = Rig::new("");
+    let starts = || {
+        (0..3).for_each(|_| assert_eq!(rig.send(&frame(&udp(123), 0)), Pass));
+        rig.datapath.flow_starts.take().count()
+    };
+    assert_eq!(starts(), 0);
+    rig.datapath.control.set_stance(Stance { journal: true, ..Stance::default() });
+    assert_eq!([starts(), starts()], [1, 0]);
+    (0..60).for_each(|_| rig.datapath.control.beat(Duration::MAX));
+    assert_eq!([starts(), starts()], [1, 0]);
+}

@@ -144,6 +144,7 @@ impl Follower<'_> {
         {
             let message = "it started without libvirt's hook telling xFilter, so it may have sent \
                            unfiltered; run systemctl reload libvirtd, and xfilter doctor";
+            handle.vm.flows.lose(xfilter_journal::Loss::Unfiltered);
             handle.vm.emit("hook-missed", message.into(), Value::Null);
         }
     }

@@ -56,7 +56,8 @@ impl Host {
     /// The one VM that `name` stands for, under each name that it had, and whether it is protected.
     fn on_record(&self, name: &str) -> Result<(Vec<VmId>, bool)> {
         let unknown = || Refusal::NotFound(format!("nothing is on record about {name:?}"));
-        let wanted = VmRef::parse(name).ok_or_else(unknown)?;
+        let wanted = VmRef::parse(name).filter(|vm| !matches!(vm, VmRef::Number(_)));
+        let wanted = wanted.ok_or_else(unknown)?;
         let protected = self.named(&wanted).map(|handle| handle.vm.id.clone());
         let mut known = self.shared.history.with_store(|store| store.vms())?;
         known.extend(self.shared.journal.with_files(|files| Ok(files.vms()))?);
@@ -65,12 +66,13 @@ impl Host {
         });
         let mut uuids: Vec<_> =
             known.iter().filter(|vm| vm.is(&wanted)).filter_map(|vm| vm.uuid).collect();
+        uuids.extend(protected.as_ref().and_then(|vm| vm.uuid));
         uuids.sort();
         uuids.dedup();
         let uuid = match (&protected, &wanted, &uuids[..]) {
-            (Some(vm), ..) => vm.uuid,
+            (Some(vm), _, all) if all == vm.uuid.as_slice() => vm.uuid,
             (_, VmRef::Uuid(uuid), _) => Some(*uuid),
-            (.., [] | [_]) => uuids.first().copied(),
+            (None, _, [] | [_]) => uuids.first().copied(),
             _ => bail!(Refusal::Conflict(format!(
                 "several VMs have been called {name}; give one of their UUIDs: {uuids:?}"
             ))),

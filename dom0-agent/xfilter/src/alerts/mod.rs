@@ -5,6 +5,7 @@ mod log;
 mod outbox;
 mod webhook;
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,7 @@ use self::outbox::Outbox;
 use crate::agent::{Current, lock};
 use crate::api::model::Event;
 use crate::health::Health;
+use crate::paths;
 
 const QUEUED: usize = 4096;
 
@@ -73,19 +75,22 @@ impl Alerts {
         self.webhook.flush(deadline);
     }
 
+    /// The default one may be left from before the configuration named another.
+    fn files(&self) -> impl Iterator<Item = PathBuf> {
+        self.config.get().alerts.file.0.clone().into_iter().chain([paths::alerts()])
+    }
+
     pub fn prune(&self) -> Result<()> {
-        let config = self.config.get();
-        match (&config.alerts.file.0, self.writing.try_lock()) {
-            (Some(path), Ok(_turn)) => file::prune(path, config.history.max_age.0),
-            _ => Ok(()),
-        }
+        let Ok(_turn) = self.writing.try_lock() else { return Ok(()) };
+        self.files().try_for_each(|path| file::prune(&path, self.config.get().history.max_age.0))
     }
 
     pub fn forget(&self, vm: &VmId) -> Result<()> {
-        let Some(path) = &self.config.get().alerts.file.0 else { return Ok(()) };
-        let is_idle = self.file.flush(Instant::now() + Duration::from_secs(5));
-        ensure!(is_idle, "writing to {path:?} hangs");
+        ensure!(
+            self.file.flush(Instant::now() + Duration::from_secs(5)),
+            "the file of alerts hangs"
+        );
         let _turn = lock(&self.writing);
-        file::forget(path, vm)
+        self.files().try_for_each(|path| file::forget(&path, vm))
     }
 }

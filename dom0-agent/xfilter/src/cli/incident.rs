@@ -106,7 +106,7 @@ fn describe(incident: &Incident, pcap: Option<&Path>) -> String {
     let Incident { id, outcome, reason, hits, packets, openstack, .. } = incident;
     let sender = incident.sender.clone().unwrap_or_default();
     let count = |Count { count, threshold }: Count, what: &str| match count {
-        Some(count) => format!("{count} destinations {what} (threshold {threshold})"),
+        Some(count) => format!("{count} {what} (threshold {threshold})"),
         None => format!("no (threshold {threshold})"),
     };
     let named = |comm: &str, pid| format!("\"{comm}\" (pid {pid})");
@@ -128,7 +128,7 @@ fn describe(incident: &Incident, pcap: Option<&Path>) -> String {
         ("project", openstack.as_ref().and_then(|openstack| openstack.project.clone())),
         ("detector", Some(format!("{}: {}", incident.detector, incident.symptom))),
         ("started", Some(format!("{:.3}", incident.started))),
-        ("suspected", Some(count(incident.suspicion, "refused or did not answer"))),
+        ("suspected", Some(count(incident.suspicion, "destinations refused or did not answer"))),
         ("confirmed", Some(count(incident.confirmation, "more failed for this sender"))),
         ("sender", Some(incident.sender.as_ref().map_or("not named".into(), ToString::to_string))),
         ("executable", sender.executable),

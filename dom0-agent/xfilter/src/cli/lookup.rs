@@ -111,25 +111,24 @@ fn describe(found: &LookedUp) -> String {
         parts[0] += "\nThe journal is off; set enabled = true under [journal] to keep one.";
     }
     if !found.senders.is_empty() {
-        let row = |FlowSender { vm, sender, passed, dropped, first, last, .. }: &FlowSender| {
-            [
-                vm.clone(),
-                name(sender),
-                passed.to_string(),
-                dropped.to_string(),
-                format!("{first:.0}"),
-                format!("{last:.0}"),
-            ]
-        };
+        let row =
+            |FlowSender { vm, uuid, sender, passed, dropped, first, last, .. }: &FlowSender| {
+                [
+                    vm.clone(),
+                    name(sender),
+                    passed.to_string(),
+                    dropped.to_string(),
+                    format!("{first:.0}"),
+                    format!("{last:.0}"),
+                    or_dash(*uuid),
+                ]
+            };
         let rows = found.senders.iter().take(SENDERS_SHOWN).map(row);
-        let table = titled(["VM", "SENDER", "PASSED", "DROPPED", "FIRST", "LAST"], rows);
+        let table = titled(["VM", "SENDER", "PASSED", "DROPPED", "FIRST", "LAST", "UUID"], rows);
         parts.push(table + &more(found.senders.len(), SENDERS_SHOWN, "--json"));
     }
     if !found.incidents.is_empty() {
-        parts.push(format!(
-            "Incidents with such packets:\n{}",
-            incident::table_of(&found.incidents)
-        ));
+        parts.push(format!("Incidents that fit:\n{}", incident::table_of(&found.incidents)));
     }
     if !found.flows.is_empty() {
         let all = usize::try_from(*matches).unwrap_or(usize::MAX);

@@ -98,7 +98,7 @@ fn timeline(incident: &Incident, decision: &str) -> Markup {
         figure {
             (plot(incident, decision))
             figcaption {
-                span.attempts { "attempts recorded before that: " (attempts.map_or(0, |last| last.total)) }
+                span.attempts { "attempts seen until the decision: " (attempts.map_or(0, |last| last.total)) }
                 @if incident.rule.is_some() {
                     span.hits { (if is_blocked { "packets stopped: " } else { "packets that followed: " }) (hits) }
                 }
@@ -107,12 +107,12 @@ fn timeline(incident: &Incident, decision: &str) -> Markup {
         table {
             (row(incident.started, "The first attempt. All times are UTC.".into()))
             (row(incident.suspected, format!(
-                "{} destinations had refused or not answered. Inspection starts at {}.",
+                "{} destinations had refused or not answered. The threshold for an inspection is {}.",
                 suspicion.count.unwrap_or(0), suspicion.threshold,
             )))
             (row(incident.time, match confirmation.count {
                 Some(count) => format!(
-                    "The sender had failed on {count} more. It is {decision} at {}.", confirmation.threshold,
+                    "The sender had failed on {count} more. The threshold for an attack is {}.", confirmation.threshold,
                 ),
                 None => "The inspection ended without a finding.".into(),
             }))

@@ -13,7 +13,7 @@ use xfilter_rules::VmId;
 
 use super::Packet;
 use crate::agent::open_database;
-use crate::api::model::{Act, Incident, Selection, SummaryRow};
+use crate::api::model::{Act, Incident, Outcome, Selection, SummaryRow};
 
 /// The format's version is how many of these have been applied. Released ones never change.
 const MIGRATIONS: [&str; 1] = ["
@@ -121,6 +121,7 @@ impl Store {
             let db = self.0.transaction()?;
             for (incident, packets) in incidents {
                 let Incident { id, time, vm, uuid, detector, outcome, hits, .. } = incident;
+                let last_passed = incident.last_hit.filter(|_| *outcome != Outcome::Blocked);
                 db.execute(
                     "INSERT INTO incidents VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
                      ON CONFLICT (id) DO UPDATE SET hits = ?7, last_active = ?9, is_open = ?10,
@@ -134,7 +135,7 @@ impl Store {
                         outcome.to_string(),
                         hits,
                         incident.started.as_microsecond(),
-                        incident.last_hit.unwrap_or(*time).as_microsecond(),
+                        last_passed.unwrap_or(*time).as_microsecond(),
                         incident.rule.is_some() && incident.rule_ended.is_none(),
                         serde_json::to_string(&Incident { timeline: None, ..incident.clone() })?,
                         serde_json::to_string(&incident.timeline)?,
@@ -186,7 +187,7 @@ impl Store {
         self.latest("audit", selection, limit)
     }
 
-    /// The latest of those whose sender was at work at any time of the selection.
+    /// The latest of those whose packets left the host at any time of the selection.
     pub fn active_incidents(&self, selection: &Selection, limit: usize) -> Result<Vec<Incident>> {
         let overlaps =
             SELECTED.replace("time BETWEEN ?2 AND ?3", "last_active >= ?2 AND started <= ?3");

@@ -74,9 +74,10 @@ impl Host {
         self.read_history(|store| {
             let mut matching = Vec::new();
             for incident in store.active_incidents(&selection, MAX_INCIDENTS_TRIED)? {
+                let is_named = ends()
+                    .any(|end| end.net.zip(incident.ip).is_some_and(|(net, ip)| net.contains(&ip)));
                 // Only some packets are kept, and a scan of one host went to its other ports too.
-                let other_ports =
-                    || ends().filter_map(|end| end.port).filter(|_| incident.ip.is_some());
+                let other_ports = || ends().filter_map(|end| end.port).filter(|_| is_named);
                 let fits = |flow: Flow| {
                     let mut ports = other_ports().chain([flow.dst_port]);
                     ports.any(|dst_port| query.matches(&Flow { dst_port, ..flow }))

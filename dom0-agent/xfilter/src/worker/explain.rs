@@ -13,7 +13,7 @@ use super::ruleset::{Duty, Ruleset, table_of};
 use super::senders::Attribution;
 use crate::agent::{Host, Refusal, RuleTable, shown};
 use crate::api::model::{self, Explain};
-use crate::config::UnknownSenders;
+use crate::config::{OnFailure, UnknownSenders};
 use crate::journal::proto;
 
 const MAX_LISTED: usize = 20;
@@ -28,6 +28,12 @@ impl Host {
         let mut notes = Vec::new();
         let sender = if status.is_unreadable() {
             notes.push("the guest cannot be read now, so every sender is unknown".into());
+            if policy.on_failure == OnFailure::Closed {
+                notes.push(
+                    "until a new agent has reached the guest, on-failure drops what needs a sender"
+                        .into(),
+                );
+            }
             Sender::Unknown
         } else {
             let is_readable = status.kernel.is_some() && policy.reads_memory();

@@ -274,7 +274,9 @@ impl Judge {
             let symptoms = self.detector.symptoms().into_iter().map(Into::into);
             self.datapath.control.watch(&symptoms.collect::<Vec<_>>());
         }
-        if found.iter().any(|finding| matches!(finding.outcome, Outcome::Confirmed { .. })) {
+        if found.iter().any(|finding| {
+            matches!(finding.outcome, Outcome::Suspected { .. } | Outcome::Confirmed { .. })
+        }) {
             self.lookups.candidates.clear();
         }
         synced
@@ -418,7 +420,10 @@ impl Judge {
             let history = &self.vm.shared.history;
             self.evidence.note_denied(history, (rule, fate), (&case.held, packet, sender));
         }
-        if known.opens && self.ruleset.policy.journal {
+        // By the time that a copy is read, answers may have made its flow look like the peer's.
+        let is_own_datagram = packet.kind == Kind::Datagram
+            && (case.is_copy || known.situation == Some(Situation::Initiated));
+        if (known.opens || is_own_datagram) && self.ruleset.policy.journal {
             let start = FlowStart { time: now(), flow: packet.flow, denied_by, is_observed };
             let time = Timestamp::now().as_microsecond();
             self.vm.flows.push(&flows::entry(&start, time, sender.into()));

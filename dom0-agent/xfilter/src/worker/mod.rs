@@ -71,6 +71,8 @@ pub struct Worker {
     budget: Budget,
     last_tick: Duration,
     last_error: (String, Duration),
+    /// The last tick could not bring the datapath into line, so there may be none.
+    has_failed: bool,
     stopping: bool,
 }
 
@@ -90,6 +92,7 @@ impl Worker {
             budget: Budget::default(),
             last_tick: Duration::ZERO,
             last_error: Default::default(),
+            has_failed: false,
             stopping: false,
         }
     }
@@ -172,6 +175,7 @@ impl Worker {
     fn tick(&mut self) -> Result<()> {
         self.last_tick = now();
         let synced = self.sync();
+        self.has_failed = synced.is_err();
         self.sight.tick(self.is_running(), self.judge.is_some());
         if let Some(judge) = &mut self.judge {
             judge.datapath.control.beat(now() + HEARTBEAT);
@@ -206,6 +210,7 @@ impl Worker {
         judge.sync(Arc::clone(&self.policy))?;
         if self.ports.follow(&self.vm, wanted, &mut judge.datapath)? {
             judge.forget_evidence();
+            self.vm.flows.lose(Loss::Unfiltered);
         }
         Ok(())
     }
@@ -282,7 +287,7 @@ impl Worker {
     }
 
     pub fn report_flows(&mut self) -> Result<()> {
-        if self.ports.any_is_open() {
+        if self.ports.any_is_open() || self.has_failed {
             self.vm.flows.lose(Loss::Unfiltered);
         }
         self.judge.as_mut().map_or(Ok(()), Judge::report_flows)

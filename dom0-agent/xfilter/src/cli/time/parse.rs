@@ -22,7 +22,7 @@ const MONTHS: [&str; 12] = [
 ];
 const WEEKDAYS: [&str; 7] =
     ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
-const FILLERS: [&str; 11] = ["at", "on", "of", "st", "nd", "rd", "th", "h", "hrs", "uhr", "time"];
+const FILLERS: [&str; 9] = ["at", "on", "of", "st", "nd", "rd", "th", "uhr", "time"];
 
 macro_rules! pattern {
     ($text:literal) => {{
@@ -63,6 +63,16 @@ pub fn parse(text: &str, zone: Option<&str>, now: Timestamp) -> Result<Vec<Readi
     }
     let parts = Parts::of(&text)?;
     let own = parts.readings(&parts.zones, now);
+    let rivals = match &given {
+        Some(given) if parts.may_be_range && parts.also.is_empty() => given,
+        _ => &parts.also,
+    };
+    let agree = |other: &Reading| own.iter().any(|reading| reading.time == other.time);
+    if !own.is_empty() && !rivals.is_empty() && !parts.readings(rivals, now).iter().any(agree) {
+        return Err(unreadable(
+            "its offset and its zone disagree, or it is a range, for --since and --until",
+        ));
+    }
     let readings = match given {
         Some(given) if parts.zones.is_empty() || (parts.zones.len() > 1 && own.len() > 1) => {
             parts.readings(&given, now)
@@ -70,7 +80,11 @@ pub fn parse(text: &str, zone: Option<&str>, now: Timestamp) -> Result<Vec<Readi
         None if parts.zones.is_empty() => return Err(Error::NoZone),
         _ => own,
     };
-    if readings.is_empty() { Err(unreadable("there is no such date")) } else { Ok(readings) }
+    if readings.is_empty() {
+        Err(unreadable("there is no such date, or not on that weekday"))
+    } else {
+        Ok(readings)
+    }
 }
 
 fn tidy(text: &str) -> Result<String, Error> {
@@ -155,7 +169,13 @@ enum Day {
 struct Parts {
     day: Day,
     clock: Option<Time>,
+    /// From Monday, which is 0.
+    weekday: Option<i8>,
     zones: Vec<Zone>,
+    /// What an abbreviation beside an exact zone may mean.
+    also: Vec<Zone>,
+    /// As in 09:00-10:00.
+    may_be_range: bool,
 }
 
 impl Parts {
@@ -184,19 +204,19 @@ impl Parts {
         let mut after = text.split_off(found.map_or(0, |(at, _)| at));
         let clock =
             found.map(|(_, clock)| clock.ok_or_else(|| unreadable("there is no such time of day")));
+        let may_be_range = pattern!(r"^ *-\d\d?:").is_match(&after);
         let offset = cut_offset(&mut after)?;
         text += &after;
 
-        let (day, abbreviated) = day(&text)?;
+        let (day, weekday, abbreviated) = day(&text)?;
         if clock.is_none() && matches!(day, Day::Latest) {
             return Err(unreadable("it has neither a date nor a time of day"));
         }
-        let exact = offset.or(named.map(|(_, zone)| zone).transpose()?);
-        Ok(Self {
-            day,
-            clock: clock.transpose()?,
-            zones: exact.map_or(abbreviated, |zone| vec![zone]),
-        })
+        let (zones, also) = match offset.or(named.map(|(_, zone)| zone).transpose()?) {
+            Some(exact) => (vec![exact], abbreviated),
+            None => (abbreviated, Vec::new()),
+        };
+        Ok(Self { day, clock: clock.transpose()?, weekday, zones, also, may_be_range })
     }
 
     fn readings(&self, zones: &[Zone], now: Timestamp) -> Vec<Reading> {
@@ -210,25 +230,30 @@ impl Parts {
                     let label = format!("{:.0} ({})", time.display_with_offset(offset), zone.label);
                     Some(Reading { time, is_day: self.clock.is_none(), label })
                 };
-                zone.offsets(civil).into_iter().filter_map(reading).collect::<Vec<_>>()
+                let fits =
+                    self.weekday.is_none_or(|its| its == date.weekday().to_monday_zero_offset());
+                zone.offsets(civil)
+                    .into_iter()
+                    .filter(|_| fits)
+                    .filter_map(reading)
+                    .collect::<Vec<_>>()
             };
-            let latest = |dates: &mut dyn Iterator<Item = Date>| {
-                dates
-                    .map(on)
-                    .find(|all| all.iter().any(|one| one.time <= now + SLACK))
-                    .unwrap_or_default()
+            let latest = |readings: Vec<Reading>| {
+                readings.iter().any(|one| one.time <= now + SLACK).then_some(readings)
             };
             let ago = |days: i32| today.checked_sub(DAY * days).ok();
             let found: Vec<_> = match &self.day {
                 Day::Ago(days) => ago(*days).map(on).unwrap_or_default(),
-                Day::Latest => latest(&mut (-1..2).filter_map(ago)),
+                Day::Latest => (-1..8).filter_map(ago).map(on).find_map(latest).unwrap_or_default(),
                 Day::Dates(dates) => {
                     let read = |&(year, month, day): &(Option<i16>, i8, i8)| match year {
                         Some(year) => Date::new(year, month, day).map(on).unwrap_or_default(),
-                        None => latest(
-                            &mut (-1..8)
-                                .filter_map(|back| Date::new(today.year() - back, month, day).ok()),
-                        ),
+                        // Tomorrow is a wrong zone, and not last year.
+                        None => (-1..8)
+                            .filter_map(|back| Date::new(today.year() - back, month, day).ok())
+                            .find(|date| Some(*date) <= ago(-1))
+                            .map(on)
+                            .unwrap_or_default(),
                     };
                     dates.iter().flat_map(read).collect()
                 }
@@ -247,8 +272,9 @@ impl Parts {
     }
 }
 
-/// With the zones that its words may mean.
-fn day(text: &str) -> Result<(Day, Vec<Zone>), Error> {
+/// With its weekday, and the zones that its words may mean.
+fn day(text: &str) -> Result<(Day, Option<i8>, Vec<Zone>), Error> {
+    let mut weekday = None;
     let (mut numbers, mut month, mut zones, mut day) = (Vec::new(), None, Vec::new(), Day::Latest);
     for word in pattern!(r"\d+|[a-z]+|[^ ,./:@-]").find_iter(text).map(|word| word.as_str()) {
         let starts = |name: &&str| word.len() >= 3 && name.starts_with(word);
@@ -259,29 +285,36 @@ fn day(text: &str) -> Result<(Day, Vec<Zone>), Error> {
             ("today", ..) => day = Day::Ago(0),
             ("yesterday", ..) => day = Day::Ago(1),
             _ if !meanings.is_empty() => zones.extend(meanings),
-            _ if FILLERS.contains(&word) || WEEKDAYS.iter().any(starts) => {}
+            _ if FILLERS.contains(&word) => {}
+            _ if weekday.is_none() && WEEKDAYS.iter().any(starts) => {
+                weekday = (0..).zip(WEEKDAYS).find(|(_, name)| starts(name)).map(|(at, _)| at);
+            }
             _ => return Err(Error::Unreadable(format!("{word:?} is not understood"))),
         }
     }
     let year = |(number, is_whole)| Some(if is_whole { number } else { 2000 + number });
+    // Whoever writes dots puts the day first.
+    let has_dots = pattern!(r"\d\.\d").is_match(text);
     let either_order = |year, first, second| {
-        // Whoever writes dots puts the day first.
-        let has_dots = pattern!(r"\d\.\d").is_match(text);
         [(year, second, first), (year, first, second)][..if has_dots { 1 } else { 2 }].to_vec()
     };
     let dates = match (month, &numbers[..]) {
-        (None, []) => return Ok((day, zones)),
+        (None, []) => return Ok((day, weekday, zones)),
+        _ if matches!(day, Day::Ago(_)) => return Err(unreadable("it has two dates")),
         (Some(month), &[(day, false)]) => vec![(None, month, day)],
         (Some(month), &[its @ (_, true), (day, false)] | &[(day, false), its]) => {
             vec![(year(its), month, day)]
         }
         (None, &[(year, true), (month, false), (day, false)]) => vec![(Some(year), month, day)],
-        (None, &[(first, false), (second, false), its]) => either_order(year(its), first, second),
+        (None, &[(first, false), (second, false), its]) => {
+            let year_first = (!its.1 && !has_dots).then(|| (year((first, false)), second, its.0));
+            either_order(year(its), first, second).into_iter().chain(year_first).collect()
+        }
         (None, &[(first, false), (second, false)]) => either_order(None, first, second),
         _ => return Err(unreadable("its numbers make no date")),
     };
     let narrow = |(year, month, day): (_, i16, i16)| {
         Some((year, month.try_into().ok()?, day.try_into().ok()?))
     };
-    Ok((Day::Dates(dates.into_iter().filter_map(narrow).collect()), zones))
+    Ok((Day::Dates(dates.into_iter().filter_map(narrow).collect()), weekday, zones))
 }

@@ -34,7 +34,8 @@ fn a_time_is_read_however_a_ticket_spells_it() {
         "Dec 24 13:50:00 UTC",
         "Thursday, December 24th, 2026 at 8:50\u{202f}AM EST",
         "12/24/2026 1:50:00 p.m. GMT",
-        "24/12/26 22:50 JST",
+        "24/12/2026 22:50 JST",
+        "Thu 13:50 UTC",
         "24.12.2026, 14:50 Uhr MEZ",
         "12/24-13:50:00.123456 UTC",
         "24 December 2026 5:50am america/los_angeles",
@@ -53,6 +54,7 @@ fn a_time_is_read_however_a_ticket_spells_it() {
 fn what_is_left_out_is_the_latest_that_has_passed() {
     assert_eq!(read("Dec 31 23:00:00 UTC", None), ["2025-12-31T23:00:00Z"]);
     assert_eq!(read("Feb 29 12 AM UTC", None), ["2024-02-29T00:00:00Z"]);
+    assert_eq!(read("Dec 25 18:00 UTC", None), ["2026-12-25T18:00:00Z"]);
     assert_eq!(read("18:00 UTC", None), ["2026-12-24T18:00:00Z"]);
     assert!(parse("2026-12-24 UTC", None, now()).unwrap()[0].is_day);
 }
@@ -66,6 +68,7 @@ fn every_reading_of_an_ambiguous_time_is_offered() {
     assert_eq!(hours("2026-07-01 12:00 EST"), ["07-01T17", "07-01T16"]);
     assert_eq!(hours("2026-10-25 02:30 Europe/Berlin"), ["10-25T00", "10-25T01"]);
     assert_eq!(hours("03/04/2026 12:00 UTC"), ["04-03T12", "03-04T12"]);
+    assert_eq!(hours("26-12-20 12:00 UTC"), ["12-26T12", "12-20T12"]);
     assert_eq!(hours("03.04.2026 12:00 UTC"), ["04-03T12"]);
 }
 
@@ -89,6 +92,11 @@ fn nonsense_is_refused_with_its_cause() {
         ("2026-12-24 13:50 XYZT", "\"xyzt\" is not understood"),
         ("2026-12-24 13:50 Mars/Olympus", "no time zone"),
         ("2026-12-24 13:50 14:10 UTC", "make no date"),
+        ("2026-12-20 09:00-10:00 UTC", "it is a range"),
+        ("2026-12-20 14:05-14:10 UTC", "no zone has"),
+        ("Tue, 24 Dec 2026 13:50 UTC", "not on that weekday"),
+        ("yesterday 10.05 UTC", "two dates"),
+        ("Dec 20 14h UTC", "not understood"),
         ("443", "make no date"),
     ] {
         let error = parse(text, None, now()).unwrap_err().to_string();

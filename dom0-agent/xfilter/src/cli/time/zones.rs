@@ -48,8 +48,9 @@ pub struct Zone {
 
 impl Zone {
     pub fn fixed(minutes: i32, label: &str) -> Option<Self> {
-        let offset =
-            Offset::from_seconds(minutes * 60).ok().filter(|_| minutes.abs() <= 18 * 60)?;
+        let offset = Offset::from_seconds(minutes * 60)
+            .ok()
+            .filter(|_| (-12 * 60..=14 * 60).contains(&minutes))?;
         Some(Self { rules: TimeZone::fixed(offset), label: label.into() })
     }
 
