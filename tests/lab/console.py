@@ -74,7 +74,7 @@ class Console:
         return max(map(int, self.run(f"pidof {name}").split()))
 
     def end_jobs(self):
-        # Their connections are reset at once, or what they had yet to send would reach a later test.
+        # Their connections are reset, or what they had yet to send would reach a later test.
         orphans = "/proc/sys/net/ipv4/tcp_max_orphans"
         usual = self.run(f"cat {orphans}; echo -1 >{orphans}")
         self.run("kill -KILL -1", check=False)

@@ -68,6 +68,15 @@ static __always_inline bool peek(const struct cursor *at, void *to, const __u32 
     return true;
 }
 
+/* Makes the verifier forget what it knows of the offset, as it cannot tell that these two reads
+ * cancel. It would otherwise check the rest of the program for each way to have got here. */
+static __always_inline void skip(struct cursor *at, __u32 size)
+{
+    const volatile __u32 *length = &at->skb->len;
+
+    at->offset = (at->offset + size) ^ *length ^ *length;
+}
+
 /* A length of 0 stands for a GSO packet above 64 KiB. */
 static __always_inline void limit(struct cursor *at, __u32 stated, __u32 header_size)
 {
@@ -207,9 +216,9 @@ static __always_inline enum kind parse_ipv6(struct cursor *at, struct packet *pa
             packet->fragment_id = header.fragment_id;
             if (header.fragment_offset & bpf_htons(0xfff8))
                 return LATER_FRAGMENT;
-            at->offset += sizeof(header);
+            skip(at, sizeof(header));
         } else {
-            at->offset += 8 + header.length * (key->proto == IPPROTO_AH ? 4 : 8);
+            skip(at, 8 + header.length * (key->proto == IPPROTO_AH ? 4 : 8));
         }
         key->proto = header.next;
     }
@@ -244,7 +253,7 @@ static __always_inline enum kind parse(struct __sk_buff *skb, struct packet *pac
     REPEAT (i, XF_MAX_VLAN_TAGS) {
         if (!is_vlan(type))
             break;
-        at.offset += 4;
+        skip(&at, 4);
         if (!peek(&at, &type, sizeof(type)))
             return MALFORMED;
     }

@@ -157,8 +157,8 @@ static __noinline int judge_opening(const struct port *port, const struct packet
     /* What a rule allows is no evidence of an attack, so the detectors never see it. */
     flow.awaits_answer = !(outcome & (XF_ALLOW | XF_DENY | XF_IGNORED)) &&
                          (key->proto == IPPROTO_TCP || key->proto == IPPROTO_UDP);
-    if (ask || (flow.awaits_answer && (outcome & XF_ALLOW_BY_SENDER || must_await_review(port) ||
-                                       fit(&port->control->watched, key)))) {
+    if (ask || (flow.awaits_answer &&
+                (outcome & XF_ALLOW_BY_SENDER || must_await_review(port) || fit(WATCHED, key)))) {
         if (agent_is_there(port))
             return HOLD;
         if (key->proto == IPPROTO_TCP)

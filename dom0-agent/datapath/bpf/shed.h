@@ -47,17 +47,24 @@ enum fit {
     EXACT,
 };
 
-/* Goes by the first pattern that fits. */
-static __noinline enum fit fit(const struct xf_patterns *patterns, const struct xf_key *key)
+/* Goes by the first pattern that fits. Not static, so that the verifier checks it once. */
+__noinline int xf_fit(__u32 is_attacked, __u64 dst_first, __u64 dst_second, __u32 proto,
+                      __u32 ports)
 {
+    const struct xf_control *control = only_entry(&xf_control);
+    const struct xf_patterns *patterns;
+
+    if (!control)
+        return NO_FIT;
+    patterns = is_attacked ? &control->attacked : &control->watched;
     REPEAT (i, XF_MAX_PATTERNS) {
         const struct xf_pattern *pattern = &patterns->list[i];
-        __u32 host = (pattern->dst[0] ^ key->dst[0]) | (pattern->dst[1] ^ key->dst[1]) |
-                     (pattern->dst[2] ^ key->dst[2]) | (pattern->dst[3] ^ key->dst[3]);
+        __u32 host = (pattern->dst[0] ^ dst_first >> 32) | (pattern->dst[1] ^ dst_first) |
+                     (pattern->dst[2] ^ dst_second >> 32) | (pattern->dst[3] ^ dst_second);
         /* Masks, and not branches, each of which would double the verifier's work. */
-        __u32 difference = (host & pattern->dst_mask) | (pattern->proto ^ key->proto) |
-                           ((pattern->dst_port ^ key->dst_port) & pattern->dst_port_mask) |
-                           ((pattern->src_port ^ key->src_port) & pattern->src_port_mask);
+        __u32 difference = (host & pattern->dst_mask) | (pattern->proto ^ proto) |
+                           ((pattern->dst_port ^ ports) & pattern->dst_port_mask) |
+                           ((pattern->src_port ^ ports >> 16) & pattern->src_port_mask);
 
         if (i >= patterns->count)
             break;
@@ -66,6 +73,18 @@ static __noinline enum fit fit(const struct xf_patterns *patterns, const struct 
                                                                                         : WIDE;
     }
     return NO_FIT;
+}
+
+enum patterns {
+    WATCHED,
+    ATTACKED
+};
+
+static __always_inline enum fit fit(enum patterns patterns, const struct xf_key *key)
+{
+    return xf_fit(patterns == ATTACKED, (__u64)key->dst[0] << 32 | key->dst[1],
+                  (__u64)key->dst[2] << 32 | key->dst[3], key->proto,
+                  (__u32)key->src_port << 16 | key->dst_port);
 }
 
 /* Whether the same packet was shed before. A flood moves on, and a real client tries again. */
@@ -103,7 +122,7 @@ static __noinline bool has_room(struct __sk_buff *skb, const struct xf_control *
     memory = only_entry(&xf_memory);
     if (!memory)
         return false;
-    attacked = fit(&control->attacked, &packet->key);
+    attacked = fit(ATTACKED, &packet->key);
     hash = destination_hash(&packet->key);
     is_familiar = memory->answered[hash % ANSWERED_SLOTS] == hash;
     if (attacked == NO_FIT)

@@ -77,13 +77,6 @@ pub struct Entry<Name> {
     pub sender: Sender<Name>,
 }
 
-impl Entry<&[u8]> {
-    pub(crate) fn to_owned(self) -> Entry<String> {
-        let Self { time, flow, verdict, rule, sender } = self;
-        Entry { time, flow, verdict, rule, sender: sender.to_owned() }
-    }
-}
-
 /// Flows that were not recorded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Loss {
@@ -92,9 +85,85 @@ pub enum Loss {
     Unfiltered,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+/// A flow's ends, in the form that is quickest to compare.
+#[derive(Clone, Copy)]
+pub(crate) struct Tuple {
+    pub proto: Proto,
+    pub is_ipv6: bool,
+    /// The source and the destination, each as an address and a port.
+    pub ends: [(u128, u16); 2],
+}
+
+pub(crate) fn number(address: IpAddr) -> u128 {
+    match address {
+        IpAddr::V4(v4) => v4.to_bits().into(),
+        IpAddr::V6(v6) => v6.to_bits(),
+    }
+}
+
+impl From<&Flow> for Tuple {
+    fn from(flow: &Flow) -> Self {
+        let ends = [(number(flow.src), flow.src_port), (number(flow.dst), flow.dst_port)];
+        Self { proto: flow.proto, is_ipv6: flow.dst.is_ipv6(), ends }
+    }
+}
+
+/// An entry, read only as far as every search needs.
+#[derive(Clone, Copy)]
+pub(crate) struct Sketch<'a> {
+    pub time: Micros,
+    pub tuple: Tuple,
+    tag: u8,
+    rest: &'a [u8],
+}
+
+impl<'a> Sketch<'a> {
+    pub fn verdict(&self) -> Verdict {
+        match self.tag & VERDICT_BITS {
+            0 => Verdict::Passed,
+            1 => Verdict::Dropped,
+            _ => Verdict::WouldDrop,
+        }
+    }
+
+    pub fn has_sender(&self) -> bool {
+        self.tag >> SENDER_SHIFT != 0
+    }
+
+    /// One that is damaged is unknown.
+    pub fn sender(&self) -> Sender<&'a [u8]> {
+        let read = || {
+            let mut rest = self.rest.get(if self.tag & HAS_RULE == 0 { 0 } else { 8 }..)?;
+            let mut number = || take(&mut rest).map(u32::from_le_bytes);
+            match self.tag >> SENDER_SHIFT {
+                1 => Some(Sender::Kernel),
+                2 => Some(Sender::User { uid: number()? }),
+                3 => Some(Sender::Process { uid: number()?, pid: number()?, comm: rest }),
+                _ => None,
+            }
+        };
+        read().unwrap_or(Sender::Unknown)
+    }
+
+    pub fn entry(&self) -> Entry<String> {
+        let Tuple { proto, is_ipv6, ends: [(src, src_port), (dst, dst_port)] } = self.tuple;
+        let address = |number: u128| match u32::try_from(number) {
+            Ok(v4) if !is_ipv6 => IpAddr::V4(v4.into()),
+            _ => IpAddr::V6(number.into()).to_canonical(),
+        };
+        let rule = self.rest.first_chunk().filter(|_| self.tag & HAS_RULE != 0);
+        Entry {
+            time: self.time,
+            flow: Flow { proto, src: address(src), dst: address(dst), src_port, dst_port },
+            verdict: self.verdict(),
+            rule: rule.map(|id| RuleId::from_le_bytes(*id)),
+            sender: self.sender().to_owned(),
+        }
+    }
+}
+
 pub(crate) enum Record<'a> {
-    Entry(Entry<&'a [u8]>),
+    Entry(Sketch<'a>),
     Loss { from: Micros, until: Micros, loss: Loss },
 }
 
@@ -197,33 +266,21 @@ pub(crate) fn next<'a>(bytes: &mut &'a [u8]) -> Option<Record<'a>> {
 fn decode<'a>(bytes: &mut &'a [u8]) -> Option<Record<'a>> {
     let [tag] = take(bytes)?;
     let time = Micros::from_le_bytes(take(bytes)?);
-    let verdict = match tag & VERDICT_BITS {
-        0 => Verdict::Passed,
-        1 => Verdict::Dropped,
-        2 => Verdict::WouldDrop,
-        _ => {
-            let until = Micros::from_le_bytes(take(bytes)?);
-            let count = u64::from_le_bytes(take(bytes)?);
-            let loss = if count == 0 { Loss::Unfiltered } else { Loss::Flows(count) };
-            return Some(Record::Loss { from: time, until, loss });
-        }
-    };
+    if tag & VERDICT_BITS == LOSS {
+        let until = Micros::from_le_bytes(take(bytes)?);
+        let count = u64::from_le_bytes(take(bytes)?);
+        let loss = if count == 0 { Loss::Unfiltered } else { Loss::Flows(count) };
+        return Some(Record::Loss { from: time, until, loss });
+    }
     let [proto] = take(bytes)?;
     let (src_port, dst_port) = (u16::from_le_bytes(take(bytes)?), u16::from_le_bytes(take(bytes)?));
-    let mut address = || match tag & IPV6 {
-        0 => take::<4>(bytes).map(IpAddr::from),
-        _ => take::<16>(bytes).map(|octets| IpAddr::from(octets).to_canonical()),
+    let is_ipv6 = tag & IPV6 != 0;
+    let (src, dst) = if is_ipv6 {
+        (u128::from_be_bytes(take(bytes)?), u128::from_be_bytes(take(bytes)?))
+    } else {
+        (u32::from_be_bytes(take(bytes)?).into(), u32::from_be_bytes(take(bytes)?).into())
     };
-    let flow =
-        Flow { proto: Proto::new(proto), src: address()?, dst: address()?, src_port, dst_port };
-    let rule = if tag & HAS_RULE == 0 { None } else { Some(RuleId::from_le_bytes(take(bytes)?)) };
-    let mut number = || take(bytes).map(u32::from_le_bytes);
-    let sender = match tag >> SENDER_SHIFT {
-        0 => Sender::Unknown,
-        1 => Sender::Kernel,
-        2 => Sender::User { uid: number()? },
-        3 => Sender::Process { uid: number()?, pid: number()?, comm: *bytes },
-        _ => return None,
-    };
-    Some(Record::Entry(Entry { time, flow, verdict, rule, sender }))
+    let tuple =
+        Tuple { proto: Proto::new(proto), is_ipv6, ends: [(src, src_port), (dst, dst_port)] };
+    Some(Record::Entry(Sketch { time, tuple, tag, rest: bytes }))
 }

@@ -1,70 +1,17 @@
 //! Finds flows, and says for which times their absence proves nothing.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::net::IpAddr;
 use std::path::PathBuf;
 
-use ipnet::IpNet;
-use xfilter_rules::{Flow, Proto, VmId, VmRef};
+use xfilter_rules::{VmId, VmRef};
 
+use crate::query::Matcher;
 use crate::record::{self, Record};
 use crate::segment::Segment;
-use crate::{Entry, Loss, Micros, Sender, Verdict};
+use crate::{Entry, Loss, Micros, Query, Sender, Verdict};
 
 /// Further senders are counted with their VM's unknown ones.
 const MAX_GROUPS: usize = 10_000;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Endpoint {
-    pub net: Option<IpNet>,
-    pub port: Option<u16>,
-}
-
-impl Endpoint {
-    #[inline(always)]
-    fn matches(&self, address: IpAddr, port: Option<u16>) -> bool {
-        self.port.is_none_or(|wanted| port == Some(wanted))
-            && self.net.is_none_or(|net| net.contains(&address))
-    }
-}
-
-/// A flow must fit everything that is given.
-#[derive(Clone, Debug, Default)]
-pub struct Query {
-    pub source: Endpoint,
-    pub victim: Endpoint,
-    /// Each of these must be one of the two.
-    pub either: Vec<Endpoint>,
-    pub proto: Option<Proto>,
-    pub vm: Option<VmRef>,
-    /// Inclusive.
-    pub span: (Micros, Micros),
-    /// Of too many flows, the `limit` nearest to this time are returned.
-    pub around: Micros,
-    pub limit: usize,
-}
-
-impl Query {
-    #[inline(always)]
-    pub fn matches(&self, flow: &Flow) -> bool {
-        let port = |port| flow.proto.has_ports().then_some(port);
-        let is_source = |end: &Endpoint| end.matches(flow.src, port(flow.src_port));
-        let is_victim = |end: &Endpoint| end.matches(flow.dst, port(flow.dst_port));
-        is_victim(&self.victim)
-            && is_source(&self.source)
-            && self.either.iter().all(|end| is_source(end) || is_victim(end))
-            && self.proto.is_none_or(|proto| proto == flow.proto)
-    }
-
-    /// The part of `span` that is asked about.
-    fn clip(&self, (from, until): (Micros, Micros)) -> Option<(Micros, Micros)> {
-        Some((from.max(self.span.0), until.min(self.span.1))).filter(|(from, until)| from <= until)
-    }
-
-    fn distance(&self, (from, until): (Micros, Micros)) -> u64 {
-        self.around.abs_diff(self.around.max(from).min(until))
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hit {
@@ -231,7 +178,7 @@ impl Search<'_> {
     /// Returns whether all the records could be read.
     fn scan(&mut self, vm: &VmId, mut records: &[u8]) -> bool {
         const NONE: Tally = (0, 0, (Micros::MAX, Micros::MIN));
-        let query = self.query;
+        let (query, matcher) = (self.query, Matcher::new(self.query));
         let (mut unknown, mut known) = (NONE, BTreeMap::new());
         let (mut near, mut worst) = (Vec::new(), self.worst());
         while let Some(record) = record::next(&mut records) {
@@ -244,14 +191,16 @@ impl Search<'_> {
                     continue;
                 }
             };
-            if !(query.span.0..=query.span.1).contains(&entry.time) || !query.matches(&entry.flow) {
+            if !(query.span.0..=query.span.1).contains(&entry.time)
+                || !matcher.matches(&entry.tuple)
+            {
                 continue;
             }
-            let (passed, dropped, span) = match entry.sender {
-                Sender::Unknown => &mut unknown,
-                sender => known.entry(sender).or_insert(NONE),
+            let (passed, dropped, span) = match entry.has_sender() {
+                false => &mut unknown,
+                true => known.entry(entry.sender()).or_insert(NONE),
             };
-            *if entry.verdict == Verdict::Dropped { dropped } else { passed } += 1;
+            *if entry.verdict() == Verdict::Dropped { dropped } else { passed } += 1;
             *span = (span.0.min(entry.time), span.1.max(entry.time));
             self.findings.matches += 1;
             let rank = (query.around.abs_diff(entry.time), self.findings.matches);
@@ -265,7 +214,7 @@ impl Search<'_> {
             }
         }
         for (rank, entry) in near {
-            self.nearest.insert(rank, Hit { vm: vm.clone(), entry: entry.to_owned() });
+            self.nearest.insert(rank, Hit { vm: vm.clone(), entry: entry.entry() });
             if self.nearest.len() > query.limit {
                 self.nearest.pop_last();
             }
