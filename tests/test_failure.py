@@ -9,6 +9,7 @@ import threading
 import time
 
 import pytest
+from lab.cases import one_quick
 from lab.guest import Shape
 from lab.kernels import output
 from lab.network import HOST, HOST6, OPEN_PORT, SILENT_HOST, links
@@ -18,7 +19,7 @@ from lab.waiting import wait_for
 DENIED_HOST = "198.51.100.66"
 
 
-@pytest.mark.parametrize("flags", [(), ("--attach", "clsact")], ids=["tcx", "clsact"])
+@pytest.mark.parametrize("flags", one_quick((), ("--attach", "clsact")), ids=["tcx", "clsact"])
 def test_fifty_kills_lose_no_rule_break_no_transfer_and_free_no_flow(
     agent, unprotected, network, flags
 ):
@@ -78,7 +79,9 @@ def test_fifty_kills_lose_no_rule_break_no_transfer_and_free_no_flow(
     print(f"{len(present) + 2 * len(absent)} changes were acknowledged")
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "stopped"])
+@pytest.mark.parametrize(
+    "ending", one_quick(signal.SIGKILL, signal.SIGSTOP), ids=["dead", "stopped"]
+)
 @pytest.mark.parametrize("setting", ["open", "closed"])
 def test_on_failure_decides_only_new_flows_that_need_a_sender(
     agent, guest, network, setting, ending
@@ -163,7 +166,7 @@ def test_detach_clears_the_host_once_the_agent_is_gone(agent, unprotected):
     assert opens(unprotected, 501)
 
 
-@pytest.mark.parametrize("percent", [50, 5])
+@pytest.mark.parametrize("percent", one_quick(5, 50))
 def test_a_blocked_flood_starves_neither_its_own_vm_nor_another(
     agent, guest, shared_guest, network, percent
 ):
@@ -193,6 +196,7 @@ def test_a_blocked_flood_starves_neither_its_own_vm_nor_another(
     print(after)
 
 
+@pytest.mark.slow
 def test_a_guest_that_is_slow_to_read_delays_no_other(agent, guest, shared_guest, network):
     slow = shared_guest(Shape(guest.shape.kernel, shared_memory=False))
     agent.restart("--lookup", "traversal").protect(slow, "slow")
@@ -205,7 +209,7 @@ def test_a_guest_that_is_slow_to_read_delays_no_other(agent, guest, shared_guest
     assert agent.counters("slow")["unattended"] == 0
 
 
-@pytest.mark.parametrize("agent_state", ["running", "stopped"])
+@pytest.mark.parametrize("agent_state", one_quick("stopped", "running"))
 def test_observing_loses_no_packet_of_a_flood(agent, unprotected, network, agent_state):
     agent.configure('[policy]\non-failure = "closed"\ncpu-percent = 5')
     agent.protect(unprotected, "web", "--mode", "observe")

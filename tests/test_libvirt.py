@@ -99,6 +99,7 @@ def test_a_scan_is_stopped_after_every_event_of_a_domains_life(agent, libvirt, n
     assert alerts == {"attack-confirmed", "libvirt-lost"}, agent.events()
 
 
+@pytest.mark.slow
 def test_answers_on_another_nic_and_a_restart_without_libvirt(agent, libvirt, network, kernel):
     domain = libvirt.define(network, "web", kernel, devices=interface("52:54:00:00:01:02"))
     domain.start().await_shell()

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 from lab import kernels, views
+from lab.cases import one_quick
 from lab.guest import Shape
 from lab.network import HOST, OPEN_PORT
 from lab.scans import nmap, scan_until_blocked
@@ -51,17 +52,19 @@ def assert_read(agent, guest, proof):
     assert_followed(agent, guest, prefix=f"taskset {1 << guest.shape.cpus - 1}")
 
 
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", one_quick(*SHAPES))
 def test_machine_is_read(agent, own_guest, kernel, name):
     options, proof = SHAPES[name]
     assert_read(agent, own_guest(Shape(kernel, **options)), proof)
 
 
 @pytest.mark.kernels_except("5.10")
+@pytest.mark.slow
 def test_five_level_paging_is_read(agent, own_guest, kernel):
     assert_read(agent, own_guest(Shape(kernel, cpu="qemu64,+la57")), "grep la57 /proc/cpuinfo")
 
 
+@pytest.mark.slow
 def test_hot_plugged_memory_is_read(agent, own_guest, kernel):
     guest = own_guest(Shape(kernel, command_line="memhp_default_state=online_kernel")).await_shell()
     agent.protect(guest)
@@ -77,6 +80,7 @@ def test_hot_plugged_memory_is_read(agent, own_guest, kernel):
     assert_followed(agent, guest)
 
 
+@pytest.mark.slow
 def test_a_guest_is_followed_through_kexec_reboot_and_reset(agent, own_guest, kernel):
     guest = own_guest(Shape(kernel)).await_shell()
     agent.protect(guest)
@@ -102,6 +106,7 @@ def test_a_kernel_that_a_user_plants_in_ram_is_not_taken_for_the_real_one(agent,
     assert_followed(agent, guest)
 
 
+@pytest.mark.slow
 def test_recognising_a_large_guest_does_not_make_it_resident(agent, own_guest, kernel):
     guest = own_guest(Shape(kernel, memory_mib=16384)).await_shell()
     guest.monitor("stop")

@@ -76,7 +76,10 @@ def test_the_unit_stops_a_scan_on_a_bridge_with_few_privileges(host):
     assert {c["check"] for c in agent.json("doctor") if c["status"] != "ok"} == {"hook"}
 
     host.run("echo 'mode = 1' >>/etc/xfilter/xfilter.toml; ! systemctl reload xfilter")
-    host.run("sed -i '$d' /etc/xfilter/xfilter.toml && systemctl reload xfilter")
+    # The file ends in the table [metrics], but for comments.
+    host.run("""sed -i '$c listen = "127.0.0.1:9473"' /etc/xfilter/xfilter.toml""")
+    host.run("systemctl reload xfilter")
+    wait_for(lambda: "xfilter" in host.run("ss -Hlnpt"), "the metrics to be served")
     assert host.run("systemctl show -P MainPID xfilter") == pid
     assert "config-refused" in host.run("cat /var/lib/xfilter/alerts.jsonl")
     assert [incident["uid"] for incident in agent.json("incident", "list")] == [501]
@@ -97,6 +100,7 @@ def test_a_limit_as_libvirt_sets_it_is_kept(host, network):
     assert "police" in host.run("tc filter show dev tap0 ingress")
 
 
+@pytest.mark.slow
 def test_open_vswitch_keeps_its_flows_and_gets_its_limit(host, network):
     agent = join_open_vswitch(host)
     assert agent.protect(host.inner)["ports"][0]["hook"] == "clsact"
@@ -142,6 +146,7 @@ def test_the_unit_follows_the_systems_libvirt_and_its_bandwidth_limits(host):
     host.run(f"virsh domiftune db {free} --live --outbound 200 && virsh destroy db")
 
 
+@pytest.mark.slow
 def test_an_upgrade_leaves_no_gap_and_removal_detaches(host, network):
     agent = join_bridge(host)
     agent.protect(host.inner)

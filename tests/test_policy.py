@@ -131,6 +131,7 @@ def test_ignored_and_never_blocked_destinations(agent, guest):
     assert_scan_is_stopped(agent, guest)
 
 
+@pytest.mark.slow
 def test_thresholds_width_and_expiry_are_the_vms_own(agent, guest, network):
     agent.configure("""
         [vm.web]

@@ -3,6 +3,7 @@
 import subprocess
 
 import pytest
+from lab.cases import one_quick
 from lab.kernels import output
 from lab.network import HOST, HOST6, OPEN_PORT
 from lab.scans import assert_scan_is_stopped, opens
@@ -14,9 +15,15 @@ HOOKS = pytest.mark.parametrize("hook", ["tcx", "clsact"])
 @pytest.fixture
 def tc(unprotected):
     """Changes the guest's tap, for this test only."""
+
+    def clear():
+        for parent in ("ingress", "clsact", "root"):
+            command = ["tc", "qdisc", "del", "dev", unprotected.tap, parent]
+            subprocess.run(command, capture_output=True)
+
+    clear()
     yield lambda text: output("tc", *text.replace("TAP", f"dev {unprotected.tap}").split())
-    for parent in ("ingress", "clsact", "root"):
-        subprocess.run(["tc", "qdisc", "del", "dev", unprotected.tap, parent], capture_output=True)
+    clear()
 
 
 @HOOKS
@@ -47,7 +54,9 @@ def test_released_packets_meet_later_tc_filters_once(agent, unprotected, tc, hoo
     assert " 1 pkt " in tc("-s filter show TAP ingress")
 
 
-@pytest.mark.parametrize("removal", ["link", "pin", "filter", "qdisc", "hold down", "hold gone"])
+@pytest.mark.parametrize(
+    "removal", ["link", *one_quick("filter", "pin", "qdisc", "hold down", "hold gone")]
+)
 def test_a_removed_filter_is_put_back_and_reported(agent, unprotected, tc, removal):
     agent.restart("--attach", "tcx" if removal in ("link", "pin") else "clsact").protect(
         unprotected

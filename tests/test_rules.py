@@ -3,13 +3,16 @@
 import time
 
 import pytest
+from lab.cases import one_quick
 from lab.network import HOST, HOST6, OPEN_PORT
 from lab.scans import nmap, opens, scan_until_blocked
 from lab.waiting import wait_for
 
 
 @pytest.mark.parametrize("proto", ["tcp", "udp"])
-@pytest.mark.parametrize("selector", ["pid {pid}", "uid 501", f"port {OPEN_PORT}", "initiated"])
+@pytest.mark.parametrize(
+    "selector", ["pid {pid}", *one_quick(f"port {OPEN_PORT}", "uid 501", "initiated")]
+)
 def test_a_rule_stops_a_running_flow_until_it_is_deleted(agent, guest, network, proto, selector):
     stream = guest.spawn(f"stream {proto} {HOST} {OPEN_PORT} 1000 20000 5", 501)
     network.await_traffic()

@@ -5,6 +5,7 @@ import json
 import socket
 
 import pytest
+from lab.cases import one_quick
 from lab.guest import Shape
 from lab.network import HOST, HOST6, OPEN_PORT, SILENT_HOST, SILENT_HOST6
 from lab.scans import nmap, scan_until_blocked
@@ -28,7 +29,7 @@ def assert_stopped_with_bystanders_unharmed(agent, guest, network, kind, uid, ta
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("target", [HOST, SILENT_HOST])
+@pytest.mark.parametrize("target", one_quick(SILENT_HOST, HOST))
 @pytest.mark.parametrize(("kind", "uid"), [("-sT", 501), ("-sS", 0)])
 def test_nmap_is_stopped_and_bystanders_lose_nothing(agent, guest, network, kind, uid, target):
     assert_stopped_with_bystanders_unharmed(agent, guest, network, kind, uid, target)

@@ -7,6 +7,7 @@ import struct
 import time
 
 import pytest
+from lab.cases import one_quick
 from lab.guest import Shape
 from lab.network import HOST, OPEN_PORT, SILENT_HOST, SILENT_HOST6
 from lab.scans import nmap, scan_until_blocked
@@ -18,7 +19,7 @@ PORT = 5000
 MAPPED = f"::ffff:{SILENT_HOST}"
 
 
-@pytest.fixture(params=["tables", "traversal"])
+@pytest.fixture(params=one_quick("tables", "traversal"))
 def method(request):
     return request.param
 
@@ -150,6 +151,7 @@ def test_a_socket_that_outlives_its_process_is_its_users(agent, watched, network
 
 
 @pytest.mark.parametrize("scan", ["-sS -g 80", "-sU -g 5353 --min-rate 200", "-sS --send-eth"])
+@pytest.mark.slow
 def test_a_raw_scan_is_not_blamed_on_servers_sniffers_or_dhcp_clients(agent, watched, scan):
     watched.install("tcpdump", "tcpdump")
     watched.run("mkdir -p /etc; echo root:x:0:0::/:/bin/sh >/etc/passwd")

@@ -274,9 +274,7 @@ impl Judge {
             let symptoms = self.detector.symptoms().into_iter().map(Into::into);
             self.datapath.control.watch(&symptoms.collect::<Vec<_>>());
         }
-        if found.iter().any(|finding| {
-            matches!(finding.outcome, Outcome::Suspected { .. } | Outcome::Confirmed { .. })
-        }) {
+        if found.iter().any(|finding| matches!(finding.outcome, Outcome::Confirmed { .. })) {
             self.lookups.candidates.clear();
         }
         synced
