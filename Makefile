@@ -22,7 +22,8 @@ TEST_PACKAGES := dwarves e2fsprogs libvirt-clients libvirt-daemon mmdebstrap ope
 LINT_PACKAGES := clang-format python3-venv shellcheck
 
 # Guest tests run on the first kernel, unless they are marked otherwise.
-KERNELS := 6.1+debian,5.10,6.12,backport
+KERNELS := 6.1,5.10,6.12,backport
+ALL_KERNELS := 6.1+debian,5.10,6.12,backport
 PYTHON := /usr/bin/python3 -B
 lab = $(SUDO) env PATH="$$PATH:/usr/sbin:/sbin" PYTHONPATH=tests CI="$(CI)" $(PYTHON) -m lab $(1) $(PYTHON)
 
@@ -122,7 +123,7 @@ test-git: lab
 	$(call lab,6.1) -m pytest -m from_git
 
 test-all: check deb test-dwarf test-git $(PROMTOOL)
-	$(call lab,$(KERNELS)) -m pytest --matrix $(PYTEST_FLAGS)
+	$(call lab,$(ALL_KERNELS)) -m pytest --matrix $(PYTEST_FLAGS)
 
 FUZZ_FLAGS := -max_total_time=300
 fuzz: toolchain

@@ -60,6 +60,7 @@ def assert_rate_is_limited(host, network):
     assert 0 < network.bytes_received < 20_000 + 1500 * (time.monotonic() - started) < 500_000
 
 
+@pytest.mark.slow
 def test_the_unit_stops_a_scan_on_a_bridge_with_few_privileges(host):
     agent = join_bridge(host)
     vm = agent.protect(host.inner)
@@ -162,6 +163,14 @@ def test_an_upgrade_leaves_no_gap_and_removal_detaches(host, network):
     assert "clsact" not in host.run("tc qdisc show") and "xfhold" not in host.run("ip link")
     assert "xfilter" not in host.run("cat /proc/mounts")
     assert host.run("/etc/libvirt/hooks/qemu.d/xfilter web start begin -") == ""
+
+
+def test_the_packages_program_stops_a_scan_and_its_unit_starts_it(agent, unprotected, tmp_path):
+    output("dpkg-deb", "--extract", *(REPO / "target/deb").glob("xfilter_*.deb"), tmp_path)
+    unit = (tmp_path / "lib/systemd/system/xfilter.service").read_text()
+    agent.program = tmp_path / re.search(r"^ExecStart=/(\S+) agent$", unit, re.M)[1]
+    agent.restart().protect(unprotected)
+    assert_scan_is_stopped(agent, unprotected)
 
 
 def test_make_install_gives_a_program_its_manual_and_completions(agent, unprotected, tmp_path):
