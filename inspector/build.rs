@@ -15,7 +15,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .flags(["-ffreestanding", "-fno-strict-aliasing", "-Wall", "-Wextra", "-Werror"])
         .try_compile("xf_inspector")?;
     bindgen::builder()
-        .header("include/xf_inspector.h")
+        .header("include/xf_hypercall.h")
         .clang_arg("-ffreestanding")
         .allowlist_item("(xf|XF)_.*")
         .prepend_enum_name(false)

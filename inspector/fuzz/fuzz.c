@@ -76,6 +76,7 @@ static enum xf_status inspect(uint8_t mode, struct xf_lookup lookups[SAMPLE_FLOW
     xf_list_sockets(&guest, check_socket, NULL);
     reads = 0;
     xf_check_profile(&guest);
+    xf_processes_are_locked(&guest);
     reads = 0;
     xf_find_process(&guest, SAMPLE_PID, &(struct xf_lookup){0});
     reads = 0;

@@ -195,6 +195,10 @@ enum xf_status xf_find_senders(const struct xf_guest *guest, enum xf_method meth
 /* XF_TORN if the profile does not fit, and now and then if the guest is busy. */
 enum xf_status xf_check_profile(const struct xf_guest *guest);
 
+/* Whether a vCPU is changing the process list. In a paused guest it then stays half changed, and no
+ * retry helps until the guest has run again. */
+bool xf_processes_are_locked(const struct xf_guest *guest);
+
 /* Oldest first. On XF_TORN, discard what was reported and call again. */
 enum xf_status xf_list_processes(const struct xf_guest *guest,
                                  void (*report)(void *context, const struct xf_task *process),

@@ -8,7 +8,7 @@
 #include <stdint.h>
 
 /* Changes with either list below. */
-#define XF_PROFILE_VERSION 1
+#define XF_PROFILE_VERSION 2
 
 /* Guest virtual addresses. One that the kernel lacks is 0. */
 enum xf_symbol {
@@ -27,6 +27,7 @@ enum xf_symbol {
     XF_MODULES,
     XF_CONNTRACK_SLOTS,
     XF_CONNTRACK_SLOT_COUNT,
+    XF_TASKLIST_LOCK,
     XF_SYMBOL_COUNT
 };
 
@@ -157,7 +158,8 @@ enum xf_field {
 };
 
 struct xf_paging {
-    /* The guest physical address of a top-level page table. */
+    /* The guest physical address of a top-level page table. A paravirtualized Xen guest has machine
+     * addresses in its page tables, so for it those stand for physical ones throughout. */
     uint64_t root;
     /* 4 or 5. */
     uint32_t levels;

@@ -1,5 +1,6 @@
 //! A thin binding to the C inspector. `include/xf_inspector.h` describes its behaviour.
 
+mod copier;
 mod inspector;
 mod memory;
 mod text;
@@ -10,6 +11,7 @@ pub mod sys {
     include!(concat!(env!("OUT_DIR"), "/sys.rs"));
 }
 
+pub use copier::{BLOCK_BYTES, Block, Copier, MAX_FETCH};
 pub use inspector::{Error, Inspector, Method};
 pub use memory::{AddressSpace, GuestPhys, GuestVirt, Mapping, Memory, Paging, Window};
 pub use text::printable;

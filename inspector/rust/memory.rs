@@ -3,6 +3,8 @@
 use std::ffi::c_void;
 use std::ops::Add;
 
+use serde::{Deserialize, Serialize};
+
 use crate::sys;
 
 pub use crate::sys::{xf_paging as Paging, xf_window as Window};
@@ -10,7 +12,15 @@ pub use crate::sys::{xf_paging as Paging, xf_window as Window};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct GuestPhys(pub u64);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+impl GuestPhys {
+    /// How far into the `size` bytes at `start` this is, if `length` bytes from here lie among them.
+    pub fn offset_in(self, start: Self, size: u64, length: usize) -> Option<u64> {
+        let offset = self.0.checked_sub(start.0).filter(|offset| *offset < size)?;
+        (length as u64 <= size - offset).then_some(offset)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct GuestVirt(pub u64);
 
 /// Addresses come from the guest, so they wrap instead of overflowing.

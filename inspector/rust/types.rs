@@ -3,11 +3,13 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
+use serde::{Deserialize, Serialize};
+
 use crate::sys::{self, *};
-use crate::text::from_c;
+use crate::text::{from_c, printable};
 
 /// What a packet itself tells about the socket that made it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Origin {
     Any,
     NotRaw,
@@ -16,7 +18,7 @@ pub enum Origin {
     OnlyRaw,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Query {
     /// 1 stands for ICMPv6 too.
     pub proto: u8,
@@ -62,13 +64,13 @@ impl From<&Query> for xf_flow {
 }
 
 /// A process passes if its pid or its uid is listed.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Filter {
     pub pids: Vec<u32>,
     pub uids: Vec<u32>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Task {
     pub pid: u32,
     pub uid: u32,
@@ -82,7 +84,7 @@ impl From<&xf_task> for Task {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Doubt {
     NoSocket,
     Ambiguous,
@@ -101,7 +103,7 @@ impl fmt::Display for Doubt {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Who {
     Process {
         task: Task,
@@ -119,7 +121,7 @@ pub enum Who {
     Unknown(Doubt),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Found {
     pub who: Who,
     pub accepted: bool,
@@ -127,6 +129,32 @@ pub struct Found {
     /// The inode of a UDP socket whose port may have changed hands since the packet was sent.
     pub rebindable: Option<u64>,
     pub candidates: Vec<Task>,
+}
+
+impl Found {
+    pub fn unknown(doubt: Doubt) -> Self {
+        let who = Who::Unknown(doubt);
+        Self { who, accepted: false, transient: false, rebindable: None, candidates: Vec::new() }
+    }
+
+    /// For one that comes from another process.
+    #[must_use]
+    pub fn made_printable(mut self) -> Self {
+        let (task, parents, cgroup) = match &mut self.who {
+            Who::Process { task, parents, cgroup, .. } => {
+                (Some(task), &mut parents[..], Some(cgroup))
+            }
+            Who::User { cgroup, .. } => (None, &mut [][..], Some(cgroup)),
+            _ => (None, &mut [][..], None),
+        };
+        let names =
+            task.into_iter().chain(parents).chain(&mut self.candidates).map(|task| &mut task.comm);
+        for text in names.chain(cgroup.and_then(Option::as_mut)) {
+            // Escaping makes a byte into four at most.
+            *text = printable(&text.as_bytes()[..text.len().min(4 * XF_PATH_BYTES as usize)]);
+        }
+        self
+    }
 }
 
 impl From<&xf_lookup> for Found {

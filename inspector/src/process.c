@@ -2,6 +2,8 @@
 #include "process.h"
 
 #define TASK_RUNNING 0
+/* The first byte of a queued rwlock that a writer holds. */
+#define RWLOCK_WRITTEN 0xff
 /* Far longer than a packet takes from send() to its lookup. */
 #define ACTIVE_NS 2000000000LL
 
@@ -60,6 +62,14 @@ void xf_describe(struct xf_walk *w, uint64_t process, struct xf_lookup *lookup)
     /* Its memory may have gone to another process meanwhile. */
     if (w->status == XF_OK && (!xf_is_listed(w, process) || xf_pid(w, process) != lookup->task.pid))
         xf_tear(w);
+}
+
+bool xf_processes_are_locked(const struct xf_guest *guest)
+{
+    struct xf_walk w;
+
+    xf_walk_begin(&w, guest);
+    return xf_load8(&w, w.symbol[XF_TASKLIST_LOCK]) == RWLOCK_WRITTEN;
 }
 
 enum xf_status xf_list_processes(const struct xf_guest *guest,

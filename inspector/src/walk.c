@@ -31,14 +31,18 @@ static bool locate(struct xf_walk *w, uint64_t virt, uint64_t *phys)
         }
         return true;
     }
-    if (virt - w->page_virt >= w->page_size) {
-        if (!xf_translate(&w->guest->memory, &profile->paging, virt - virt % XF_PAGE, &mapping))
-            return false;
-        w->page_virt = virt - virt % XF_PAGE;
-        w->page_size = mapping.span;
-        w->page_phys = mapping.phys;
+    if (virt - w->last.virt >= w->last.size) {
+        struct xf_translation *known = &w->earlier[virt / XF_PAGE % XF_TRANSLATIONS];
+        uint64_t page = virt - virt % XF_PAGE;
+
+        if (virt - known->virt >= known->size) {
+            if (!xf_translate(&w->guest->memory, &profile->paging, page, &mapping))
+                return false;
+            *known = (struct xf_translation){page, mapping.span, mapping.phys};
+        }
+        w->last = *known;
     }
-    *phys = w->page_phys + (virt - w->page_virt);
+    *phys = w->last.phys + (virt - w->last.virt);
     return true;
 }
 

@@ -10,6 +10,11 @@
 /* How often a walk that the guest overtook is started again. */
 #define XF_TRIES 6
 #define XF_CHUNK_WORDS 64
+#define XF_TRANSLATIONS 16
+
+struct xf_translation {
+    uint64_t virt, size, phys;
+};
 
 struct xf_walk {
     const struct xf_guest *guest;
@@ -20,8 +25,9 @@ struct xf_walk {
     /* The part of the direct map that was last read in place. */
     uint64_t near_virt, near_size;
     const uint8_t *near_bytes;
-    /* The last translation of an address outside the direct map. */
-    uint64_t page_virt, page_size, page_phys;
+    /* Outside the direct map: the last translation, and earlier ones by page number. A
+     * paravirtualized guest has no direct map, and each of its reads would cost five. */
+    struct xf_translation last, earlier[XF_TRANSLATIONS];
 };
 
 const struct xf_window *xf_window_at(const struct xf_memory *memory, uint64_t phys);

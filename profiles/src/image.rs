@@ -11,6 +11,7 @@ use crate::{Error, Region};
 /// KASLR places the image somewhere in this gigabyte.
 const WINDOW: std::ops::Range<u64> = 0xffff_ffff_8000_0000..0xffff_ffff_c000_0000;
 const MAX_READ_ONLY_BYTES: u64 = 256 << 20;
+const MAX_RUN_BYTES: u64 = 2 << 20;
 /// Under page-table isolation, this bit of CR3 selects the half that user code runs on.
 const USER_HALF: u64 = 0x1000;
 
@@ -115,7 +116,29 @@ impl<'a> Image<'a> {
             return None;
         }
         let mut bytes = vec![0; size.try_into().ok()?];
-        self.space().read(start, &mut bytes).then_some(Region { start, bytes })
+        let mut rest = &mut bytes[..];
+        while !rest.is_empty() {
+            let (phys, run) = self.run_at(start + (size - rest.len() as u64), rest.len())?;
+            let (part, after) = rest.split_at_mut(run);
+            self.memory().read(phys, part).then_some(())?;
+            rest = after;
+        }
+        Some(Region { start, bytes })
+    }
+
+    /// Where `at` is in RAM, and how many of `wanted` bytes follow it there.
+    fn run_at(&self, at: GuestVirt, wanted: usize) -> Option<(GuestPhys, usize)> {
+        let (space, wanted) = (self.space(), (wanted as u64).min(MAX_RUN_BYTES));
+        let first = space.translate(at);
+        let (phys, mut run) = (first.phys?, first.span);
+        while run < wanted {
+            let next = space.translate(at + run);
+            if next.phys != Some(GuestPhys(phys.0 + run)) {
+                break;
+            }
+            run += next.span;
+        }
+        Some((phys, run.min(wanted).try_into().ok()?))
     }
 
     /// The stretches that could hold a symbol table, one at a time. Data follows code, so the last is first.

@@ -20,6 +20,7 @@ pub use kallsyms::Region;
 pub use library::{FileError, Library};
 pub use offline::BuildError;
 pub use profile::{Build, Placed, Profile};
+pub use schema::Names;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {

@@ -8,6 +8,7 @@ use std::process::Command;
 use object::{Object, ObjectSection, ObjectSymbol, ReadCache, SymbolKind};
 use xfilter_inspector::{GuestVirt, printable};
 
+use crate::Names;
 use crate::btf::MAX_BTF_BYTES;
 use crate::profile::{Build, MAX_BANNER_BYTES, Symbols, banner, build_id};
 use crate::schema::name;
@@ -63,7 +64,8 @@ impl Profile {
         let elf = elf.ok_or_else(|| BuildError::NotVmlinux(path.to_owned()))?;
         let stripped = |what| BuildError::Stripped(path.to_owned(), what);
 
-        let mut symbols = Symbols::new();
+        let names = Names::own();
+        let mut symbols = Symbols::new(&names);
         for symbol in elf.symbols() {
             symbols.offer(
                 symbol.kind() == SymbolKind::Text,
@@ -91,7 +93,8 @@ impl Profile {
     /// These two files do not say which kernel they are for, so the caller does.
     pub fn from_system_map(map: &Path, btf: &Path, release: &str) -> Result<Self, BuildError> {
         let text = read_at_most(map, MAX_SYSTEM_MAP_BYTES).map_err(unreadable(map))?;
-        let mut symbols = Symbols::new();
+        let names = Names::own();
+        let mut symbols = Symbols::new(&names);
         for (line, text) in (1..).zip(
             String::from_utf8_lossy(&text)
                 .trim_start_matches('\u{feff}')

@@ -7,7 +7,7 @@ use xfilter_inspector::sys::{self, xf_profile};
 use xfilter_inspector::{AddressSpace, GuestPhys, GuestVirt, Inspector, Paging, printable};
 
 use crate::btf::MAX_BTF_BYTES;
-use crate::schema::{self, Need, name};
+use crate::schema::{self, Names, Need, name};
 use crate::{Btf, Error, Image, u32_at};
 
 pub(crate) const MAX_BANNER_BYTES: usize = 512;
@@ -53,11 +53,14 @@ pub struct Profile {
 }
 
 /// Picks the symbols that a profile needs out of a kernel's many.
-pub(crate) struct Symbols(HashMap<&'static [u8], Option<(bool, GuestVirt)>>);
+pub(crate) struct Symbols<'a> {
+    names: &'a Names,
+    found: HashMap<&'a [u8], Option<(bool, GuestVirt)>>,
+}
 
-impl Symbols {
-    pub fn new() -> Self {
-        Self(schema::symbol_names().map(|name| (name.as_bytes(), None)).collect())
+impl<'a> Symbols<'a> {
+    pub fn new(names: &'a Names) -> Self {
+        Self { names, found: names.symbols.iter().map(|name| (name.as_bytes(), None)).collect() }
     }
 
     /// Compilers add a dotted part to the name of a local variable, before or after it. Such a name
@@ -68,7 +71,7 @@ impl Symbols {
         }
         for part in name.split(|byte| *byte == b'.') {
             let exact = part.len() == name.len();
-            if let Some(slot) = self.0.get_mut(part)
+            if let Some(slot) = self.found.get_mut(part)
                 && slot.is_none_or(|(was_exact, _)| exact && !was_exact)
             {
                 *slot = Some((exact, address));
@@ -77,7 +80,7 @@ impl Symbols {
     }
 
     pub fn get(&self, name: &str) -> Option<GuestVirt> {
-        self.0.get(name.as_bytes()).copied().flatten().map(|(_, address)| address)
+        self.found.get(name.as_bytes()).copied().flatten().map(|(_, address)| address)
     }
 }
 
@@ -92,6 +95,11 @@ pub struct Placed {
 }
 
 impl Placed {
+    /// Where the kernel's image starts.
+    pub fn text(&self) -> GuestVirt {
+        self.image.1
+    }
+
     /// Whether a vCPU's page tables still lead to this kernel.
     pub fn is_at(&self, image: &Image<'_>) -> bool {
         self.image == image.location()
@@ -99,10 +107,10 @@ impl Placed {
 }
 
 impl Profile {
-    /// Reads the profile from the kernel's own kallsyms and BTF.
-    pub fn discover(image: &Image<'_>) -> Result<Self, Error> {
+    /// Reads the profile from the kernel's own kallsyms and BTF. `names` must include the own.
+    pub fn discover(image: &Image<'_>, names: &Names) -> Result<Self, Error> {
         image.require_sealed()?;
-        let mut symbols = Symbols::new();
+        let mut symbols = Symbols::new(names);
         let found = image.regions().any(|region| {
             region.symbols(|letter, name, address| {
                 symbols.offer(b"tTwW".contains(&letter), name, address)
@@ -125,7 +133,11 @@ impl Profile {
         Self::assemble(Build::new(banner, build_id), &symbols, &Btf::parse(&btf)?)
     }
 
-    pub(crate) fn assemble(build: Build, symbols: &Symbols, btf: &Btf<'_>) -> Result<Self, Error> {
+    pub(crate) fn assemble(
+        build: Build,
+        symbols: &Symbols<'_>,
+        btf: &Btf<'_>,
+    ) -> Result<Self, Error> {
         let text = symbols.get(name::TEXT).ok_or(Error::Lacks(name::TEXT))?;
         let symbol =
             |name: &str| Some((name.to_owned(), symbols.get(name)?.0.checked_sub(text.0)?));
@@ -137,9 +149,12 @@ impl Profile {
             };
             Some((path.to_owned(), bits))
         };
-        let symbols = schema::symbol_names().filter_map(symbol).collect();
-        let profile =
-            Self { build, symbols, layout: schema::type_paths().filter_map(bits).collect() };
+        let Names { symbols: names, layout: paths } = symbols.names;
+        let profile = Self {
+            build,
+            symbols: names.iter().map(String::as_str).filter_map(symbol).collect(),
+            layout: paths.iter().map(String::as_str).filter_map(bits).collect(),
+        };
         profile.resolve(text)?;
         Ok(profile)
     }
@@ -147,6 +162,7 @@ impl Profile {
     /// The symbols and members that only one of the two has, or that they place differently.
     pub fn differences(&self, other: &Self) -> Vec<String> {
         let symbols = schema::symbol_names()
+            .filter(|name| *name != name::TASKLIST_LOCK || other.symbols.contains_key(*name))
             .filter(|name| self.symbols.get(*name) != other.symbols.get(*name));
         let layout =
             schema::type_paths().filter(|path| self.layout.get(*path) != other.layout.get(*path));
@@ -168,7 +184,7 @@ impl Profile {
     }
 
     /// The inspector's profile, all but its paging, for an image that starts at `text`.
-    pub(crate) fn resolve(&self, text: GuestVirt) -> Result<xf_profile, Error> {
+    pub fn resolve(&self, text: GuestVirt) -> Result<xf_profile, Error> {
         let mut resolved = xf_profile { version: sys::XF_PROFILE_VERSION, ..xf_profile::default() };
         for (symbol, need, choices) in schema::SYMBOLS {
             resolved.symbol[symbol as usize] = match self.address(text, choices) {
@@ -202,8 +218,9 @@ impl Profile {
         banner.is_some_and(|banner| self.build.is(&Build::new(banner, running_id())))
     }
 
-    /// Fits the profile to the running kernel, and checks that it reads sense there.
-    pub fn place(&self, image: &Image<'_>, ram_end: GuestPhys) -> Result<Placed, Error> {
+    /// Fits the profile to the running kernel, and checks that it reads sense there. Without
+    /// `ram_end`, RAM is taken to lie in no order.
+    pub fn place(&self, image: &Image<'_>, ram_end: Option<GuestPhys>) -> Result<Placed, Error> {
         image.require_sealed()?;
         if !self.identifies(image) {
             return Err(Error::Misfit("it is for another build"));
@@ -225,8 +242,10 @@ impl Profile {
             .translate(GuestVirt(first_task))
             .phys
             .ok_or(Error::Misfit("the process list leads nowhere"))?;
-        (inspector.direct_map, inspector.direct_map_size) =
-            (first_task.wrapping_sub(phys.0), ram_end.0);
+        if let Some(end) = ram_end {
+            (inspector.direct_map, inspector.direct_map_size) =
+                (first_task.wrapping_sub(phys.0), end.0);
+        }
         if !Inspector::new(inspector).profile_fits(space.memory) {
             return Err(Error::Misfit("processes and sockets are not where it says"));
         }

@@ -3,7 +3,34 @@
 //! Alternatives are separated by `|`, and the first that the kernel has is taken. A symbol may have a
 //! member's offset added after `+`. A name without a dot, among the fields, is a struct's size.
 
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
 use xfilter_inspector::sys::*;
+
+/// What a profile is made of, by the kernel's own names.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Names {
+    pub symbols: BTreeSet<String>,
+    pub layout: BTreeSet<String>,
+}
+
+impl Names {
+    /// Those that this build of the inspector uses.
+    pub fn own() -> Self {
+        Self {
+            symbols: symbol_names().map(Into::into).collect(),
+            layout: type_paths().map(Into::into).collect(),
+        }
+    }
+
+    #[must_use]
+    pub fn and(mut self, other: Self) -> Self {
+        self.symbols.extend(other.symbols);
+        self.layout.extend(other.layout);
+        self
+    }
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Need {
@@ -23,6 +50,8 @@ pub(crate) mod name {
     pub const JIFFIES: &str = "jiffies_64|jiffies";
     pub const SYSTEM_STATE: &str = "system_state";
     pub const LAST_PAGE: &str = "max_pfn";
+    /// A stored profile may lack it, and is no worse for finding senders.
+    pub const TASKLIST_LOCK: &str = "tasklist_lock";
     pub const ALL: [&str; 10] = [
         TEXT,
         BANNER,
@@ -56,6 +85,7 @@ pub(crate) const SYMBOLS: [(xf_symbol, Need, &str); XF_SYMBOL_COUNT as usize] = 
     // Here only if connection tracking is built in.
     (XF_CONNTRACK_SLOTS, Optional, "nf_conntrack_hash"),
     (XF_CONNTRACK_SLOT_COUNT, Optional, "nf_conntrack_htable_size"),
+    (XF_TASKLIST_LOCK, Optional, name::TASKLIST_LOCK),
 ];
 
 /// Fields that the inspector takes in bits.
