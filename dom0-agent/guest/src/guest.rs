@@ -4,14 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sha2::{Digest, Sha256};
-use xfilter_inspector::sys::{XF_INIT_NET, XF_NET_HASH_MIX};
+use xfilter_inspector::sys::{XF_INIT_NET, XF_NET_HASH_MIX, xf_profile};
 use xfilter_inspector::{
-    AddressSpace, Details, Found, GuestVirt, Inspector, Method, Query, Socket, Task,
+    AddressSpace, Block, Details, Doubt, Found, GuestVirt, Inspector, Method, Query, Socket, Task,
+    Who,
 };
-use xfilter_profiles::{Placed, Profile};
+use xfilter_profiles::{Image, Names, Placed, Profile};
 
-use crate::Source;
-use crate::ram::Ram;
+use crate::hardware::Ram;
+use crate::xen::Hypercall;
+use crate::{Error, Source};
 
 #[derive(Clone)]
 pub struct Kernel {
@@ -37,7 +39,9 @@ pub enum Health {
 #[derive(Clone)]
 pub struct Guest {
     pub kernel: Kernel,
-    ram: Arc<Ram>,
+    ram: Arc<dyn Ram>,
+    /// Under Xen, the way to its inspector, or why there is none.
+    in_xen: Option<Result<Arc<Hypercall>, String>>,
     placed: Placed,
     inspector: Inspector,
     first_vitals: Vitals,
@@ -56,16 +60,17 @@ struct Vitals {
 
 impl Guest {
     pub(crate) fn new(
-        ram: Ram,
+        ram: Arc<dyn Ram>,
         profile: Arc<Profile>,
         source: Source,
         placed: Placed,
     ) -> Option<Self> {
-        let first_vitals = vitals(&ram, &placed)?;
+        let first_vitals = vitals(&*ram, &placed)?;
         Some(Self {
             kernel: Kernel { profile, source, boot: boot_id(&placed, &first_vitals) },
             inspector: Inspector::new(placed.inspector),
-            ram: Arc::new(ram),
+            ram,
+            in_xen: None,
             placed,
             first_vitals,
             jiffies: first_vitals.jiffies,
@@ -73,9 +78,17 @@ impl Guest {
         })
     }
 
+    pub(crate) fn look_up_through(&mut self, hypercall: Result<Hypercall, Error>) {
+        let load = |hypercall: Hypercall| {
+            hypercall.load(&self.placed.inspector, self.kernel.boot).map(|()| Arc::new(hypercall))
+        };
+        self.in_xen = Some(hypercall.and_then(load).map_err(|error| error.to_string()));
+    }
+
     /// Call this regularly, and before trusting a lookup. `now` is on any monotonic clock.
     pub fn check(&mut self, now: Duration) -> Health {
-        let Some(vitals) = vitals(&self.ram, &self.placed).filter(|_| self.ram.process_lives())
+        let Some(vitals) =
+            self.ram.refresh(now).then(|| vitals(&*self.ram, &self.placed)).flatten()
         else {
             return Health::Ended;
         };
@@ -93,13 +106,67 @@ impl Guest {
         Health::Running { still_for: now.saturating_sub(*self.ticked.get_or_insert(now)) }
     }
 
-    /// Whether RAM is mapped, as opposed to read from QEMU's process.
-    pub fn is_mapped(&self) -> bool {
-        self.ram.is_mapped()
+    /// How RAM is read: `mapped`, `process`, `foreign` or `libvmi`.
+    pub fn access(&self) -> &'static str {
+        self.ram.access()
     }
 
-    pub fn senders(&mut self, method: Method<'_>, queries: &[Query]) -> Vec<Found> {
-        self.inspector.senders(&*self.ram, method, queries)
+    /// Gives up the mappings that have been made so far.
+    pub fn shed(&self) {
+        self.ram.shed();
+    }
+
+    fn hypercall(&self) -> Option<&Hypercall> {
+        self.in_xen.as_ref()?.as_deref().ok()
+    }
+
+    pub fn is_inspected_in_xen(&self) -> bool {
+        self.hypercall().is_some()
+    }
+
+    pub fn why_not_in_xen(&self) -> Option<&str> {
+        self.in_xen.as_ref()?.as_ref().err().map(String::as_str)
+    }
+
+    /// With how many of them the hypervisor found. What is beyond its bounds is done here.
+    pub fn senders(&mut self, method: Method<'_>, queries: &[Query]) -> (Vec<Found>, usize) {
+        let profile = (&self.placed.inspector, self.kernel.boot);
+        let mut found =
+            self.hypercall().map_or(Vec::new(), |xen| xen.senders(profile, method, queries));
+        // A guest that is paused in the middle of a change looks the same at every try.
+        let is_sound = |found: &&Found| found.who != Who::Unknown(Doubt::Torn);
+        let in_xen = found.iter().take_while(is_sound).count();
+        if in_xen == 0 {
+            return (self.inspector.senders(&*self.ram, method, queries), 0);
+        }
+        found.truncate(in_xen);
+        if in_xen < queries.len() {
+            found.extend(self.inspector.senders(&*self.ram, method, &queries[in_xen..]));
+        }
+        (found, in_xen)
+    }
+
+    /// Blocks of the kernel's virtual memory, or `None` for those that are not mapped.
+    pub fn copy(&self, addresses: &[GuestVirt]) -> Vec<Option<Block>> {
+        let space = AddressSpace { memory: &*self.ram, paging: self.placed.inspector.paging };
+        let by_xen = self.hypercall().and_then(|xen| xen.copy(space.paging, addresses));
+        by_xen.unwrap_or_else(|| addresses.iter().map(|at| space.array(*at)).collect())
+    }
+
+    /// The profile as the inspector has it.
+    pub fn placed(&self) -> &xf_profile {
+        &self.placed.inspector
+    }
+
+    /// A profile for another build of the inspector, which uses `names`, and where the image starts.
+    pub fn profile_with(&self, names: Names) -> Result<(Profile, GuestVirt), Error> {
+        let all = Names::own().and(names);
+        let profile = if all == Names::own() {
+            Profile::clone(&self.kernel.profile)
+        } else {
+            Profile::discover(&Image::locate(&*self.ram, self.placed.inspector.paging)?, &all)?
+        };
+        Ok((profile, self.placed.text()))
     }
 
     pub fn processes(&mut self) -> Result<Vec<Task>, xfilter_inspector::Error> {
@@ -124,7 +191,7 @@ impl Guest {
     }
 }
 
-fn vitals(ram: &Ram, placed: &Placed) -> Option<Vitals> {
+fn vitals(ram: &dyn Ram, placed: &Placed) -> Option<Vitals> {
     let profile = &placed.inspector;
     let space = AddressSpace { memory: ram, paging: profile.paging };
     let hash_mix = GuestVirt(profile.symbol[XF_INIT_NET as usize])

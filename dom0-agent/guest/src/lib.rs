@@ -1,17 +1,24 @@
-//! Access to a running guest: its machine, its memory and its kernel. The guest is never paused.
+//! Access to a running guest: its machine, its memory and its kernel.
 
+mod domain;
 mod guest;
+mod hardware;
+mod library;
 pub mod libvirt;
+mod libvmi;
 mod monitor;
 mod qemu;
+mod qemu_ram;
 mod qmp;
-mod ram;
 mod recognise;
+pub mod xen;
 
 use std::io;
 use std::path::PathBuf;
 
+pub use domain::{Domain, Interface, OpenStack, State};
 pub use guest::{Guest, Health, Kernel};
+pub use hardware::{Hardware, Reader};
 pub use qemu::Qemu;
 pub use recognise::{Source, Sources, Trial, recognise, verify};
 
@@ -35,6 +42,12 @@ pub enum Error {
     LibvirtUnreachable { uri: String, cause: String },
     #[error("libvirt: {0}")]
     Libvirt(String),
+    #[error("Xen: {0}")]
+    Xen(String),
+    #[error("the domain is not running")]
+    NotRunning,
+    #[error("LibVMI cannot be used ({0}); mend that, or choose another backend")]
+    LibVmi(String),
     #[error("cannot use the domain's XML: {0}")]
     Xml(String),
     #[error("guest RAM is not readable ({0}); run the agent as root, in QEMU's pid namespace")]

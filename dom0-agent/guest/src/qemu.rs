@@ -2,19 +2,20 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 
 use serde_json::json;
 use uuid::Uuid;
 use xfilter_inspector::{GuestPhys, Paging};
 
 use crate::Error;
+use crate::hardware::{Hardware, Ram, Reader, paging};
+use crate::libvmi::LibVmiRam;
 use crate::monitor::Monitor;
+use crate::qemu_ram::{Bank, QemuRam};
 use crate::qmp::Qmp;
-use crate::ram::{Bank, Ram};
 
 const MAX_BANKS: usize = 1024;
-const CR0_PAGING: u64 = 1 << 31;
-const CR4_FIVE_LEVELS: u64 = 1 << 12;
 const EFER_LONG_MODE: u64 = 1 << 10;
 
 pub struct Qemu {
@@ -52,8 +53,10 @@ impl Qemu {
         };
         Ok(descriptors.flatten().filter_map(tap).collect())
     }
+}
 
-    pub(crate) fn ram(&mut self) -> Result<Ram, Error> {
+impl Hardware for Qemu {
+    fn ram(&mut self, reader: Reader) -> Result<Arc<dyn Ram>, Error> {
         let ranges = ram_ranges(&self.monitor.human("info mtree -f")?);
         if ranges.is_empty() || ranges.len() > MAX_BANKS {
             return Err(Error::Monitor(format!(
@@ -68,14 +71,17 @@ impl Qemu {
             if let Some(host_address) =
                 reply.rsplit_once(" is 0x").and_then(|(_, address)| hex(address))
             {
-                banks.push(Bank { start, size, host_address });
+                banks.push(Bank { start, size, host_address, file: None });
             }
         }
-        Ram::open(self.pid, banks).map_err(Error::Unreadable)
+        let ram = QemuRam::open(self.pid, banks).map_err(Error::Unreadable)?;
+        Ok(match reader {
+            Reader::LibVmi => Arc::new(LibVmiRam::of_qemu(ram)?),
+            _ => Arc::new(ram.mapped()),
+        })
     }
 
-    /// The page tables of each vCPU that is in 64-bit mode.
-    pub(crate) fn page_tables(&mut self) -> Result<Vec<Paging>, Error> {
+    fn page_tables(&mut self) -> Result<Vec<Paging>, Error> {
         Ok(page_tables(&self.monitor.human("info registers -a")?))
     }
 }
@@ -98,10 +104,8 @@ fn ram_ranges(mtree: &str) -> Vec<(GuestPhys, u64)> {
 fn page_tables(registers: &str) -> Vec<Paging> {
     let of_cpu = |cpu: &str| {
         let register = |name| hex(cpu.split_once(name)?.1);
-        let is_64_bit =
-            register("CR0=")? & CR0_PAGING != 0 && register("EFER=")? & EFER_LONG_MODE != 0;
-        let levels = if register("CR4=")? & CR4_FIVE_LEVELS == 0 { 4 } else { 5 };
-        is_64_bit.then_some(Paging { root: register("CR3=")?, levels })
+        let is_64_bit = register("EFER=")? & EFER_LONG_MODE != 0;
+        paging(register("CR0=")?, register("CR3=")?, register("CR4=")?).filter(|_| is_64_bit)
     };
     registers.split("CPU#").filter_map(of_cpu).collect()
 }

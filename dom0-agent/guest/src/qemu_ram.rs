@@ -3,22 +3,31 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
+use std::time::Duration;
 
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use xfilter_inspector::{GuestPhys, Memory, Window};
 
-const PAGE_BYTES: u64 = 4096;
+use crate::hardware::{PAGE_BYTES, Ram};
 
 pub(crate) struct Bank {
     pub start: GuestPhys,
     pub size: u64,
     /// In QEMU's address space.
     pub host_address: u64,
+    pub file: Option<SharedFile>,
 }
 
-pub(crate) struct Ram {
+/// Where QEMU shares a bank.
+pub(crate) struct SharedFile {
+    pub path: PathBuf,
+    pub offset: u64,
+}
+
+pub(crate) struct QemuRam {
     /// Stays with this process's memory even if its id is reused.
     process: File,
     banks: Vec<Bank>,
@@ -27,50 +36,55 @@ pub(crate) struct Ram {
 }
 
 // SAFETY: the windows point into mappings that move with them, and are only read.
-unsafe impl Send for Ram {}
+unsafe impl Send for QemuRam {}
 // SAFETY: as above.
-unsafe impl Sync for Ram {}
+unsafe impl Sync for QemuRam {}
 
-impl Ram {
+impl QemuRam {
     pub fn open(pid: i32, mut banks: Vec<Bank>) -> io::Result<Self> {
         let process = File::open(format!("/proc/{pid}/mem"))?;
         let maps = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/maps"))?).into_owned();
         // The largest is the likeliest, so it is searched first.
         banks.sort_by_key(|bank| std::cmp::Reverse(bank.size));
-        let (windows, mappings) = banks
-            .iter()
-            .filter_map(|bank| {
-                let mapping = map(pid, &maps, bank)?;
-                Some((
-                    Window { phys: bank.start.0, size: bank.size, bytes: mapping.as_ptr() },
-                    mapping,
-                ))
-            })
-            .unzip();
-        Ok(Self { process, banks, mappings, windows })
+        banks.iter_mut().for_each(|bank| bank.file = shared_file(pid, &maps, bank));
+        Ok(Self { process, banks, mappings: Vec::new(), windows: Vec::new() })
     }
 
-    pub fn end(&self) -> GuestPhys {
-        GuestPhys(
-            self.banks.iter().map(|bank| bank.start.0.saturating_add(bank.size)).max().unwrap_or(0),
-        )
+    pub fn mapped(mut self) -> Self {
+        let with_window = |bank: &Bank| {
+            let mapping = map(bank)?;
+            Some((Window { phys: bank.start.0, size: bank.size, bytes: mapping.as_ptr() }, mapping))
+        };
+        (self.windows, self.mappings) = self.banks.iter().filter_map(with_window).unzip();
+        self
     }
 
-    pub fn is_mapped(&self) -> bool {
-        self.windows
-            .first()
-            .zip(self.banks.first())
-            .is_some_and(|(window, bank)| window.phys == bank.start.0)
+    /// Largest first.
+    pub fn banks(&self) -> &[Bank] {
+        &self.banks
+    }
+}
+
+impl Ram for QemuRam {
+    fn end(&self) -> Option<GuestPhys> {
+        self.banks.iter().map(|bank| GuestPhys(bank.start.0.saturating_add(bank.size))).max()
+    }
+
+    fn access(&self) -> &'static str {
+        match self.windows.first().zip(self.banks.first()) {
+            Some((window, bank)) if window.phys == bank.start.0 => "mapped",
+            _ => "process",
+        }
     }
 
     /// A mapping outlives QEMU, and would go on showing its last state.
-    pub fn process_lives(&self) -> bool {
+    fn refresh(&self, _: Duration) -> bool {
         // Nothing is mapped at address 0: a live process gives an error, and a dead one the end of file.
         !matches!(self.process.read_at(&mut [0], 0), Ok(0))
     }
 
-    /// Gives up the pages that have been touched, which count as the agent's memory too.
-    pub fn shed(&self) {
+    /// They count as the agent's memory too.
+    fn shed(&self) {
         for mapping in &self.mappings {
             // SAFETY: on a shared mapping this drops page-table entries and changes no content.
             let _ = unsafe { mapping.unchecked_advise(UncheckedAdvice::DontNeed) };
@@ -79,25 +93,22 @@ impl Ram {
 }
 
 // SAFETY: `map` checks the alignment, and the mappings live as long as `self`.
-unsafe impl Memory for Ram {
+unsafe impl Memory for QemuRam {
     fn windows(&self) -> &[Window] {
         &self.windows
     }
 
     fn read(&self, at: GuestPhys, into: &mut [u8]) -> bool {
         self.banks.iter().any(|bank| {
-            let offset = at.0.wrapping_sub(bank.start.0);
-            offset < bank.size
-                && into.len() as u64 <= bank.size - offset
-                && self.process.read_exact_at(into, bank.host_address.wrapping_add(offset)).is_ok()
+            at.offset_in(bank.start, bank.size, into.len()).is_some_and(|offset| {
+                self.process.read_exact_at(into, bank.host_address.wrapping_add(offset)).is_ok()
+            })
         })
     }
 }
 
-/// Maps a bank if QEMU shares it through a sealed memfd, which is QEMU's default for one. Any other
-/// file can be truncated or run out of pages, and a read through a mapping would then kill the agent.
-fn map(pid: i32, maps: &str, bank: &Bank) -> Option<MmapRaw> {
-    let (inode, offset) = maps.lines().find_map(|line| {
+fn shared_file(pid: i32, maps: &str, bank: &Bank) -> Option<SharedFile> {
+    let (inode, name, offset) = maps.lines().find_map(|line| {
         let hex = |text| u64::from_str_radix(text, 16).ok();
         let [range, flags, offset, _, inode, path, ..] =
             line.split_whitespace().collect::<Vec<_>>()[..]
@@ -106,13 +117,11 @@ fn map(pid: i32, maps: &str, bank: &Bank) -> Option<MmapRaw> {
         };
         let (start, end) = range.split_once('-')?;
         let within = bank.host_address.checked_sub(hex(start)?)?;
-        let fits = bank.host_address.checked_add(bank.size)? <= hex(end)?
-            && flags.ends_with('s')
-            && path.starts_with("/memfd:");
-        fits.then_some((inode.parse::<u64>().ok()?, hex(offset)? + within))
+        let fits = bank.host_address.checked_add(bank.size)? <= hex(end)? && flags.ends_with('s');
+        fits.then_some((inode.parse::<u64>().ok()?, path, hex(offset)? + within))
     })?;
-    let is_it = |path: &std::path::PathBuf| {
-        fs::read_link(path).is_ok_and(|target| target.to_string_lossy().starts_with("/memfd:"))
+    let is_it = |path: &PathBuf| {
+        fs::read_link(path).is_ok_and(|target| target.to_string_lossy().starts_with(name))
             && fs::metadata(path).is_ok_and(|file| file.ino() == inode)
     };
     let path = fs::read_dir(format!("/proc/{pid}/fd"))
@@ -120,12 +129,21 @@ fn map(pid: i32, maps: &str, bank: &Bank) -> Option<MmapRaw> {
         .flatten()
         .map(|entry| entry.path())
         .find(is_it)?;
+    Some(SharedFile { path, offset })
+}
+
+/// Maps a bank if QEMU shares it through a sealed memfd, which is QEMU's default for one. Any other
+/// file can be truncated or run out of pages, and a read through a mapping would then kill the agent.
+fn map(bank: &Bank) -> Option<MmapRaw> {
+    let &SharedFile { ref path, offset } = bank.file.as_ref()?;
+    // Opening a device could have effects.
+    fs::read_link(path).ok().filter(|target| target.to_string_lossy().starts_with("/memfd:"))?;
     let file = File::open(path).ok()?;
     let is_safe = SealFlag::from_bits_truncate(fcntl(&file, FcntlArg::F_GET_SEALS).ok()?)
         .contains(SealFlag::F_SEAL_SHRINK)
         && fstatfs(&file).ok()?.filesystem_type() == TMPFS_MAGIC
         && offset + bank.size <= file.metadata().ok()?.len()
-        && (offset | bank.start.0 | bank.size).is_multiple_of(PAGE_BYTES);
+        && (offset | bank.start.0 | bank.size).is_multiple_of(PAGE_BYTES as u64);
     if !is_safe {
         return None;
     }

@@ -3,10 +3,10 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use xfilter_profiles::{Error as KernelError, Image, Library, Placed, Profile};
+use xfilter_profiles::{Error as KernelError, Image, Library, Names, Placed, Profile};
 
-use crate::ram::Ram;
-use crate::{Error, Guest, Qemu};
+use crate::hardware::Ram;
+use crate::{Error, Guest, Hardware, Reader};
 
 /// Reading a profile copies the kernel's constants, so a host full of guests takes turns.
 static DISCOVERY: Mutex<()> = Mutex::new(());
@@ -19,11 +19,12 @@ pub struct Sources {
     /// The guest's own kallsyms and BTF.
     pub guest_ram: bool,
     pub library: Option<Library>,
+    pub reader: Reader,
 }
 
 impl Default for Sources {
     fn default() -> Self {
-        Self { last: None, guest_ram: true, library: None }
+        Self { last: None, guest_ram: true, library: None, reader: Reader::default() }
     }
 }
 
@@ -41,8 +42,9 @@ pub struct Trial {
     pub differences: Option<Vec<String>>,
 }
 
-fn running_image<'a>(qemu: &mut Qemu, ram: &'a Ram) -> Result<Image<'a>, Error> {
-    let image = qemu.page_tables()?.into_iter().find_map(|paging| Image::locate(ram, paging).ok());
+fn running_image<'a>(machine: &mut dyn Hardware, ram: &'a dyn Ram) -> Result<Image<'a>, Error> {
+    let image =
+        machine.page_tables()?.into_iter().find_map(|paging| Image::locate(ram, paging).ok());
     Ok(image.ok_or(KernelError::NoKernel)?)
 }
 
@@ -50,7 +52,7 @@ fn discover(image: &Image<'_>) -> Result<Profile, KernelError> {
     // A guest that makes its turn last cannot keep the others waiting.
     let pause = |_| std::thread::sleep(Duration::from_millis(10));
     let _turn = (0..100).find_map(|_| DISCOVERY.try_lock().map_err(pause).ok());
-    Profile::discover(image)
+    Profile::discover(image, &Names::own())
 }
 
 /// The stored profiles that claim to be for this kernel. `profile list` reports unreadable ones.
@@ -64,7 +66,7 @@ fn stored_for(library: Option<&Library>, image: &Image<'_>) -> Vec<(Profile, Sou
 fn choose(
     sources: &Sources,
     image: &Image<'_>,
-    ram: &Ram,
+    ram: &dyn Ram,
 ) -> Result<(Arc<Profile>, Source, Placed), Error> {
     image.require_sealed()?;
     let fit = |profile: Arc<Profile>, source| {
@@ -90,21 +92,31 @@ fn choose(
     Err(failure)
 }
 
-pub fn recognise(qemu: &mut Qemu, sources: &Sources) -> Result<Guest, Error> {
-    let ram = qemu.ram()?;
-    let (profile, source, placed) = choose(sources, &running_image(qemu, &ram)?, &ram)?;
+pub fn recognise(machine: &mut dyn Hardware, sources: &Sources) -> Result<Guest, Error> {
+    let ram = machine.ram(sources.reader)?;
+    let (profile, source, placed) = choose(sources, &running_image(machine, &*ram)?, &*ram)?;
     // The first page tables may have been freed while they were read, so a second look must agree.
-    if !placed.is_at(&running_image(qemu, &ram)?) {
+    if !placed.is_at(&running_image(machine, &*ram)?) {
         return Err(KernelError::NoKernel.into());
     }
     ram.shed();
-    Ok(Guest::new(ram, profile, source, placed).ok_or(KernelError::NoKernel)?)
+    let mut guest = Guest::new(ram, profile, source, placed).ok_or(KernelError::NoKernel)?;
+    if sources.reader == Reader::Fastest
+        && let Some(hypercall) = machine.hypercall()
+    {
+        guest.look_up_through(hypercall);
+    }
+    Ok(guest)
 }
 
 /// Tries the guest's own profile, and each stored one that claims to be for its kernel.
-pub fn verify(qemu: &mut Qemu, library: &Library) -> Result<Vec<Trial>, Error> {
-    let ram = qemu.ram()?;
-    let image = running_image(qemu, &ram)?;
+pub fn verify(
+    machine: &mut dyn Hardware,
+    reader: Reader,
+    library: &Library,
+) -> Result<Vec<Trial>, Error> {
+    let ram = machine.ram(reader)?;
+    let image = running_image(machine, &*ram)?;
     let place = |profile: &Profile| profile.place(&image, ram.end()).map(drop);
     let own = discover(&image);
     let first = Trial {

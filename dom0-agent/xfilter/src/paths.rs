@@ -7,8 +7,6 @@ use std::path::{Path, PathBuf};
 
 use xfilter_profiles::Library;
 
-const SOCKET: &str = "agent.sock";
-
 fn folder(variable: &str, default: &str) -> PathBuf {
     std::env::var_os(variable)
         .filter(|value| !value.is_empty())
@@ -50,11 +48,19 @@ pub fn run_lock() -> PathBuf {
 }
 
 pub fn socket() -> PathBuf {
-    run_dir().join(SOCKET)
+    run_dir().join("agent.sock")
+}
+
+pub fn helper_socket() -> PathBuf {
+    run_dir().join("helper.sock")
 }
 
 /// A socket's address holds only 108 bytes, so it is reached through a descriptor for its folder.
-pub fn with_socket_address<T>(action: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
-    let folder = File::open(run_dir())?;
-    action(Path::new(&format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd())))
+pub fn with_address_of<T>(
+    socket: &Path,
+    action: impl FnOnce(&Path) -> io::Result<T>,
+) -> io::Result<T> {
+    let folder = File::open(socket.parent().unwrap_or(socket))?;
+    let name = socket.file_name().unwrap_or_default();
+    action(&Path::new("/proc/self/fd").join(folder.as_raw_fd().to_string()).join(name))
 }

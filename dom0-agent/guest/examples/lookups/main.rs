@@ -2,6 +2,10 @@
 //!
 //! `lookups agree QMP` looks up every socket that has a port, by each method, and prints who is named.
 //! `lookups time CASES` takes a JSON list of cases, and prints each one's median time per verdict.
+//! In a dom0, `lookups compare DOMAIN PID` times each way to find that sender, and
+//! `lookups profile DOMAIN` writes the `struct xf_profile` that fits the domain.
+
+mod xen;
 
 use std::error::Error;
 use std::hint::black_box;
@@ -25,7 +29,14 @@ fn main() -> Result<()> {
     let result = match &std::env::args().collect::<Vec<_>>()[1..] {
         [command, qmp] if command == "agree" => agree(Path::new(qmp))?,
         [command, cases] if command == "time" => time(serde_json::from_str(cases)?)?,
-        _ => return Err("usage: lookups agree QMP | lookups time CASES".into()),
+        [command, domain, pid] if command == "compare" => xen::compare(domain, pid.parse()?)?,
+        [command, domain] if command == "profile" => return xen::write_profile(domain),
+        _ => {
+            return Err(
+                "usage: lookups agree QMP | time CASES | compare DOMAIN PID | profile DOMAIN"
+                    .into(),
+            );
+        }
     };
     println!("{result}");
     Ok(())
@@ -33,6 +44,11 @@ fn main() -> Result<()> {
 
 fn open(qmp: &Path) -> Result<(Guest, Vec<(Socket, Query)>)> {
     let mut guest = recognise(&mut Qemu::connect(qmp)?, &Sources::default())?;
+    connected(&mut guest).map(|sockets| (guest, sockets))
+}
+
+/// Oldest first.
+fn connected(guest: &mut Guest) -> Result<Vec<(Socket, Query)>> {
     let with_query = |socket: Socket| {
         let proto = match socket.kind {
             SocketKind::Tcp => 6,
@@ -45,7 +61,7 @@ fn open(qmp: &Path) -> Result<(Guest, Vec<(Socket, Query)>)> {
     };
     let mut sockets: Vec<_> = guest.sockets()?.into_iter().filter_map(with_query).collect();
     sockets.sort_by_key(|(socket, _)| socket.inode);
-    Ok((guest, sockets))
+    Ok(sockets)
 }
 
 fn agree(qmp: &Path) -> Result<Value> {
@@ -55,11 +71,11 @@ fn agree(qmp: &Path) -> Result<Value> {
         other => json!(format!("{other:?}")),
     };
     let queries: Vec<Query> = sockets.iter().map(|(_, query)| *query).collect();
-    let batch = guest.senders(Method::Traversal(None), &queries);
+    let batch = guest.senders(Method::Traversal(None), &queries).0;
     let rows = sockets.iter().zip(batch).map(|((socket, query), in_batch)| {
         let filter = Filter { uids: vec![socket.holder.uid], ..Filter::default() };
         let methods = [Method::Tables, Method::Traversal(None), Method::Traversal(Some(&filter))];
-        let named = methods.map(|method| pid(&guest.senders(method, &[*query])[0]));
+        let named = methods.map(|method| pid(&guest.senders(method, &[*query]).0[0]));
         let named = [&named[..], &[pid(&in_batch)]].concat();
         json!({"inode": socket.inode, "named": named})
     });
@@ -115,7 +131,7 @@ impl Run {
         // A large prime stride, so that neighbouring sockets do not warm the cache for each other.
         self.turn = (self.turn + 7919) % self.queries.len();
         let query = self.queries[self.turn];
-        let sender = match self.guest.senders(method, &[query]).remove(0).who {
+        let sender = match self.guest.senders(method, &[query]).0.remove(0).who {
             Who::Process { task, .. } if task.pid == self.case.sender => Sender::Process(Process {
                 pid: task.pid,
                 uid: task.uid,

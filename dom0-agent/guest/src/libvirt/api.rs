@@ -1,30 +1,13 @@
-//! The functions of libvirt that are used. They are loaded at run time, as a host may lack them.
+//! The functions of libvirt that are used.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use libloading::Library;
+use crate::library::{Loaded, api};
 
 pub type Connect = *mut c_void;
 pub type Dom = *mut c_void;
 pub type FreeCallback = unsafe extern "C" fn(*mut c_void);
-
-macro_rules! api {
-    ($($name:ident($($argument:ty),*) -> $result:ty;)*) => {
-        #[allow(non_snake_case)]
-        pub struct Api {
-            $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)*
-        }
-
-        impl Api {
-            fn resolve(library: &'static Library) -> Result<Self, libloading::Error> {
-                // SAFETY: the signatures are those of libvirt's headers, which it never changes.
-                unsafe { Ok(Self { $($name: *library.get(stringify!($name))?,)* }) }
-            }
-        }
-    };
-}
 
 api! {
     virInitialize() -> c_int;
@@ -54,10 +37,7 @@ api! {
 extern "C" fn keep_quiet(_: *mut c_void, _: *mut c_void) {}
 
 fn load() -> Result<Api, Box<dyn std::error::Error>> {
-    // SAFETY: these libraries run no initialiser with a precondition. This one needs libvirt.so.0,
-    // whose symbols are found through it.
-    let library = unsafe { Library::new("libvirt-qemu.so.0") }?;
-    let api = Api::resolve(Box::leak(Box::new(library)))?;
+    let api = Api::open("libvirt-qemu.so.0")?;
     // SAFETY: no pointer is followed. The event loop must be registered before any connection.
     unsafe {
         if (api.virInitialize)() < 0 || (api.virEventRegisterDefaultImpl)() < 0 {
@@ -77,12 +57,7 @@ fn load() -> Result<Api, Box<dyn std::error::Error>> {
     Ok(api)
 }
 
-/// A failure is not remembered, as the library may be installed later.
 pub fn api() -> Result<&'static Api, String> {
-    static API: Mutex<Option<&'static Api>> = Mutex::new(None);
-    let mut loaded = API.lock().unwrap_or_else(PoisonError::into_inner);
-    match *loaded {
-        Some(api) => Ok(api),
-        None => Ok(loaded.insert(Box::leak(Box::new(load().map_err(|error| error.to_string())?)))),
-    }
+    static API: Loaded<Api> = Loaded::new();
+    API.get(load).map_err(|error| error.to_string())
 }

@@ -3,7 +3,7 @@
 //! Any call may wait for as long as libvirt works on the domain, or runs a hook for it.
 
 mod api;
-mod domain;
+mod xml;
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::path::Path;
@@ -16,9 +16,8 @@ use uuid::Uuid;
 use xfilter_inspector::printable;
 
 use self::api::{Api, Connect, Dom, api};
-pub use self::domain::{Domain, Interface, OpenStack, State};
 use crate::monitor::{Monitor, outcome};
-use crate::{Error, Qemu};
+use crate::{Domain, Error, Qemu, State};
 
 const ERROR_NO_DOMAIN: c_int = 42;
 /// A daemon that misses this many messages, this many seconds apart, counts as gone.

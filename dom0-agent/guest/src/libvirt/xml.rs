@@ -4,47 +4,10 @@ use roxmltree::{Document, Node};
 use uuid::Uuid;
 use xfilter_inspector::printable;
 
-use crate::Error;
+use crate::{Domain, Error, Interface, OpenStack, State};
 
 const NOVA_NAMESPACE: &str = "http://openstack.org/xmlns/libvirt/nova/";
 const MAX_TEXT_BYTES: usize = 255;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
-    Stopped,
-    /// QEMU is being started, or is loading the guest's memory.
-    Starting,
-    Running,
-    Paused,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Interface {
-    pub mac: String,
-    /// The tap, or why the interface has none.
-    pub tap: Result<String, String>,
-}
-
-/// Tenants choose these names, so they are escaped for display.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct OpenStack {
-    pub instance: Option<String>,
-    pub project: Option<String>,
-    pub project_id: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Domain {
-    /// As libvirt has it, which may be any text.
-    pub name: String,
-    pub uuid: Uuid,
-    /// It has a new one each time it is started or restored.
-    pub number: Option<u32>,
-    pub state: State,
-    /// None while it is stopped.
-    pub interfaces: Vec<Interface>,
-    pub openstack: Option<OpenStack>,
-}
 
 fn child<'a, 'x>(parent: Node<'a, 'x>, name: &str) -> Option<Node<'a, 'x>> {
     parent.children().find(|node| node.tag_name().name() == name)

@@ -1,5 +1,6 @@
-//! Keeps the protected VMs in step with libvirt's domains.
+//! Keeps the protected VMs in step with libvirt's and Xen's domains.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -7,8 +8,8 @@ use std::time::Instant;
 use anyhow::Result;
 use serde_json::{Value, json};
 use uuid::Uuid;
-use xfilter_guest::libvirt::{Domain, State};
-use xfilter_rules::{VmId, VmRef};
+use xfilter_guest::{Domain, State};
+use xfilter_rules::{Change, Entry, Rule, VmId, VmRef};
 
 use super::host::Roster;
 use super::libvirt::News;
@@ -38,7 +39,7 @@ impl Host {
         let domain = Domain::parse(xml, State::Starting)
             .map_err(|error| Refusal::Invalid(error.to_string()))?;
         let roster = self.roster();
-        let followed = self.follow(&roster, domain.uuid, Some(&domain), asked);
+        let followed = self.follow(&roster, &Machine::Libvirt, domain.uuid, Some(&domain), asked);
         if let (Some(handle), Some(number)) = (self.named(&VmRef::Uuid(domain.uuid)), domain.number)
         {
             handle.vm.announced.store(number, Relaxed);
@@ -49,28 +50,33 @@ impl Host {
     }
 
     /// A name that rules cannot hold, or that is taken, gives way to the UUID.
-    pub(super) fn stored_domain(&self, domain: &Domain, record: Record) -> StoredVm {
+    pub(super) fn stored_domain(
+        &self,
+        machine: &Machine,
+        domain: &Domain,
+        record: Record,
+    ) -> StoredVm {
         let usable = VmRef::parse(&domain.name)
             .filter(|name| matches!(name, VmRef::Name(_)) && self.named(name).is_none());
         let name = usable.map_or_else(|| domain.uuid.to_string(), |name| name.to_string());
         StoredVm {
             id: VmId { name, uuid: Some(domain.uuid) },
-            machine: Machine::Libvirt,
+            machine: machine.clone(),
             record: record.of(domain),
         }
     }
 
-    /// Acts on what libvirt said about a domain, and returns the VM that protects it, if one does.
+    /// Acts on what libvirt or Xen said about a domain, and returns the VM that protects it, if one does.
     /// None of this depends on the disk.
     pub(super) fn follow(
         &self,
         roster: &Roster,
+        machine: &Machine,
         uuid: Uuid,
         domain: Option<&Domain>,
         asked: Instant,
     ) -> Result<Option<Arc<Handle>>> {
-        let is_chosen = domain
-            .is_some_and(|domain| self.shared.config().libvirt.chooses(&domain.name, uuid))
+        let is_chosen = domain.is_some_and(|domain| self.chooses(machine, &domain.name, uuid))
             && !roster.excluded.contains(&uuid);
         // Names are unique, so this one's domain has been defined anew. What was said of the name holds.
         let is_namesake = |vm: &Vm| {
@@ -82,14 +88,13 @@ impl Host {
         let mut record = Record { by_pattern: true, ..Record::default() };
         if let Some(handle) = &known {
             let vm = &handle.vm;
-            if vm.machine != Machine::Libvirt
-                || vm.report().is_some_and(|newer| newer.asked > asked)
-            {
+            if vm.machine != *machine || vm.report().is_some_and(|newer| newer.asked > asked) {
                 return Ok(known.filter(|handle| handle.vm.id.uuid == Some(uuid)));
             }
             record = vm.record();
             let is_same = vm.id.uuid == Some(uuid) && (domain.is_none() || is_namesake(vm));
-            if is_same && (is_chosen || !record.by_pattern) {
+            let is_awaited = domain.is_none() && self.keeps_rules_for_its_return(vm);
+            if is_same && (is_chosen || is_awaited || !record.by_pattern) {
                 self.update(handle, domain, asked)?;
                 return Ok(known);
             }
@@ -98,10 +103,13 @@ impl Host {
             vm.emit("vm-unprotected", message.into(), Value::Null);
         }
         let domain = domain.filter(|_| is_chosen || !record.by_pattern);
+        if let (Machine::Xen, Some(old), Some(_)) = (machine, &known, domain) {
+            self.move_rules(&old.vm.id, uuid);
+        }
         let enlist = |domain| {
             self.enlist(
                 roster,
-                self.stored_domain(domain, record),
+                self.stored_domain(machine, domain, record),
                 Some(Report::new(Some(domain), asked)),
             )
         };
@@ -119,13 +127,54 @@ impl Host {
         synced.map(|()| handle)
     }
 
+    /// Whether the configuration protects such a domain.
+    pub(super) fn chooses(&self, machine: &Machine, name: &str, uuid: Uuid) -> bool {
+        let config = self.shared.config();
+        match machine {
+            Machine::Qemu { .. } => false,
+            Machine::Libvirt => config.libvirt.chooses(name, uuid),
+            Machine::Xen => config.xen.chooses(name, uuid),
+        }
+    }
+
+    /// Xen forgets a domain that stops, and only its VM remembers which name its rules go with.
+    fn keeps_rules_for_its_return(&self, vm: &Vm) -> bool {
+        let (name, uuid) = (vm.record().domain.unwrap_or_default(), vm.id.uuid.unwrap_or_default());
+        let is_its = |entry: &Entry| entry.rule.vm == Some(VmRef::Uuid(uuid));
+        vm.machine == Machine::Xen
+            && self.chooses(&vm.machine, &name, uuid)
+            && [&self.shared.rules, &self.shared.observed]
+                .iter()
+                .any(|rules| rules.read(|book| book.entries().any(is_its)))
+    }
+
+    /// Unless its configuration has a UUID, xl draws one each time that it creates a domain. So
+    /// under Xen it is the name that lasts.
+    fn move_rules(&self, old: &VmId, new: Uuid) {
+        let moved = |entry: &Entry| Entry {
+            rule: Rule { vm: Some(VmRef::Uuid(new)), ..entry.rule.clone() },
+            ..entry.clone()
+        };
+        let is_its =
+            |entry: &&Entry| old.uuid != Some(new) && entry.rule.vm == Some(old.reference());
+        for rules in [&self.shared.rules, &self.shared.observed] {
+            let Ok(_) = rules.impose::<Infallible>(|book| {
+                Ok(Change {
+                    added: book.entries().filter(is_its).map(moved).collect(),
+                    removed: Vec::new(),
+                })
+            });
+            self.shared.events.failed(Some(&old.name), rules.save());
+        }
+    }
+
     fn hand_over(&self, old: &Vm, new: Option<&Vm>) {
         if new.is_none_or(|new| new.id.name != old.id.name) {
             self.shared
                 .events
                 .failed(Some(&old.id.name), self.shared.store.remove_vm(&old.id.name, None));
         }
-        // The name may be another tenant's now, so nothing is moved unasked.
+        // Under libvirt the name may be another tenant's now, so nothing is moved unasked.
         let Some(new) = new.filter(|new| new.id.uuid != old.id.uuid) else { return };
         let stranded: Vec<_> = self.shared.rules.read(|book| {
             let manual = book.entries_for(&old.id).filter(|entry| entry.rule.generated.is_none());

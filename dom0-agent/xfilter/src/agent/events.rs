@@ -12,7 +12,7 @@ use crate::api::model::Event;
 
 const KEPT: usize = 4096;
 /// The kinds that an operator should hear of.
-const ALERTS: [&str; 14] = [
+const ALERTS: [&str; 16] = [
     "attack-confirmed",
     "attack-unconfirmed",
     "brake-engaged",
@@ -20,6 +20,7 @@ const ALERTS: [&str; 14] = [
     "error",
     "filter-restored",
     "header-only",
+    "helper-lost",
     "hook-missed",
     "libvirt-lost",
     "output-failed",
@@ -27,6 +28,7 @@ const ALERTS: [&str; 14] = [
     "port-clash",
     "port-refused",
     "vm-replaced",
+    "xen-failed",
 ];
 
 #[derive(Default)]

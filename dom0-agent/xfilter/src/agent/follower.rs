@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use uuid::Uuid;
-use xfilter_guest::libvirt::{Libvirt, State, has_qemu};
+use xfilter_guest::State;
+use xfilter_guest::libvirt::{Libvirt, has_qemu};
 
 use super::libvirt::News;
 use super::{Host, Machine};
@@ -124,7 +125,7 @@ impl Follower<'_> {
                 domain.is_some() || !is_filtered() || !has_qemu(uuid),
                 "it runs, but libvirt does not know it; its filters stay. Is libvirt.uri right?"
             );
-            host.follow(&host.roster(), uuid, domain.as_ref(), asked)
+            host.follow(&host.roster(), &Machine::Libvirt, uuid, domain.as_ref(), asked)
         });
         self.note(libvirt, Some(uuid), followed.with_context(|| format!("domain {uuid}")));
     }
@@ -142,10 +143,9 @@ impl Follower<'_> {
         if let Some((number, handle)) = running()
             && ![before, Some(handle.vm.announced.load(Relaxed))].contains(&Some(number))
         {
-            let message = "it started without libvirt's hook telling xFilter, so it may have sent \
-                           unfiltered; run systemctl reload libvirtd, and xfilter doctor";
-            handle.vm.flows.lose(xfilter_journal::Loss::Unfiltered);
-            handle.vm.emit("hook-missed", message.into(), Value::Null);
+            handle
+                .vm
+                .miss_hook("libvirt's hook", "run systemctl reload libvirtd, and xfilter doctor");
         }
     }
 }

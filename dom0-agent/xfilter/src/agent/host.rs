@@ -51,7 +51,7 @@ impl Host {
         for vm in &vms {
             let port = match &vm.machine {
                 Machine::Qemu { tap, .. } => ifindex_of(tap),
-                Machine::Libvirt => None,
+                Machine::Libvirt | Machine::Xen => None,
             };
             shared.pins.upgrade(&vm.id.name, port)?;
         }
@@ -168,8 +168,9 @@ impl Host {
 
     pub fn verify_profiles(&self, name: &str) -> Result<Vec<model::Trial>> {
         let vm = &self.readable(name)?.vm;
-        let trials =
-            vm.qemu().and_then(|mut qemu| xfilter_guest::verify(&mut qemu, &paths::profiles()));
+        let trials = vm.hardware().and_then(|mut machine| {
+            xfilter_guest::verify(&mut *machine, vm.policy().backend.reader(), &paths::profiles())
+        });
         Ok(trials.with_context(|| vm.id.name.clone())?.into_iter().map(Into::into).collect())
     }
 
@@ -211,6 +212,9 @@ impl Host {
             format!("{:?}", self.shared.settings.config_path()),
             Value::Null,
         );
+        if self.needs_xen() {
+            self.shared.xen.note(self.review_xen());
+        }
         if self.needs_libvirt() {
             // If libvirt is away or slow, the patterns take effect when it is back.
             let (done, reviewed) = channel();
@@ -236,6 +240,7 @@ impl Host {
             paused_until: shared.brakes.paused_until(None),
             braked_until: shared.brakes.braked_until(),
             libvirt,
+            xen: self.needs_xen().then(|| model::Xen { problem: shared.xen.problem() }),
             problems: shared.outputs().filter_map(|(_, health)| health.problem()).collect(),
         }
     }

@@ -7,6 +7,7 @@ mod domains;
 mod events;
 mod follower;
 mod forget;
+mod helper;
 mod host;
 mod libvirt;
 mod open_vswitch;
@@ -18,6 +19,7 @@ mod rules;
 mod settings;
 mod store;
 mod vm;
+mod xen;
 
 use std::fs::{self, File};
 use std::os::unix::net::UnixListener;
@@ -37,6 +39,7 @@ pub use self::audit::{Subject, plain};
 use self::brakes::Brakes;
 pub use self::database::open_database;
 pub use self::events::Events;
+use self::helper::Helper;
 pub use self::host::{Host, Refusal};
 use self::libvirt::Link;
 pub use self::rule_requests::shown;
@@ -78,7 +81,9 @@ pub struct Shared {
     pub journal: Journal,
     /// Of the metrics.
     pub listener: Health,
+    pub helper: Helper,
     retention: Health,
+    xen: Health,
     log: Log,
     config: Current,
     libvirt: Link,
@@ -97,9 +102,14 @@ impl Shared {
         }
     }
 
+    fn await_helper(&self, config: &Config) -> Result<()> {
+        if config.uses_helper() { self.helper.listen() } else { Ok(()) }
+    }
+
     /// A file that has gone is a mistake, and no wish for the defaults.
     fn reload(&self) -> Result<()> {
         let config = self.settings.read_config()?;
+        self.await_helper(&config)?;
         *lock(&self.config.0) = Arc::new(config);
         Ok(())
     }
@@ -144,15 +154,19 @@ fn work(settings: Settings, log: Log) -> Result<()> {
         history: History::new(paths::history()),
         journal: Journal::new(paths::journal()),
         listener: Health::default(),
+        helper: Helper::default(),
         retention: Health::default(),
+        xen: Health::default(),
         log,
         config,
         libvirt,
         store,
     };
+    shared.await_helper(&shared.config())?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let host = Arc::new(Host::restore(Arc::new(shared))?);
     spawn("libvirt", &host, move |host| follower::run(host, &news))?;
+    spawn("Xen", &host, Host::follow_xen)?;
     host.collect_flows();
     spawn("records", &host, Host::keep_records)?;
     if host.shared.hook == Hook::Clsact {
@@ -161,7 +175,7 @@ fn work(settings: Settings, log: Log) -> Result<()> {
     let served = runtime.block_on(serve(Arc::clone(&host)));
     // Requests under way may finish, unless they hang on libvirt.
     runtime.shutdown_timeout(Duration::from_secs(10));
-    let _ = fs::remove_file(paths::socket());
+    let _ = [paths::socket(), paths::helper_socket()].map(fs::remove_file);
     host.shut_down();
     host.shared.events.alerts.flush(Instant::now() + FAREWELL);
     served
@@ -192,7 +206,7 @@ async fn serve(host: Arc<Host>) -> Result<()> {
     let mut hangup = signal(SignalKind::hangup())?;
     // A killed agent leaves its socket behind.
     let _ = fs::remove_file(paths::socket());
-    let listener = paths::with_socket_address(|address| UnixListener::bind(address))
+    let listener = paths::with_address_of(&paths::socket(), |address| UnixListener::bind(address))
         .with_context(|| format!("cannot listen on {:?}", paths::socket()))?;
     listener.set_nonblocking(true)?;
     let server =

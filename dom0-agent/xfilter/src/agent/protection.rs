@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 use xfilter_guest::Qemu;
+use xfilter_guest::xen::Xen;
 use xfilter_rules::{VmId, VmRef};
 
 use super::host::Roster;
@@ -26,7 +27,7 @@ impl Host {
             (Some(qmp), Some(tap)) => self.protect_qemu(name, qmp, tap, record)?,
             (None, None) => self.protect_domain(&name, record)?,
             _ => bail!(Refusal::Invalid(
-                "give both qmp and tap, or neither for a libvirt domain".into()
+                "give both qmp and tap, or neither for a libvirt or Xen domain".into()
             )),
         };
         handle.call(|worker| Ok(worker.look_for_kernel()))?.recv_timeout(RECOGNITION_PATIENCE).ok();
@@ -84,14 +85,31 @@ impl Host {
 
     fn protect_domain(&self, name: &str, record: Record) -> Result<Arc<Handle>> {
         let (uri, asked) = (&self.shared.config().libvirt.uri, Instant::now());
-        let Some(domain) = self.shared.libvirt.connect(uri)?.find(name)? else {
-            bail!(Refusal::NotFound(format!(
-                "libvirt at {uri:?} has no domain {name:?}; for a bare QEMU, give --qmp and --tap"
-            )));
+        let (machine, domain, toolstack) = if Xen::is_here() {
+            let xen = Xen::connect()?;
+            (Machine::Xen, xen.find(name, &xen.summaries()?)?, "Xen".into())
+        } else {
+            (
+                Machine::Libvirt,
+                self.shared.libvirt.connect(uri)?.find(name)?,
+                format!("libvirt at {uri:?}"),
+            )
+        };
+        let Some(domain) = domain else {
+            // Xen knows no stopped domains.
+            let _roster = self.roster();
+            let Some(stopped) = self.find(name).ok().filter(|it| it.vm.machine == Machine::Xen)
+            else {
+                bail!(Refusal::NotFound(format!(
+                    "{toolstack} has no domain {name:?}; for a bare QEMU, give --qmp and --tap"
+                )));
+            };
+            let record = Record { domain: stopped.vm.record().domain, ..record };
+            return self.amend(&stopped, record).map(|()| stopped);
         };
         let mut roster = self.roster();
-        let handle = match self.follow(&roster, domain.uuid, Some(&domain), asked)? {
-            Some(other) if other.vm.machine != Machine::Libvirt => {
+        let handle = match self.follow(&roster, &machine, domain.uuid, Some(&domain), asked)? {
+            Some(other) if other.vm.machine != machine => {
                 bail!(already_protected(&other.vm))
             }
             Some(same) => {
@@ -100,7 +118,12 @@ impl Host {
             }
             None => {
                 let report = Report::new(Some(&domain), asked);
-                self.start(&roster, self.stored_domain(&domain, record), Some(report), None)?
+                self.start(
+                    &roster,
+                    self.stored_domain(&machine, &domain, record),
+                    Some(report),
+                    None,
+                )?
             }
         };
         roster.excluded.remove(&domain.uuid);
@@ -139,10 +162,7 @@ impl Host {
         let last = handle.call(Worker::status)?;
         let Vm { id, machine, .. } = &*handle.vm;
         let domain = handle.vm.record().domain.unwrap_or_default();
-        let is_chosen = |uuid: &_| {
-            *machine == Machine::Libvirt && self.shared.config().libvirt.chooses(&domain, *uuid)
-        };
-        let excluded = id.uuid.filter(is_chosen);
+        let excluded = id.uuid.filter(|uuid| self.chooses(machine, &domain, *uuid));
         self.shared.store.remove_vm(&id.name, excluded)?;
         roster.excluded.extend(excluded);
         self.dismiss(&roster, &handle)?;

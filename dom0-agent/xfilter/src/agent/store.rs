@@ -15,7 +15,7 @@ use super::{Machine, Record, StoredVm, lock, open_database};
 use crate::config::Mode;
 
 /// The format's version is how many of these have been applied. Released ones never change.
-const MIGRATIONS: [&str; 2] = [
+const MIGRATIONS: [&str; 3] = [
     "
     CREATE TABLE rules (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -41,6 +41,7 @@ const MIGRATIONS: [&str; 2] = [
         last_hit TEXT
     );
 ",
+    "ALTER TABLE vms ADD COLUMN is_xen INTEGER NOT NULL DEFAULT 0;",
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -136,7 +137,7 @@ impl Store {
 
     pub fn vms(&self) -> Result<Vec<StoredVm>> {
         self.rows(
-            "SELECT name, uuid, qmp, tap, domain, by_pattern, mode, openstack FROM vms",
+            "SELECT name, uuid, qmp, tap, domain, by_pattern, mode, openstack, is_xen FROM vms",
             |row| {
                 let text = |column| row.get::<_, Option<String>>(column);
                 let record = Record {
@@ -149,6 +150,7 @@ impl Store {
                     openstack: text(7)?.map(|json| serde_json::from_str(&json)).transpose()?,
                 };
                 let machine = match record.domain {
+                    Some(_) if row.get(8)? => Machine::Xen,
                     Some(_) => Machine::Libvirt,
                     None => {
                         Machine::Qemu { qmp: row.get::<_, String>(2)?.into(), tap: row.get(3)? }
@@ -164,7 +166,7 @@ impl Store {
     pub fn put_vm(&self, StoredVm { id, machine, record }: &StoredVm) -> Result<()> {
         let (qmp, tap) = match machine {
             Machine::Qemu { qmp, tap } => (qmp.to_str(), tap.as_str()),
-            Machine::Libvirt => (Some(""), ""),
+            Machine::Libvirt | Machine::Xen => (Some(""), ""),
         };
         let uuid = id.uuid.map(|uuid| uuid.to_string());
         let mode = record.mode.map(|mode| mode.to_string());
@@ -173,9 +175,18 @@ impl Store {
             // A row under an earlier name is left if the disk was full when the domain was renamed.
             db.execute("DELETE FROM vms WHERE uuid = ?", [&uuid])?;
             db.execute("DELETE FROM excluded_domains WHERE uuid = ?", [&uuid])?;
-            let values =
-                params![id.name, uuid, qmp, tap, record.domain, record.by_pattern, mode, openstack];
-            db.execute("INSERT OR REPLACE INTO vms VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
+            let values = params![
+                id.name,
+                uuid,
+                qmp,
+                tap,
+                record.domain,
+                record.by_pattern,
+                mode,
+                openstack,
+                *machine == Machine::Xen
+            ];
+            db.execute("INSERT OR REPLACE INTO vms VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
                 .map(drop)
         })
     }

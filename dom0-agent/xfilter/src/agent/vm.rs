@@ -8,8 +8,9 @@ use std::time::Instant;
 use anyhow::Result;
 use serde_json::Value;
 use xfilter_datapath::GuestPins;
-use xfilter_guest::Qemu;
-use xfilter_guest::libvirt::{Domain, Libvirt, State};
+use xfilter_guest::libvirt::Libvirt;
+use xfilter_guest::xen::Xen;
+use xfilter_guest::{Domain, Error, Hardware, Qemu, State};
 use xfilter_inspector::printable;
 use xfilter_rules::VmId;
 
@@ -25,8 +26,15 @@ pub enum Machine {
         qmp: PathBuf,
         tap: String,
     },
-    /// The domain with the VM's UUID.
+    /// These two are the domain with the VM's UUID.
     Libvirt,
+    Xen,
+}
+
+impl Machine {
+    pub fn is_domain(&self) -> bool {
+        !matches!(self, Self::Qemu { .. })
+    }
 }
 
 /// What is stored about a VM, and can change while it is protected.
@@ -36,7 +44,7 @@ pub struct Record {
     pub by_pattern: bool,
     /// From `--mode`, which beats the configuration.
     pub mode: Option<Mode>,
-    /// libvirt's name for it, which need not be fit for rules.
+    /// Its domain's name, which need not be fit for rules.
     pub domain: Option<String>,
     pub openstack: Option<OpenStack>,
 }
@@ -56,10 +64,10 @@ pub struct Nic {
     pub ifindex: Result<u32, String>,
 }
 
-/// What libvirt last said about a domain.
+/// What libvirt or Xen last said about a domain.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Report {
-    /// When libvirt was asked, so that a slow answer cannot undo a later one.
+    /// When it was asked, so that a slow answer cannot undo a later one.
     pub asked: Instant,
     pub state: State,
     pub number: Option<u32>,
@@ -107,7 +115,7 @@ pub struct Vm {
     report: Mutex<Option<Report>>,
     /// The store has failed to take its record.
     pub is_unsaved: AtomicBool,
-    /// The number under which libvirt's hook last announced the domain.
+    /// The number under which a hook last announced the domain.
     pub announced: AtomicU32,
 }
 
@@ -144,7 +152,7 @@ impl Vm {
         StoredVm { id: self.id.clone(), machine: self.machine.clone(), record: self.record() }
     }
 
-    /// `None` for a bare QEMU, and until libvirt has been heard.
+    /// `None` for a bare QEMU, and until libvirt or Xen has been heard.
     pub fn report(&self) -> Option<Report> {
         lock(&self.report).clone()
     }
@@ -163,16 +171,29 @@ impl Vm {
     }
 
     /// This can take long, so the VM's own thread never calls it.
-    pub fn qemu(&self) -> Result<Qemu, xfilter_guest::Error> {
-        match &self.machine {
-            Machine::Qemu { qmp, .. } => Qemu::connect(qmp),
+    pub fn hardware(&self) -> Result<Box<dyn Hardware>, Error> {
+        let uuid = self.id.uuid.unwrap_or_default();
+        Ok(match &self.machine {
+            Machine::Qemu { qmp, .. } => Box::new(Qemu::connect(qmp)?),
             // libvirtd serves only five requests of one connection at a time, and a stuck domain
             // keeps its own waiting, so none is shared.
             Machine::Libvirt => {
-                let uri = &self.shared.config().libvirt.uri;
-                Arc::new(Libvirt::connect(uri)?).qemu(self.id.uuid.unwrap_or_default())
+                Box::new(Arc::new(Libvirt::connect(&self.shared.config().libvirt.uri)?).qemu(uuid)?)
             }
-        }
+            Machine::Xen => {
+                let xen = Xen::connect()?;
+                let report = self.report().ok_or(Error::Xen("it has not been heard yet".into()))?;
+                Box::new(xen.machine(report.number.ok_or(Error::NotRunning)?, uuid)?)
+            }
+        })
+    }
+
+    pub(super) fn miss_hook(&self, hook: &str, advice: &str) {
+        let message = format!(
+            "it started without {hook} telling xFilter, so it may have sent unfiltered; {advice}"
+        );
+        self.flows.lose(xfilter_journal::Loss::Unfiltered);
+        self.emit("hook-missed", message, Value::Null);
     }
 
     pub fn emit(&self, kind: &str, message: String, mut details: Value) {

@@ -19,6 +19,7 @@ pub fn routes() -> Routes {
         .routes(routes!(pause))
         .routes(routes!(resume))
         .routes(routes!(domain_starts).layer(DefaultBodyLimit::max(MAX_XML_BYTES)))
+        .routes(routes!(vif_starts))
         .routes(routes!(metrics))
         .routes(routes!(openapi))
 }
@@ -73,6 +74,16 @@ async fn resume(call: Call, Json(request): Json<model::Resume>) -> Response {
 )]
 async fn domain_starts(call: Call, xml: Bytes) -> Response {
     call.json(move |host| host.domain_starts(&String::from_utf8_lossy(&xml))).await
+}
+
+/// For the hook in Xen's vif scripts: filters the ports that a domain has by now.
+#[utoipa::path(
+    post, path = "/v1/xen/starting",
+    request_body = model::StartingVif,
+    responses((status = 200, description = "Whether it is protected.", body = bool, content_type = "application/json"))
+)]
+async fn vif_starts(call: Call, Json(vif): Json<model::StartingVif>) -> Response {
+    call.json(move |host| host.vif_starts(vif.domain)).await
 }
 
 /// The Prometheus metrics.

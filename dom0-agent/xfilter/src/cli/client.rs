@@ -59,14 +59,16 @@ pub fn is_listening() -> bool {
 }
 
 fn connect() -> Result<UnixStream> {
-    paths::with_socket_address(|address| UnixStream::connect(address)).map_err(|error| {
-        let advice = if error.kind() == ErrorKind::PermissionDenied {
-            "run this as root"
-        } else {
-            "start it with xfilter agent"
-        };
-        anyhow!("cannot reach the agent at {:?} ({error}); {advice}", paths::socket())
-    })
+    paths::with_address_of(&paths::socket(), |address| UnixStream::connect(address)).map_err(
+        |error| {
+            let advice = if error.kind() == ErrorKind::PermissionDenied {
+                "run this as root"
+            } else {
+                "start it with xfilter agent"
+            };
+            anyhow!("cannot reach the agent at {:?} ({error}); {advice}", paths::socket())
+        },
+    )
 }
 
 fn request(method: Method, path: &str, body: Option<(&str, Vec<u8>)>) -> Result<Bytes> {

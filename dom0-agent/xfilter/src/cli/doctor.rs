@@ -11,6 +11,7 @@ use nix::sys::statvfs::statvfs;
 use serde::Serialize;
 use xfilter_datapath::{Datapath, Hook};
 use xfilter_guest::libvirt::Libvirt;
+use xfilter_guest::xen::Xen;
 
 use super::client;
 use super::output::{Output, table};
@@ -19,6 +20,7 @@ use crate::config::{Config, DEFAULT_PATH};
 use crate::paths;
 
 const LIBVIRT_HOOK: &str = "/etc/libvirt/hooks/qemu.d/xfilter";
+const XEN_HOOK: &str = "/etc/xen/scripts/vif-post.d/xfilter.hook";
 const PATIENCE: Duration = Duration::from_secs(5);
 const LOW_DISK_BYTES: u64 = 64 << 20;
 
@@ -178,18 +180,29 @@ impl Checks {
                 .map_err(|error| error.to_string()),
         };
         self.require("libvirt", reached, "systemctl start libvirtd");
-        let is_runnable =
-            fs::metadata(LIBVIRT_HOOK).is_ok_and(|hook| hook.permissions().mode() & 0o100 != 0);
-        let hook = if is_runnable {
-            Ok(LIBVIRT_HOOK)
-        } else {
-            Err(format!("without {LIBVIRT_HOOK}, a domain can send before it is filtered"))
+        self.hook("libvirt hook", LIBVIRT_HOOK, ", then systemctl reload libvirtd");
+    }
+
+    fn xen(&mut self, config: &Config, host: Option<&Host>) {
+        if !Xen::is_here() && !config.xen.has_patterns() {
+            return;
+        }
+        let reached = match host.and_then(|host| host.xen.as_ref()?.problem.clone()) {
+            Some(problem) => Err(problem),
+            None => Xen::connect()
+                .map(|_| "libxl and xenstore answer")
+                .map_err(|error| error.to_string()),
         };
-        self.require(
-            "libvirt hook",
-            hook,
-            "install the package or run make install, then systemctl reload libvirtd",
-        );
+        self.require("xen", reached, "systemctl start xen, then systemctl restart xfilter");
+        self.hook("xen hook", XEN_HOOK, "");
+    }
+
+    fn hook(&mut self, check: &str, path: &str, next_step: &str) {
+        let found = match fs::metadata(path) {
+            Ok(hook) if hook.permissions().mode() & 0o100 != 0 => Ok(path),
+            _ => Err(format!("without {path}, a domain can send before it is filtered")),
+        };
+        self.require(check, found, &format!("install the package or run make install{next_step}"));
     }
 
     fn vm(&mut self, vm: &Vm) {
@@ -210,6 +223,14 @@ impl Checks {
             let fix =
                 "give it a profile (xfilter profile build), or set introspection = \"off\" for it";
             self.flag(Status::Warning, &check, format!("header rules only: {reason}"), fix);
+        }
+        if let (Some("helper"), Some(problem)) = (vm.inspector.as_deref(), &vm.inspector_note) {
+            self.flag(
+                Status::Problem,
+                &check,
+                problem,
+                "start the helper, or take backend out of the configuration",
+            );
         }
         if let Some(until) = vm.paused_until {
             self.flag(
@@ -233,6 +254,7 @@ pub fn run(output: Output) -> Result<()> {
     let host = checks.agent();
     let config = checks.config(host.as_ref());
     checks.libvirt(&config, host.as_ref());
+    checks.xen(&config, host.as_ref());
     if host.is_some() {
         client::get::<Vec<Vm>>("/v1/vms")?.iter().for_each(|vm| checks.vm(vm));
     }

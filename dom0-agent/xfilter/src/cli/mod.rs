@@ -107,6 +107,9 @@ enum Command {
     /// For libvirt's hook: tell the agent of a starting domain, whose XML is on standard input
     #[command(hide = true)]
     DomainStarts,
+    /// For Xen's hook: tell the agent of a new vif of the domain with this number
+    #[command(hide = true)]
+    VifStarts { domain: u16 },
 }
 
 impl Cli {
@@ -141,6 +144,7 @@ impl Cli {
             }
             Command::Manual { folder } => Ok(clap_mangen::generate_to(Self::command(), folder)?),
             Command::DomainStarts => hook::domain_starts(),
+            Command::VifStarts { domain } => hook::vif_starts(domain),
         }
     }
 }

@@ -15,7 +15,7 @@ use crate::config::Mode;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Start filtering a libvirt domain or a bare QEMU, or change a VM's mode
+    /// Start filtering a libvirt or Xen domain or a bare QEMU, or change a VM's mode
     Protect {
         /// The domain's name, UUID or number; for a bare QEMU, what rules and events call it
         name: String,
@@ -120,6 +120,7 @@ fn describe(vm: &Vm) -> String {
         .kernel
         .clone()
         .unwrap_or_else(|| format!("not recognised: {}", or_dash(vm.reason.as_ref())));
+    let note = vm.inspector_note.as_ref().map(|note| format!(" ({note})"));
     let mut facts = vec![
         ("name", vm.name.clone()),
         ("uuid", or_dash(vm.uuid)),
@@ -128,6 +129,7 @@ fn describe(vm: &Vm) -> String {
         ("kernel", kernel),
         ("profile", or_dash(vm.profile.as_ref())),
         ("memory", or_dash(vm.memory.as_ref())),
+        ("inspector", or_dash(vm.inspector.as_ref()) + &note.unwrap_or_default()),
         match &vm.domain {
             Some(domain) => ("domain", format!("{} ({})", domain.name, domain.state)),
             None => ("monitor", vm.qmp.to_string_lossy().escape_debug().to_string()),

@@ -17,7 +17,9 @@ use uuid::Uuid;
 use wildmatch::WildMatch;
 use xfilter_inspector::printable;
 
-pub use self::policy::{Mode, OnFailure, Overrides, Policy, Preset, UnknownSenders, Widest};
+pub use self::policy::{
+    Backend, Mode, OnFailure, Overrides, Policy, Preset, UnknownSenders, Widest,
+};
 pub use self::records::{Alerts, History, Journal, Metrics, Webhook};
 use self::values::{Span, Within};
 
@@ -28,6 +30,7 @@ const MAX_BYTES: u64 = 4 << 20;
 #[derive(Default)]
 pub struct Config {
     pub libvirt: Libvirt,
+    pub xen: Xen,
     pub brake: Brake,
     pub history: History,
     pub journal: Journal,
@@ -59,10 +62,30 @@ impl Libvirt {
     }
 
     pub fn chooses(&self, name: &str, uuid: Uuid) -> bool {
-        let any =
-            |selectors: &[Selector]| selectors.iter().any(|one| one.matches(name, Some(uuid)));
-        any(&self.protect) && !any(&self.except)
+        is_chosen(&self.protect, &self.except, name, uuid)
     }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Xen {
+    protect: Vec<Selector>,
+    except: Vec<Selector>,
+}
+
+impl Xen {
+    pub fn has_patterns(&self) -> bool {
+        !self.protect.is_empty()
+    }
+
+    pub fn chooses(&self, name: &str, uuid: Uuid) -> bool {
+        is_chosen(&self.protect, &self.except, name, uuid)
+    }
+}
+
+fn is_chosen(protect: &[Selector], except: &[Selector], name: &str, uuid: Uuid) -> bool {
+    let any = |selectors: &[Selector]| selectors.iter().any(|one| one.matches(name, Some(uuid)));
+    any(protect) && !any(except)
 }
 
 #[derive(Deserialize)]
@@ -168,6 +191,9 @@ impl Config {
                 ("libvirt", Value::Table(table)) => {
                     config.libvirt = section(&key, fold_keys(table, "libvirt.")?.into())?;
                 }
+                ("xen", Value::Table(table)) => {
+                    config.xen = section(&key, fold_keys(table, "xen.")?.into())?;
+                }
                 ("brake", value) => config.brake = section(&key, fold(value, &key)?)?,
                 ("history", value) => config.history = section(&key, fold(value, &key)?)?,
                 ("journal", value) => config.journal = section(&key, fold(value, &key)?)?,
@@ -182,9 +208,9 @@ impl Config {
                         config.vms.push((name.into(), overrides));
                     }
                 }
-                ("libvirt" | "alerts" | "vm", _) => bail!("{key}: expected a table"),
+                ("libvirt" | "xen" | "alerts" | "vm", _) => bail!("{key}: expected a table"),
                 _ => bail!(
-                    "{key}: unknown key; settings belong under [libvirt], [policy], [vm.NAME], [brake], [history], [journal], [alerts] or [metrics]"
+                    "{key}: unknown key; settings belong under [libvirt], [xen], [policy], [vm.NAME], [brake], [history], [journal], [alerts] or [metrics]"
                 ),
             }
         }
@@ -204,6 +230,11 @@ impl Config {
     pub fn with_flags(mut self, flags: Overrides) -> Self {
         self.host.push(flags);
         self
+    }
+
+    pub fn uses_helper(&self) -> bool {
+        let mut tables = self.host.iter().chain(self.vms.iter().map(|(_, overrides)| overrides));
+        tables.any(|table| table.backend == Some(Backend::Helper))
     }
 
     /// What a VM that is protected by command gets, if no table names it.

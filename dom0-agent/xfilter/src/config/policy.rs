@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 use xfilter_detectors::{Threshold, Thresholds};
+use xfilter_guest::Reader;
 use xfilter_rules::{Generation, Target, Width};
 
 use super::values::{Destination, Span, Switch, Within};
@@ -60,11 +61,34 @@ pub enum Preset {
     Router,
 }
 
+/// Where a guest's senders are found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Backend {
+    /// In a patched Xen, and otherwise in the agent.
+    Auto,
+    Agent,
+    Libvmi,
+    Helper,
+}
+
+impl Backend {
+    pub fn reader(self) -> Reader {
+        match self {
+            // Xen makes a helper's copies too.
+            Self::Auto | Self::Helper => Reader::Fastest,
+            Self::Agent => Reader::Own,
+            Self::Libvmi => Reader::LibVmi,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Policy {
     pub mode: Mode,
     pub preset: Preset,
     introspection: bool,
+    pub backend: Backend,
     pub generation: Generation,
     pub thresholds: Thresholds,
     pub unknown_senders: UnknownSenders,
@@ -81,6 +105,7 @@ impl Policy {
             mode,
             preset: Preset::None,
             introspection: true,
+            backend: Backend::Auto,
             generation: Generation::default(),
             thresholds: Thresholds::default(),
             unknown_senders: UnknownSenders::Pass,
@@ -105,6 +130,7 @@ impl Policy {
             "mode": self.mode,
             "preset": self.preset,
             "introspection": if self.reads_memory() { "on" } else { "off" },
+            "backend": self.backend,
             "widest-rule": format!("{:?}", self.generation.widest).to_lowercase(),
             "rule-idle": format!("{}s", self.generation.idle_secs),
             "rule-lifetime": format!("{}s", self.generation.lifetime.as_secs()),
@@ -129,6 +155,7 @@ pub struct Overrides {
     mode: Option<Mode>,
     preset: Option<Preset>,
     introspection: Option<Switch>,
+    pub(super) backend: Option<Backend>,
     widest_rule: Option<Widest>,
     rule_idle: Option<Span>,
     rule_lifetime: Option<Span>,
@@ -199,6 +226,7 @@ impl Overrides {
         set(&mut policy.mode, self.mode);
         set(&mut policy.preset, self.preset);
         set(&mut policy.introspection, self.introspection.map(|switch| switch.0));
+        set(&mut policy.backend, self.backend);
         set(&mut policy.generation.widest, self.widest_rule.map(width));
         set(&mut policy.generation.idle_secs, self.rule_idle.map(secs));
         set(&mut policy.generation.lifetime, self.rule_lifetime.map(|span| span.0));

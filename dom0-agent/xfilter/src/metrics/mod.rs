@@ -87,7 +87,7 @@ impl Scrape {
     fn vms(&self, vms: &[Vm]) -> Result<()> {
         type Count = fn(&Counters) -> u64;
         #[rustfmt::skip]
-        let counters: [(&str, &str, Count); 10] = [
+        let counters: [(&str, &str, Count); 11] = [
             ("packets_total", "Packets from the guest.", |c| c.packets),
             ("would_drop_packets_total", "Packets that passed only because nothing is enforced.", |c| c.would_drop),
             ("held_packets_total", "Packets that waited for the agent.", |c| c.held),
@@ -95,6 +95,7 @@ impl Scrape {
             ("unattended_packets_total", "Packets that needed the agent while it was away.", |c| c.unattended),
             ("cache_hits_total", "Packets decided by the cache.", |c| c.cache_hits),
             ("lookups_total", "Sender lookups.", |c| c.lookups),
+            ("hypervisor_lookups_total", "Sender lookups that ran in Xen.", |c| c.hypervisor_lookups),
             ("unknown_senders_total", "Sender lookups that named nobody.", |c| c.unknown_senders),
             ("lost_observations_total", "Attempts and answers that the detector missed.", |c| c.lost_observations),
             ("lost_flows_total", "Flows that came too fast for the journal.", |c| c.lost_flows),

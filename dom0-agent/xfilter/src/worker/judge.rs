@@ -124,6 +124,8 @@ impl Judge {
             overflowed: self.datapath.overflowed(),
             cache_hits: kernel.cache_hits,
             lookups: self.lookups.made,
+            hypervisor_lookups: self.lookups.in_hypervisor,
+            helper_lookups: self.lookups.in_helper,
             unknown_senders: self.lookups.unknown,
             malformed: kernel.malformed,
             lost_observations: kernel.lost_observations,
@@ -300,11 +302,13 @@ impl Judge {
                 || (known.opens && self.detector.wants_sender(&packet.flow)))
     }
 
-    /// A traversal serves the pending cases too, at little more cost. The tables serve one flow at a time.
+    /// A traversal or a request serves the pending cases too, at little more cost. In the agent, the
+    /// tables serve one flow at a time.
     fn look_up(&mut self, first: &mut Case, known: Known, sight: &mut Sight) {
         let by_traversal = self.vm.shared.settings.lookup == Lookup::Traversal;
+        let in_batches = by_traversal || sight.is_remote();
         let mut others =
-            if by_traversal { std::mem::take(&mut self.pending) } else { VecDeque::new() };
+            if in_batches { std::mem::take(&mut self.pending) } else { VecDeque::new() };
         let lacking = others.iter_mut().filter_map(|case| {
             let known = self.datapath.flows.known(&case.packet?, &self.datapath.control);
             self.lacks_sender(case, &known).then_some((case, known))
@@ -315,9 +319,7 @@ impl Judge {
             .chain(lacking)
             .filter_map(|(case, known)| Some((case.packet?, known, case)))
             // The rest of a flow gets the first packet's verdict from the cache.
-            .filter(|(packet, ..)| {
-                !by_traversal || flows.insert(packet.flow) || packet.kind == Kind::Opening
-            })
+            .filter(|(packet, ..)| flows.insert(packet.flow) || packet.kind == Kind::Opening)
             .take(BATCH)
             .collect();
         let (flows, queries): (Vec<_>, Vec<_>) = wanted
@@ -367,7 +369,7 @@ impl Judge {
             && flow.proto.has_ports()
             && !self.ruleset.ignores(&flow);
         if await_answer {
-            let mut sender = attribution.map(|attribution| &attribution.sender);
+            let mut sender = attribution.and_then(Attribution::looked_up);
             if self.detector.should_wait(&flow, sender) {
                 if !self.is_observing() {
                     self.keep_waiting(case);

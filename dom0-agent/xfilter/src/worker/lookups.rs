@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use serde_json::Value;
 use xfilter_datapath::{Lifetime, now};
-use xfilter_inspector::{Doubt, Filter, Method, Query, Task, Who};
+use xfilter_guest::Guest;
+use xfilter_inspector::{Doubt, Filter, Found, Method, Query, Task, Who};
 use xfilter_rules::{Flow, Proto, Sender};
 
 use super::port_reuse::PortReuse;
@@ -17,7 +19,10 @@ pub struct Lookups {
     /// The raw-socket holders behind the latest packet that had any.
     pub candidates: Vec<Task>,
     pub made: u64,
+    pub in_hypervisor: u64,
+    pub in_helper: u64,
     pub unknown: u64,
+    has_lost_helper: bool,
 }
 
 impl Lookups {
@@ -41,14 +46,21 @@ impl Lookups {
             Lookup::Tables => Method::Tables,
             Lookup::Traversal => Method::Traversal(filter),
         };
+        let uses_helper = sight.uses_helper();
         let (found, boot) = sight
             .current()
             .map(|guest| {
                 let start = now();
-                let found = guest.senders(method, queries);
+                let found = if uses_helper {
+                    self.ask_helper(vm, guest, method, queries)
+                } else {
+                    let (found, in_hypervisor) = guest.senders(method, queries);
+                    self.in_hypervisor += in_hypervisor as u64;
+                    found
+                };
                 let secs = (now() - start).as_secs_f64();
                 found.iter().for_each(|_| vm.metrics.lookup_seconds.observe(secs));
-                (found, guest.kernel.boot)
+                (found, Some(guest.kernel.boot))
             })
             .unwrap_or_default();
         if found.iter().any(|found| found.who == Who::Unknown(Doubt::Torn)) {
@@ -56,16 +68,17 @@ impl Lookups {
         }
         let mut found = found.into_iter();
         let attribute = |flow: &Flow| {
-            let attribution = match found.next() {
+            let attribution = match found.next().zip(boot) {
+                None if boot.is_some() => Attribution::without_helper(),
                 None if sight.is_awaited() => Attribution::blind(Blindness::Awaited),
                 None => Attribution::blind(Blindness::Unreadable),
-                Some(found)
+                Some((found, _))
                     if flow.proto == Proto::UDP
                         && self.port_reuse.casts_doubt(flow.src_port, found.rebindable, now()) =>
                 {
                     Attribution::unknown("its port may have changed hands", Lifetime::Packet)
                 }
-                Some(found) => Attribution::new(found, flow.proto, boot),
+                Some((found, boot)) => Attribution::new(found, flow.proto, boot),
             };
             tracing::debug!("{}: {flow}: {}", vm.id.name, attribution.describe());
             self.made += 1;
@@ -76,5 +89,24 @@ impl Lookups {
             attribution
         };
         flows.iter().map(attribute).collect()
+    }
+
+    /// Nothing, if the helper fails.
+    fn ask_helper(
+        &mut self,
+        vm: &Vm,
+        guest: &Guest,
+        method: Method<'_>,
+        queries: &[Query],
+    ) -> Vec<Found> {
+        let found = vm.shared.helper.senders(guest, method, queries);
+        match (&found, std::mem::replace(&mut self.has_lost_helper, found.is_err())) {
+            (Err(error), false) => {
+                vm.emit("helper-lost", format!("{error:#}; on-failure applies"), Value::Null);
+            }
+            (Ok(_), true) => vm.emit("helper-back", "it answers".into(), Value::Null),
+            _ => {}
+        }
+        found.inspect(|found| self.in_helper += found.len() as u64).unwrap_or_default()
     }
 }

@@ -28,8 +28,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::EventFd;
 use serde_json::json;
 use xfilter_datapath::{Datapath, now};
-use xfilter_guest::Guest;
-use xfilter_guest::libvirt::State;
+use xfilter_guest::{Guest, State};
 use xfilter_journal::Loss;
 
 use self::budget::{Budget, thread_cpu_time};
@@ -38,7 +37,7 @@ use self::handle::Task;
 use self::judge::Judge;
 use self::ports::Ports;
 pub use self::sight::INTROSPECTION_OFF;
-use self::sight::Sight;
+use self::sight::{Means, Sight};
 use crate::agent::{Machine, Nic, Record, Report, Vm, ifindex_of};
 use crate::config::{Config, Policy};
 
@@ -81,7 +80,7 @@ impl Worker {
         let basis = (vm.shared.config(), vm.record());
         let policy = Arc::new(vm.policy());
         Self {
-            sight: Sight::new(Arc::clone(&vm), Arc::clone(&bell), policy.reads_memory()),
+            sight: Sight::new(Arc::clone(&vm), Arc::clone(&bell), Means::of(&policy)),
             vm,
             bell,
             policy,
@@ -189,7 +188,7 @@ impl Worker {
         let basis = (self.vm.shared.config(), self.vm.record());
         if !Arc::ptr_eq(&basis.0, &self.basis.0) || basis.1 != self.basis.1 {
             (self.basis, self.policy) = (basis, Arc::new(self.vm.policy()));
-            self.sight.allow(self.policy.reads_memory());
+            self.sight.allow(Means::of(&self.policy));
         }
         let report = self.vm.report();
         if let Some(report) = &report {
@@ -244,15 +243,13 @@ impl Worker {
                 };
                 ifindex_of(tap).filter(is_ours).and_then(present).into_iter().collect()
             }
-            (Machine::Libvirt, Some(Report { mut nics, .. })) => {
+            (_, Some(Report { mut nics, .. })) => {
                 nics.retain(|nic| {
                     nic.ifindex.as_ref().map_or(true, |ifindex| present(*ifindex).is_some())
                 });
                 nics
             }
-            (Machine::Libvirt, None) => {
-                self.vm.pins.ports().into_iter().filter_map(present).collect()
-            }
+            (_, None) => self.vm.pins.ports().into_iter().filter_map(present).collect(),
         }
     }
 

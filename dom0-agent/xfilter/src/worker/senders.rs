@@ -14,6 +14,8 @@ pub enum Blindness {
     /// No search has got through to the guest yet.
     Awaited,
     Unreadable,
+    /// The helper has crashed or hangs, which counts as the agent being away.
+    Helperless,
 }
 
 /// What a lookup told about a packet.
@@ -47,6 +49,19 @@ impl Attribution {
             blindness: Some(blindness),
             ..Self::unknown("the kernel is not recognised", Lifetime::Epochs(0))
         }
+    }
+
+    pub fn without_helper() -> Self {
+        Self {
+            blindness: Some(Blindness::Helperless),
+            ..Self::unknown("the helper does not answer", Lifetime::Epochs(0))
+        }
+    }
+
+    /// The sender as rules and detectors take it. With no helper nobody has looked, so not even
+    /// "unknown" may be held against the packet.
+    pub fn looked_up(&self) -> Option<&Sender> {
+        (!matches!(self.blindness, Some(Blindness::Helperless))).then_some(&self.sender)
     }
 
     pub fn new(found: Found, proto: Proto, boot: u64) -> Self {

@@ -1,4 +1,4 @@
-//! Keeps a current view of the guest's kernel, through boots and restarts of its QEMU.
+//! Keeps a current view of the guest's kernel, through boots and restarts of its machine.
 //!
 //! Searching talks to QEMU's monitor, which may be slow or taken, so it runs on a thread of its own.
 
@@ -10,9 +10,10 @@ use anyhow::{Result, anyhow};
 use nix::sys::eventfd::EventFd;
 use serde_json::{Value, json};
 use xfilter_datapath::now;
-use xfilter_guest::{Error, Guest, Health, Sources, recognise};
+use xfilter_guest::{Error, Guest, Hardware, Health, Qemu, Sources, recognise};
 
 use crate::agent::{Machine, Vm, ifindex_of};
+use crate::config::{Backend, Policy};
 use crate::paths;
 
 /// A kernel's clock moves before it sends. One that has stood still for longer sent nothing lately,
@@ -31,6 +32,19 @@ const NOT_LOOKED_AT: &str = "the guest has not been looked at yet";
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
+/// Whether and how the policy lets a guest be read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Means {
+    is_allowed: bool,
+    backend: Backend,
+}
+
+impl Means {
+    pub fn of(policy: &Policy) -> Self {
+        Self { is_allowed: policy.reads_memory(), backend: policy.backend }
+    }
+}
+
 /// One attempt to recognise the guest.
 struct Search {
     vm: Arc<Vm>,
@@ -48,14 +62,18 @@ impl Search {
     fn run(self) -> Sighting {
         let mut tap = None;
         let mut search = || {
-            let mut qemu = self.vm.qemu()?;
-            if let Machine::Qemu { qmp, tap: name } = &self.vm.machine {
-                if !qemu.taps()?.contains(name) {
-                    return Err(anyhow!("the QEMU at {qmp:?} does not hold {name}"));
+            let mut machine: Box<dyn Hardware> = match &self.vm.machine {
+                Machine::Qemu { qmp, tap: name } => {
+                    let qemu = Qemu::connect(qmp)?;
+                    if !qemu.taps()?.contains(name) {
+                        return Err(anyhow!("the QEMU at {qmp:?} does not hold {name}"));
+                    }
+                    tap = ifindex_of(name);
+                    Box::new(qemu)
                 }
-                tap = ifindex_of(name);
-            }
-            Ok(recognise(&mut qemu, self.sources.as_ref().ok_or(anyhow!(INTROSPECTION_OFF))?)?)
+                _ => self.vm.hardware()?,
+            };
+            Ok(recognise(&mut *machine, self.sources.as_ref().ok_or(anyhow!(INTROSPECTION_OFF))?)?)
         };
         let guest = search();
         Sighting { tap, guest }
@@ -65,7 +83,7 @@ impl Search {
 pub struct Sight {
     vm: Arc<Vm>,
     bell: Arc<EventFd>,
-    is_allowed: bool,
+    means: Means,
     /// Its domain is known not to run.
     is_stopped: bool,
     guest: Option<Guest>,
@@ -91,16 +109,17 @@ pub struct Sight {
 }
 
 impl Sight {
-    pub(super) fn new(vm: Arc<Vm>, bell: Arc<EventFd>, is_allowed: bool) -> Self {
+    pub(super) fn new(vm: Arc<Vm>, bell: Arc<EventFd>, means: Means) -> Self {
         let sources = Sources {
             last: None,
             guest_ram: !vm.shared.settings.no_discovery,
             library: Some(paths::profiles()),
+            reader: means.backend.reader(),
         };
         Self {
             vm,
             bell,
-            is_allowed,
+            means,
             is_stopped: false,
             guest: None,
             reason: NOT_LOOKED_AT.into(),
@@ -121,13 +140,14 @@ impl Sight {
 
     /// Forgets the guest without a word, as its domain has stopped or has a new QEMU.
     pub fn start_over(&mut self, is_active: bool) {
-        let fresh = Self::new(Arc::clone(&self.vm), Arc::clone(&self.bell), self.is_allowed);
+        let fresh = Self::new(Arc::clone(&self.vm), Arc::clone(&self.bell), self.means);
         *self =
             Self { is_stopped: !is_active, tap: self.tap, sources: self.sources.clone(), ..fresh };
     }
 
-    pub fn allow(&mut self, is_allowed: bool) {
-        if std::mem::replace(&mut self.is_allowed, is_allowed) != is_allowed {
+    pub fn allow(&mut self, means: Means) {
+        if std::mem::replace(&mut self.means, means) != means {
+            self.sources.reader = means.backend.reader();
             self.start_over(!self.is_stopped);
         }
     }
@@ -154,7 +174,7 @@ impl Sight {
     }
 
     fn can_look(&self) -> bool {
-        self.is_allowed && !self.is_stopped
+        self.means.is_allowed && !self.is_stopped
     }
 
     pub fn is_looking(&self) -> bool {
@@ -165,10 +185,19 @@ impl Sight {
         self.guest.as_ref()
     }
 
+    pub fn uses_helper(&self) -> bool {
+        self.means.backend == Backend::Helper
+    }
+
+    /// Whether a lookup is a request to Xen or a helper, and so cheaper in a batch.
+    pub fn is_remote(&self) -> bool {
+        self.uses_helper() || self.guest().is_some_and(Guest::is_inspected_in_xen)
+    }
+
     pub fn reason(&self) -> &str {
         match self {
             Self { is_stopped: true, .. } => "the domain is not running",
-            Self { is_allowed: false, .. } => INTROSPECTION_OFF,
+            Self { means: Means { is_allowed: false, .. }, .. } => INTROSPECTION_OFF,
             Self { reason, .. } => reason,
         }
     }
@@ -196,7 +225,10 @@ impl Sight {
     }
 
     fn search(&self) -> Search {
-        Search { vm: Arc::clone(&self.vm), sources: self.is_allowed.then(|| self.sources.clone()) }
+        Search {
+            vm: Arc::clone(&self.vm),
+            sources: self.means.is_allowed.then(|| self.sources.clone()),
+        }
     }
 
     /// How long the guest's clock has stood still, or `None` if the view is of no use.
@@ -211,9 +243,9 @@ impl Sight {
 
     pub fn tick(&mut self, is_running: bool, has_ports: bool) {
         self.alert_if_blind(is_running && has_ports);
-        if !self.is_allowed {
+        if !self.means.is_allowed {
             // Only its QEMU can tell whether a new tap of that name is the guest's.
-            if !has_ports && self.vm.machine != Machine::Libvirt {
+            if !has_ports && !self.vm.machine.is_domain() {
                 self.search_after(CONFIRM_WHEN_STILL);
             }
             return;
@@ -232,7 +264,7 @@ impl Sight {
     }
 
     fn alert_if_blind(&mut self, is_active: bool) {
-        if !is_active || !self.is_allowed || self.guest.is_some() {
+        if !is_active || !self.means.is_allowed || self.guest.is_some() {
             self.alert_at = None;
             return;
         }
@@ -336,14 +368,16 @@ impl Sight {
 
     fn miss(&mut self, error: &anyhow::Error) {
         // A kernel whose clock moves is running, whatever kept the search from seeing it.
-        let is_its_qemu = self.tap.is_some() || self.vm.machine == Machine::Libvirt;
-        if (is_busy(error) && self.guest.is_some()) || (is_its_qemu && self.is_ticking()) {
+        let is_its_machine = self.tap.is_some() || self.vm.machine.is_domain();
+        if (is_busy(error) && self.guest.is_some()) || (is_its_machine && self.is_ticking()) {
             return;
         }
         let pause = self.pause;
         self.lose(format!("{error:#}"));
-        self.hopeless =
-            matches!(error.downcast_ref(), Some(Error::NoProfile(_) | Error::Refused { .. }));
+        self.hopeless = matches!(
+            error.downcast_ref(),
+            Some(Error::NoProfile(_) | Error::Refused { .. } | Error::LibVmi(_))
+        );
         let is_booting = !self.hopeless && self.alert_at != Some(Duration::MAX);
         self.pause = if is_booting { pause.min(CONFIRM_WHEN_STILL) } else { pause };
     }
@@ -357,10 +391,10 @@ impl Sight {
     }
 }
 
-/// A monitor that is taken, or a libvirt that is away, says nothing about the kernel.
+/// A monitor that is taken, or a libvirt or Xen that is away, says nothing about the kernel.
 fn is_busy(error: &anyhow::Error) -> bool {
     matches!(
         error.downcast_ref(),
-        Some(Error::Busy(_) | Error::Libvirt(_) | Error::LibvirtUnreachable { .. })
+        Some(Error::Busy(_) | Error::Libvirt(_) | Error::LibvirtUnreachable { .. } | Error::Xen(_))
     )
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use xfilter_datapath::Hook;
-use xfilter_guest::libvirt::State;
+use xfilter_guest::State;
 use xfilter_inspector::printable;
 
 use super::{Judge, Worker};
@@ -31,10 +31,16 @@ impl Worker {
         let ports = self.ports.describe(self.judge.as_ref().map(|judge| &judge.datapath));
         let (qmp, tap) = match machine.clone() {
             Machine::Qemu { qmp, tap } => (qmp, tap),
-            Machine::Libvirt => (
+            Machine::Libvirt | Machine::Xen => (
                 Default::default(),
                 ports.first().map(|port| port.name.clone()).unwrap_or_default(),
             ),
+        };
+        let (inspector, inspector_note) = match guest {
+            None => (None, None),
+            Some(_) if self.sight.uses_helper() => (Some("helper"), shared.helper.problem()),
+            Some(guest) if guest.is_inspected_in_xen() => (Some("hypervisor"), None),
+            Some(guest) => (Some("agent"), guest.why_not_in_xen().map(Into::into)),
         };
         Ok(model::Vm {
             name: id.name.clone(),
@@ -56,7 +62,9 @@ impl Worker {
             kernel: guest.map(|guest| guest.kernel.profile.build.release.clone()),
             profile: guest.map(|guest| model::profile_name(&guest.kernel.source)),
             reason: guest.is_none().then(|| self.sight.reason().into()),
-            memory: guest.map(|guest| if guest.is_mapped() { "mapped" } else { "process" }.into()),
+            memory: guest.map(|guest| guest.access().into()),
+            inspector: inspector.map(Into::into),
+            inspector_note,
             hook: if shared.hook == Hook::Tcx { "tcx" } else { "clsact" }.into(),
             counters: self.judge.as_ref().map(Judge::counters).transpose()?.unwrap_or_default(),
         })

@@ -30,7 +30,7 @@ impl Ruleset {
         known: &Known,
         attribution: Option<&Attribution>,
     ) -> Verdict {
-        let sender = attribution.map_or(&Sender::Kernel, |attribution| &attribution.sender);
+        let sender = attribution.and_then(Attribution::looked_up).unwrap_or(&Sender::Kernel);
         let accepted = attribution.is_some_and(|attribution| attribution.accepted);
         // A flow whose opening nobody saw, and whose socket says nothing, gets the benefit of the doubt.
         let presumed = if accepted || sender.uid().is_none() {
@@ -44,8 +44,8 @@ impl Ruleset {
         let Some(blindness) = attribution.and_then(|attribution| attribution.blindness) else {
             return verdict;
         };
-        // A new agent that cannot see the guest yet does as the datapath did without it. Nor does
-        // losing sight of the guest free a flow that was denied.
+        // An agent that cannot see the guest yet, or has lost its helper, does as the datapath does
+        // without it. Nor does losing sight of the guest free a flow that was denied.
         let by_sender = |action| {
             rules().find(|(_, rule)| {
                 rule.action == action && rule.names_sender() && question.concerns(rule)
@@ -57,16 +57,16 @@ impl Ruleset {
             (Verdict::Pass, Some(Some(id)), _) if rules().any(|(other, _)| other == id) => {
                 Verdict::Deny(id)
             }
-            (Verdict::Deny(_), Some(None), Blindness::Awaited)
+            (Verdict::Deny(_), Some(None), Blindness::Awaited | Blindness::Helperless)
                 if by_sender(Action::Allow).is_some() =>
             {
                 Verdict::Pass
             }
-            (Verdict::Pass, None | Some(Some(FAILED_CLOSED)), Blindness::Awaited)
-                if fails_closed && by_sender(Action::Deny).is_some() =>
-            {
-                Verdict::Deny(FAILED_CLOSED)
-            }
+            (
+                Verdict::Pass,
+                None | Some(Some(FAILED_CLOSED)),
+                Blindness::Awaited | Blindness::Helperless,
+            ) if fails_closed && by_sender(Action::Deny).is_some() => Verdict::Deny(FAILED_CLOSED),
             _ => verdict,
         }
     }

@@ -17,6 +17,9 @@ pub struct Host {
     pub braked_until: Option<Timestamp>,
     /// `None` while nothing calls for libvirt.
     pub libvirt: Option<Libvirt>,
+    /// `None` while nothing calls for Xen.
+    #[serde(default)]
+    pub xen: Option<Xen>,
     /// Why alerts, records or metrics cannot be put out at present.
     #[serde(default)]
     pub problems: Vec<String>,
@@ -26,6 +29,18 @@ pub struct Host {
 pub struct Libvirt {
     pub uri: String,
     pub problem: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Xen {
+    pub problem: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct StartingVif {
+    /// Its domain's number.
+    pub domain: u16,
 }
 
 /// Without a VM, these are for the whole host.

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
-use xfilter_guest::{Source, libvirt};
+use xfilter_guest::{self as guest, Source};
 use xfilter_inspector::{self as inspector, SocketKind, Task};
 
 use crate::config::Mode;
@@ -16,7 +16,7 @@ use crate::config::Mode;
 #[serde(deny_unknown_fields)]
 pub struct Protect {
     pub name: String,
-    /// Both of these, or neither for a libvirt domain.
+    /// Both of these, or neither for a libvirt or Xen domain.
     #[schema(value_type = Option<String>)]
     pub qmp: Option<PathBuf>,
     pub tap: Option<String>,
@@ -30,7 +30,7 @@ pub struct Protect {
 pub struct Vm {
     pub name: String,
     pub uuid: Option<Uuid>,
-    /// Empty for a libvirt domain.
+    /// Empty for a libvirt or Xen domain.
     #[schema(value_type = String)]
     pub qmp: PathBuf,
     /// The first of `ports`, or empty.
@@ -51,8 +51,12 @@ pub struct Vm {
     pub reason: Option<String>,
     /// `guest RAM`, or a stored profile's name.
     pub profile: Option<String>,
-    /// `mapped` or `process`.
+    /// `mapped`, `process`, `foreign` or `libvmi`.
     pub memory: Option<String>,
+    /// Where senders are found: `agent`, `hypervisor` or `helper`.
+    pub inspector: Option<String>,
+    /// Why not in Xen, or what is wrong with the helper.
+    pub inspector_note: Option<String>,
     /// `tcx` or `clsact`.
     pub hook: String,
     pub counters: Counters,
@@ -70,7 +74,7 @@ impl Vm {
 pub struct Domain {
     pub name: String,
     pub number: Option<u32>,
-    /// `stopped`, `starting`, `running`, `paused`, or `unknown` until libvirt has been heard.
+    /// `stopped`, `starting`, `running`, `paused`, or `unknown` until libvirt or Xen has been heard.
     pub state: String,
 }
 
@@ -81,8 +85,8 @@ pub struct OpenStack {
     pub project_id: Option<String>,
 }
 
-impl From<libvirt::OpenStack> for OpenStack {
-    fn from(libvirt::OpenStack { instance, project, project_id }: libvirt::OpenStack) -> Self {
+impl From<guest::OpenStack> for OpenStack {
+    fn from(guest::OpenStack { instance, project, project_id }: guest::OpenStack) -> Self {
         Self { instance, project, project_id }
     }
 }
@@ -105,6 +109,9 @@ pub struct Counters {
     pub overflowed: u64,
     pub cache_hits: u64,
     pub lookups: u64,
+    /// Those of the lookups that ran in Xen, and in a helper.
+    pub hypervisor_lookups: u64,
+    pub helper_lookups: u64,
     pub unknown_senders: u64,
     pub malformed: u64,
     pub lost_observations: u64,

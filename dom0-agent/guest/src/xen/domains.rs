@@ -1,0 +1,169 @@
+//! Xen's domains: their states from libxl, and their names and ports from xenstore.
+//!
+//! Only keys that the toolstack alone can write are read.
+
+use std::collections::HashSet;
+use std::fs;
+use std::time::Duration;
+
+use uuid::Uuid;
+use xfilter_inspector::printable;
+
+use super::Xen;
+use super::api::{DomainInfo, NO_SUCH_DOMAIN, SHUTDOWN_TO_SUSPEND};
+use super::store::Store;
+use crate::{Domain, Error, Interface, State};
+
+/// What xl adds to a name during a migration.
+const PASSING_SUFFIXES: [&str; 2] = ["--incoming", "--migratedaway"];
+/// Whatever a guest does to its vif, a wait ends.
+const MAX_CHANGES: usize = 10_000;
+
+/// A domain that runs, or may run again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Summary {
+    pub number: u16,
+    pub uuid: Uuid,
+    pub state: State,
+}
+
+/// No event tells of a pause or its end.
+pub struct Watch(Store);
+
+impl Watch {
+    /// The numbers of the domains whose devices have changed. It returns early for any change.
+    pub fn wait(&self, patience: Duration) -> HashSet<u16> {
+        let number = |path: String| path.split('/').find_map(|part| part.parse().ok());
+        self.0.changes(patience).take(MAX_CHANGES).filter_map(number).collect()
+    }
+}
+
+impl Xen {
+    pub fn watch(&self) -> Result<Watch, Error> {
+        let store = Store::open(self.api)?;
+        for path in [c"@introduceDomain", c"@releaseDomain", c"/libxl", c"backend/vif"] {
+            store.watch(path)?;
+        }
+        Ok(Watch(store))
+    }
+
+    pub(super) fn summary(&self, number: u32) -> Result<Option<Summary>, Error> {
+        let Ok(number @ 1..) = u16::try_from(number) else { return Ok(None) };
+        // SAFETY: all zeroes is a valid struct, and it is larger than what is written or disposed of.
+        let (status, uuid, paused, shutdown, dying, reason) = unsafe {
+            let mut info: DomainInfo = std::mem::zeroed();
+            let status = (self.api.libxl_domain_info)(self.libxl, &raw mut info, number.into());
+            let head =
+                (status, info.uuid, info.paused, info.shutdown, info.dying, info.shutdown_reason);
+            (self.api.libxl_dominfo_dispose)(&raw mut info);
+            head
+        };
+        let state = match status {
+            NO_SUCH_DOMAIN => return Ok(None),
+            ..0 => return Err(Error::Xen(format!("libxl fails with {status} on domain {number}"))),
+            // After a checkpoint or a failed migration, a suspended domain goes on with its ports.
+            _ if dying != 0 || (shutdown != 0 && reason != SHUTDOWN_TO_SUSPEND) => return Ok(None),
+            _ if paused != 0 || shutdown != 0 => State::Paused,
+            _ => State::Running,
+        };
+        Ok(Some(Summary { number, uuid: Uuid::from_bytes(uuid), state }))
+    }
+
+    /// All but dom0.
+    pub fn summaries(&self) -> Result<Vec<Summary>, Error> {
+        let numbers = self.store.numbered("/libxl")?;
+        numbers.into_iter().filter_map(|number| self.summary(number).transpose()).collect()
+    }
+
+    /// The guest that a domain's ports belong to: itself, or the one whose device model it runs.
+    pub fn owner(&self, number: u16) -> Result<u16, Error> {
+        Ok(self.store.number(&format!("/local/domain/{number}/target"))?.unwrap_or(number))
+    }
+
+    /// By number, UUID or name.
+    pub fn find(&self, text: &str, all: &[Summary]) -> Result<Option<Domain>, Error> {
+        for summary in all {
+            if text.parse() == Ok(summary.number)
+                || Uuid::try_parse(text) == Ok(summary.uuid)
+                || self.raw_name(summary.number)?.as_deref() == Some(text)
+            {
+                return self.domain(summary.uuid, all);
+            }
+        }
+        Ok(None)
+    }
+
+    /// While a guest migrates to its own host, two domains have its UUID. The one that can send counts.
+    pub fn domain(&self, uuid: Uuid, all: &[Summary]) -> Result<Option<Domain>, Error> {
+        let twins = all.iter().filter(|summary| summary.uuid == uuid);
+        let twins = twins.filter_map(|summary| self.describe(summary, all).transpose());
+        Ok(twins.collect::<Result<Vec<_>, _>>()?.into_iter().max_by_key(|domain| {
+            (!domain.interfaces.is_empty(), domain.state == State::Running, domain.number)
+        }))
+    }
+
+    fn describe(&self, summary: &Summary, all: &[Summary]) -> Result<Option<Domain>, Error> {
+        let &Summary { number, uuid, state } = summary;
+        let Some(name) = self.name(summary, all)? else { return Ok(None) };
+        if self.owner(number)? != number {
+            return Ok(None);
+        }
+        let stub =
+            self.store.number(&format!("/local/domain/{number}/image/device-model-domid"))?;
+        let mut interfaces = Vec::new();
+        for domain in [number].into_iter().chain(stub.filter(|stub| *stub != 0)) {
+            for device in self.store.numbered(&format!("/libxl/{domain}/device/vif"))? {
+                interfaces.extend(self.interfaces(domain, device)?);
+            }
+        }
+        Ok(Some(Domain {
+            name,
+            uuid,
+            number: Some(number.into()),
+            state,
+            interfaces,
+            openstack: None,
+        }))
+    }
+
+    fn raw_name(&self, number: u16) -> Result<Option<String>, Error> {
+        self.store.read(&format!("/local/domain/{number}/name"))
+    }
+
+    /// A migration's suffix is left out, unless that would give another guest's name.
+    fn name(&self, summary: &Summary, all: &[Summary]) -> Result<Option<String>, Error> {
+        let Some(name) = self.raw_name(summary.number)? else { return Ok(None) };
+        let Some(stem) = PASSING_SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix))
+        else {
+            return Ok(Some(name));
+        };
+        for other in all.iter().filter(|other| other.uuid != summary.uuid) {
+            if self.raw_name(other.number)?.is_some_and(|its| its.starts_with(stem)) {
+                return Ok(Some(name));
+            }
+        }
+        Ok(Some(stem.into()))
+    }
+
+    /// A vif, and the tap of the emulated NIC beside it, as far as they exist yet.
+    fn interfaces(&self, domain: u16, device: u32) -> Result<Vec<Interface>, Error> {
+        let key = |key| self.store.read(&format!("/libxl/{domain}/device/vif/{device}/{key}"));
+        let mac = printable(key("mac")?.unwrap_or_default().as_bytes());
+        let interface = |tap| Interface { mac: mac.clone(), tap };
+        if key("backend")?.is_some_and(|backend| !backend.starts_with("/local/domain/0/")) {
+            return Ok(vec![interface(Err("its back end is in a driver domain".into()))]);
+        }
+        // The vif's script may rename it.
+        let folder =
+            fs::read_dir(format!("/sys/bus/xen-backend/devices/vif-{domain}-{device}/net"));
+        let vif =
+            folder.ok().and_then(|mut names| names.next()?.ok()?.file_name().into_string().ok());
+        let mut tap = None;
+        if key("type")?.as_deref() == Some("vif_ioemu") {
+            let names = [Some(format!("vif{domain}.{device}")), key("vifname")?];
+            let mut names = names.into_iter().flatten().map(|name| name + "-emu");
+            tap = names.find(|name| nix::net::if_::if_nametoindex(name.as_str()).is_ok());
+        }
+        Ok(vif.into_iter().chain(tap).map(|name| interface(Ok(name))).collect())
+    }
+}

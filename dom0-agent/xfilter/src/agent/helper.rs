@@ -1,0 +1,208 @@
+//! Development mode: the agent's end of the channel to an inspector in another process.
+
+use std::io::BufReader;
+use std::net::Shutdown;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use xfilter_guest::Guest;
+use xfilter_helper::{Batch, Encoded, PROTOCOL, ToAgent, ToHelper, receive, send};
+use xfilter_inspector::{Found, MAX_FETCH, Method, Query, printable};
+
+use super::lock;
+use crate::paths;
+
+/// A helper has hung if it says nothing for this long, or takes that long over a batch.
+const SILENCE: Duration = Duration::from_secs(2);
+const LONGEST_BATCH: Duration = Duration::from_secs(10);
+/// One that has hung gets no batch for this long, even if it speaks, unless it starts anew.
+const REST: Duration = Duration::from_secs(5);
+const MAX_NAMES: usize = 4096;
+
+#[derive(Clone, Copy)]
+enum State {
+    /// A serial channel is connected whether or not a helper is at its other end.
+    Silent,
+    Ready,
+    Foreign {
+        protocol: u32,
+    },
+    Hung {
+        since: Instant,
+        has_spoken: bool,
+    },
+    Closed,
+}
+
+struct Line {
+    stream: UnixStream,
+    state: Mutex<State>,
+    /// Held for a batch. With the number of the last one.
+    inbox: Mutex<(Receiver<ToAgent>, u64)>,
+}
+
+#[derive(Default)]
+pub struct Helper {
+    is_listening: AtomicBool,
+    /// The latest to connect.
+    line: Arc<Mutex<Option<Arc<Line>>>>,
+}
+
+impl Helper {
+    /// Once it listens, it does until the agent ends.
+    pub fn listen(&self) -> Result<()> {
+        if self.is_listening.swap(true, Relaxed) {
+            return Ok(());
+        }
+        let (path, current) = (paths::helper_socket(), Arc::clone(&self.line));
+        let start = || {
+            let _ = fs::remove_file(&path);
+            let listener = paths::with_address_of(&path, |address| UnixListener::bind(address))?;
+            thread::Builder::new().name("helpers".into()).spawn(move || {
+                for stream in listener.incoming() {
+                    let Ok(line) = stream.and_then(Line::open) else {
+                        thread::sleep(Duration::from_secs(1));
+                        continue;
+                    };
+                    if let Some(old) = lock(&current).replace(line) {
+                        let _ = old.stream.shutdown(Shutdown::Both);
+                    }
+                }
+            })
+        };
+        let started = start().inspect_err(|_| self.is_listening.store(false, Relaxed));
+        started.map(drop).with_context(|| format!("cannot listen on {path:?}"))
+    }
+
+    fn line(&self) -> Result<Arc<Line>> {
+        let line = lock(&self.line).clone().ok_or_else(absence)?;
+        line.check().map(|()| line)
+    }
+
+    pub fn problem(&self) -> Option<String> {
+        self.line().err().map(|error| error.to_string())
+    }
+
+    pub fn senders(
+        &self,
+        guest: &Guest,
+        method: Method<'_>,
+        queries: &[Query],
+    ) -> Result<Vec<Found>> {
+        let line = self.line()?;
+        let (inbox, number) = &mut *lock(&line.inbox);
+        // It may have hung on another VM's batch meanwhile.
+        line.check()?;
+        inbox.try_iter().for_each(drop);
+        *number += 1;
+        let (by_traversal, filter) = match method {
+            Method::Tables => (false, None),
+            Method::Traversal(filter) => (true, filter.cloned()),
+        };
+        let batch = Batch {
+            number: *number,
+            boot: guest.kernel.boot,
+            by_traversal,
+            filter,
+            queries: queries.into(),
+        };
+        let senders = line.serve(inbox, guest, &batch)?;
+        ensure!(senders.len() == queries.len(), "the helper answers for another number of packets");
+        Ok(senders.into_iter().map(Found::made_printable).collect())
+    }
+}
+
+fn absence() -> anyhow::Error {
+    anyhow!("no helper is connected; run xfilter-helper {:?}", paths::helper_socket())
+}
+
+impl Line {
+    fn open(stream: UnixStream) -> std::io::Result<Arc<Self>> {
+        stream.set_write_timeout(Some(SILENCE))?;
+        send(&stream, &ToHelper::Hello)?;
+        let (messages, inbox) = sync_channel(16);
+        let line = Arc::new(Self { stream, state: State::Silent.into(), inbox: (inbox, 0).into() });
+        let its_line = Arc::clone(&line);
+        thread::Builder::new().name("helper".into()).spawn(move || its_line.hear(&messages))?;
+        Ok(line)
+    }
+
+    fn hear(&self, messages: &SyncSender<ToAgent>) {
+        let mut from = BufReader::new(&self.stream);
+        while let Ok(message) = receive(&mut from) {
+            match (&message, &mut *lock(&self.state)) {
+                (ToAgent::Hello { protocol: PROTOCOL }, state) => *state = State::Ready,
+                (&ToAgent::Hello { protocol }, state) => *state = State::Foreign { protocol },
+                (_, State::Hung { has_spoken, .. }) => *has_spoken = true,
+                _ => {}
+            }
+            let _ = messages.try_send(message);
+        }
+        *lock(&self.state) = State::Closed;
+    }
+
+    fn check(&self) -> Result<()> {
+        match *lock(&self.state) {
+            State::Ready => Ok(()),
+            State::Hung { since, has_spoken: true } if since.elapsed() >= REST => Ok(()),
+            State::Hung { .. } => bail!("the helper does not answer"),
+            State::Foreign { protocol } => {
+                bail!("the helper speaks protocol {protocol}, and this agent {PROTOCOL}")
+            }
+            State::Silent | State::Closed => Err(absence()),
+        }
+    }
+
+    fn give_up(&self) -> anyhow::Error {
+        let mut state = lock(&self.state);
+        if matches!(*state, State::Ready | State::Hung { .. }) {
+            *state = State::Hung { since: Instant::now(), has_spoken: false };
+        }
+        anyhow!("the helper does not answer")
+    }
+
+    /// Memory is copied only while its guest's batch is under way.
+    fn serve(&self, inbox: &Receiver<ToAgent>, guest: &Guest, batch: &Batch) -> Result<Vec<Found>> {
+        let (number, deadline) = (batch.number, Instant::now() + LONGEST_BATCH);
+        let mut reply = Some(ToHelper::Batch(batch.clone()));
+        while Instant::now() < deadline
+            && reply.take().is_none_or(|reply| send(&self.stream, &reply).is_ok())
+        {
+            reply = match inbox.recv_timeout(SILENCE) {
+                Err(RecvTimeoutError::Timeout) => break,
+                Err(RecvTimeoutError::Disconnected) => return Err(absence()),
+                // It may have been restarted.
+                Ok(ToAgent::Hello { .. }) => {
+                    self.check().map(|()| Some(ToHelper::Batch(batch.clone())))?
+                }
+                Ok(ToAgent::Describe { batch, names }) if batch == number => {
+                    let count = names.symbols.len() + names.layout.len();
+                    ensure!(count <= MAX_NAMES, "the helper asks for more than {MAX_NAMES} names");
+                    let (profile, text) =
+                        guest.profile_with(names).context("cannot make the helper's profile")?;
+                    Some(ToHelper::Kernel { batch, profile, text })
+                }
+                Ok(ToAgent::Copy { batch, addresses }) if batch == number => {
+                    ensure!(addresses.len() <= MAX_FETCH, "the helper asks for too much at once");
+                    let blocks = guest.copy(&addresses).into_iter();
+                    Some(ToHelper::Blocks {
+                        batch,
+                        blocks: blocks.map(|block| block.map(Encoded::new)).collect(),
+                    })
+                }
+                Ok(ToAgent::Senders { batch, senders }) if batch == number => {
+                    return senders.map_err(|cause| {
+                        anyhow!("the helper fails: {:.200}", printable(cause.as_bytes()))
+                    });
+                }
+                Ok(_) => None,
+            };
+        }
+        Err(self.give_up())
+    }
+}
