@@ -17,22 +17,23 @@ BUILD_PACKAGES := rust build-essential ca-certificates clang libclang-dev libelf
 # Either of Debian's two busybox packages will do, and installing one removes the other.
 LAB_PACKAGES := bpftool $(if $(wildcard /bin/busybox),,busybox) cpio debian-archive-keyring iproute2 \
 	kmod netcat-openbsd nftables nmap python3-jsonschema python3-pytest qemu-system-x86 xz-utils
-TEST_PACKAGES := dwarves e2fsprogs libvirt-clients libvirt-daemon mmdebstrap openssl tcpdump tmux tshark \
-	zstd
+TEST_PACKAGES := dwarves e2fsprogs libvirt-clients libvirt-daemon lz4 mmdebstrap openssl tcpdump tmux \
+	tshark zstd
+XEN_PACKAGES := bison build-essential debian-archive-keyring flex python3
 LINT_PACKAGES := clang-format python3-venv shellcheck
 
 # Guest tests run on the first kernel, unless they are marked otherwise.
-KERNELS := 6.1,5.10,6.12,backport
-ALL_KERNELS := 6.1+debian,5.10,6.12,backport
+KERNELS := 6.1+xen,5.10,6.12,backport
+ALL_KERNELS := 6.1+debian+xen,5.10,6.12,backport
 PYTHON := /usr/bin/python3 -B
 lab = $(SUDO) env PATH="$$PATH:/usr/sbin:/sbin" PYTHONPATH=tests CI="$(CI)" $(PYTHON) -m lab $(1) $(PYTHON)
 
-C_FILES := $(wildcard inspector/*/*.[ch] dom0-agent/datapath/bpf/* tests/guest/*.[ch])
+C_FILES := $(wildcard inspector/*/*.[ch] dom0-agent/datapath/bpf/* tests/guest/*.[ch] tests/xen/*.c)
 SHELL_FILES := .ci/run $(wildcard scripts/* $(PACKAGING)/debian/p*) $(PACKAGING)/libvirt-hook \
-	tests/guest/init
+	$(PACKAGING)/xen-hook tests/guest/init tests/guest/dom0
 
-.PHONY: all toolchain install deb lab demo lint format openapi check test test-dwarf test-git \
-	test-all fuzz bench clean
+.PHONY: all toolchain helper xen install deb lab demo lint format openapi test-builds check test \
+	test-dwarf test-git test-xen test-all fuzz bench bench-xen clean
 .NOTPARALLEL:
 
 all: toolchain
@@ -40,6 +41,13 @@ all: toolchain
 
 toolchain:
 	@scripts/install-packages $(BUILD_PACKAGES)
+
+helper: toolchain
+	cargo build $(CARGO_FLAGS) --bin xfilter-helper
+
+xen:
+	@scripts/install-packages $(XEN_PACKAGES)
+	scripts/build-xen
 
 $(XFILTER):
 	$(MAKE) all
@@ -49,8 +57,9 @@ install: $(XFILTER)
 	install -D $(XFILTER) "$(DESTDIR)$(PREFIX)/bin/xfilter"
 	install -D -m 644 -t "$(DESTDIR)$(UNITDIR)" $(PACKAGING)/*.service $(PACKAGING)/*.mount
 	install -D $(PACKAGING)/libvirt-hook "$(DESTDIR)/etc/libvirt/hooks/qemu.d/xfilter"
+	install -D $(PACKAGING)/xen-hook "$(DESTDIR)/etc/xen/scripts/vif-post.d/xfilter.hook"
 	sed -i 's|@BINDIR@|$(PREFIX)/bin|' "$(DESTDIR)$(UNITDIR)/xfilter.service" \
-		"$(DESTDIR)/etc/libvirt/hooks/qemu.d/xfilter"
+		"$(DESTDIR)/etc/libvirt/hooks/qemu.d/xfilter" "$(DESTDIR)/etc/xen/scripts/vif-post.d/xfilter.hook"
 	[ -e "$(DESTDIR)/etc/xfilter/xfilter.toml" ] || \
 		install -D -m 644 -t "$(DESTDIR)/etc/xfilter" $(PACKAGING)/xfilter.toml
 	install -D -m 644 -t "$(SHARE)/doc/xfilter" README.md
@@ -97,8 +106,14 @@ openapi: all
 	$(XFILTER) openapi >docs/openapi.json
 
 # Optimizing the program a second time, for its unit tests, would take a minute.
+UNIT_TESTS := test $(CARGO_FLAGS) --config profile.release.package.xfilter.opt-level=0
+
+test-builds: lint
+	$(CARGO) $(UNIT_TESTS) --no-run
+	$(MAKE) --no-print-directory fuzz FUZZ_FLAGS=-runs=0
+
 check: lint
-	$(CARGO) test $(CARGO_FLAGS) --config profile.release.package.xfilter.opt-level=0
+	$(CARGO) $(UNIT_TESTS)
 	rm -rf target/fuzz/*-corpus
 	$(MAKE) --no-print-directory fuzz FUZZ_FLAGS='-seed=1 -runs=20000'
 
@@ -108,9 +123,11 @@ $(PROMTOOL):
 	dpkg-deb --fsys-tarfile $(@D)/*.deb | tar -xmC $(@D) --strip-components 3 ./usr/bin/promtool
 	rm $(@D)/*.deb
 
-test: check lab deb $(PROMTOOL)
-	@scripts/install-packages $(TEST_PACKAGES)
-	$(call lab,$(KERNELS)) -m pytest $(PYTEST_FLAGS)
+# The guest tests leave a core idle, so what only their last few need is built beside them.
+test: lab deb $(PROMTOOL) $(VENV)/installed
+	@scripts/install-packages $(TEST_PACKAGES) $(XEN_PACKAGES) libclang-rt-dev
+	+scripts/beside '$(MAKE) test-builds xen' $(call lab,$(KERNELS)) -m pytest $(PYTEST_FLAGS)
+	$(MAKE) --no-print-directory check
 
 test-dwarf: lab
 	@scripts/install-packages $(TEST_PACKAGES)
@@ -122,7 +139,11 @@ test-git: lab
 	cargo install --quiet --locked --force --git "file://$(CURDIR)" --root target/from-git xfilter
 	$(call lab,6.1) -m pytest -m from_git
 
-test-all: check deb test-dwarf test-git $(PROMTOOL)
+test-xen: lab xen
+	@scripts/install-packages $(TEST_PACKAGES)
+	$(call lab,6.1+xen) -m pytest --matrix -m xen $(PYTEST_FLAGS)
+
+test-all: check deb xen test-dwarf test-git $(PROMTOOL)
 	$(call lab,$(ALL_KERNELS)) -m pytest --matrix $(PYTEST_FLAGS)
 
 FUZZ_FLAGS := -max_total_time=300
@@ -134,6 +155,10 @@ bench: lab
 	@$(CARGO) bench --quiet --locked --bench per_packet
 	@$(call lab,6.1) tests/bench.py
 	@$(call lab,6.1) tests/bench_journal.py
+
+bench-xen: lab xen
+	@scripts/install-packages $(TEST_PACKAGES)
+	@$(call lab,6.1+xen) tests/bench_xen.py
 
 clean:
 	rm -rf target

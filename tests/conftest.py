@@ -1,3 +1,4 @@
+import fcntl
 import os
 
 import pytest
@@ -5,6 +6,8 @@ from lab.agent import Agent
 from lab.guest import Guest, Shape
 from lab.libvirt import Libvirt
 from lab.network import Network
+from lab.paths import BUILDING
+from lab.xen import KINDS, Dom0Agent, Domain
 
 KERNELS = os.environ.get("XFILTER_LAB_KERNELS", "").split(",")
 
@@ -29,15 +32,24 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("kernel", kernels if on_all else kernels[:1])
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if not config.option.matrix:
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    items.sort(key=lambda item: bool(item.get_closest_marker("late")))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("late") and BUILDING.exists():
+        with BUILDING.open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
 
 
 @pytest.hookimpl(hookwrapper=True)
-def pytest_runtest_makereport():
+def pytest_runtest_makereport(item):
     report = (yield).get_result()
-    if report.skipped and os.environ.get("CI"):
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("libvmi"):
         report.outcome = "failed"
 
 
@@ -128,3 +140,38 @@ def libvirt(libvirtd, agent, network):
     libvirtd.serve(agent)
     yield libvirtd
     libvirtd.remove_domains()
+
+
+@pytest.fixture
+def dom0_agent(dom0):
+    """A module that tests on Xen boots its own `dom0`."""
+    agent = Dom0Agent(dom0).start()
+    yield agent
+    agent.close()
+
+
+@pytest.fixture
+def shared_domain(dom0, network):
+    """The domain "web". It stays for the next test that wants one of its kind."""
+
+    def of(kind):
+        if getattr(dom0.shared, "kind", None) != kind or not dom0.domain_numbers():
+            dom0.destroy_domains()
+            domain = Domain(dom0, kind, **KINDS[kind]).create().await_shell()
+            assert ("pti" in domain.run("grep ^flags /proc/cpuinfo").split()) == ("pti" in kind)
+            dom0.shared = domain
+        return dom0.shared
+
+    yield of
+    domain, dom0.shared = dom0.shared, None
+    if domain and dom0.domain_numbers():
+        domain.end_jobs()
+        dom0.shared = domain
+
+
+@pytest.fixture
+def own_domain(dom0, network):
+    """Describes domains that last for one test."""
+    dom0.destroy_domains()
+    yield lambda kind, **options: Domain(dom0, kind, **options)
+    dom0.destroy_domains()

@@ -24,6 +24,7 @@ def test_every_route_answers_as_described(agent, guest):
         "/v1/pause": '{"for_secs": 60}',
         "/v1/resume": "{}",
         "/v1/libvirt/starting": XML,
+        "/v1/xen/starting": '{"domain": 1}',
     }
     queries = {"/v1/vms/{name}/explain": f"?ip={HOST}&port=1&pid=1", "/v1/flows": f"?victim={HOST}"}
     routes = [(method, path) for path, its in api.DOCUMENT["paths"].items() for method in its]

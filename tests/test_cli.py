@@ -72,7 +72,7 @@ def test_acknowledged_changes_survive_a_kill_and_ids_are_not_reused(agent):
     assert [rule["id"] for rule in agent.rules()] == [kept, deleted + 1]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_store_of_each_format_opens_whole(agent, version):
     agent.configure('[libvirt]\nuri = "qemu+unix:///system?socket=/none"')
     agent.stop()
@@ -95,6 +95,12 @@ def test_a_store_of_each_format_opens_whole(agent, version):
         assert (db["mode"], db["paused_until"]) == ("observe", "2999-01-01T00:00:00Z")
         assert (db["domain"]["name"], db["openstack"]["project"]) == ("db", "acme")
         assert [(rule["vm"], rule["hits"]) for rule in agent.observed()] == [("db", 4)]
+    if version >= 3:
+        assert (agent.vm("mail")["by_pattern"], agent.vm("mail")["domain"]["name"]) == (
+            True,
+            "mail",
+        )
+        assert "not its control domain" in agent.await_event("xen-failed")["message"]
 
 
 def test_the_agent_needs_no_configuration_file():

@@ -8,6 +8,7 @@ from lab.guest import Shape
 from lab.paths import REPO
 
 
+@pytest.mark.late
 @pytest.mark.every_kernel
 @pytest.mark.parametrize(
     "chosen",

@@ -9,6 +9,7 @@ import time
 
 import pytest
 from lab import debian
+from lab.agent import Remote
 from lab.kernels import output
 from lab.libvirt import interface
 from lab.network import BRIDGE, HOST, HOST6, OPEN_PORT
@@ -43,12 +44,12 @@ def host(booted_host, network):
 def join_bridge(host):
     host.run("ip link add br0 up type bridge mcast_snooping 0")
     host.run("ip link set eth0 master br0 && ip link set tap0 master br0")
-    return debian.Service(host)
+    return Remote(host)
 
 
 def join_open_vswitch(host):
     host.run("ovs-vsctl add-br br1 -- add-port br1 eth0 -- add-port br1 tap0")
-    return debian.Service(host)
+    return Remote(host)
 
 
 def assert_rate_is_limited(host, network):

@@ -8,31 +8,15 @@ import pytest
 from lab.cases import one_quick
 from lab.guest import Shape
 from lab.network import HOST, HOST6, OPEN_PORT, SILENT_HOST, SILENT_HOST6
-from lab.scans import nmap, scan_until_blocked
+from lab.scans import assert_only_the_scanner_is_stopped, nmap, scan_until_blocked
 from lab.waiting import wait_for
-
-
-def assert_stopped_with_bystanders_unharmed(agent, guest, network, kind, uid, target):
-    bystanders = [guest.spawn(f"client {target} {OPEN_PORT} 5000 20", who) for who in (uid, 502)]
-    scanner, rule = scan_until_blocked(agent, guest, nmap(kind, target), uid)
-    assert (rule["pid"], rule["uid"], rule["ip"], rule["vm"]) == (scanner.pid, uid, target, "web")
-
-    # The scanner keeps trying, and so do the others.
-    probed, lookups = network.probed(), agent.counters()["lookups"]
-    wait_for(lambda: agent.counters()["lookups"] > lookups + 60, "traffic under the rule")
-    reports = [json.loads(job.stop()) for job in bystanders]
-    assert network.probed() == probed
-    assert 0 < len(probed) <= 100
-    assert all(r["opened"] > 10 and r["lost"] == r["refused"] == 0 for r in reports), reports
-    assert len(agent.rules()) == 1
-    print(f"{len(probed)} ports were probed")
 
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("target", one_quick(SILENT_HOST, HOST))
 @pytest.mark.parametrize(("kind", "uid"), [("-sT", 501), ("-sS", 0)])
-def test_nmap_is_stopped_and_bystanders_lose_nothing(agent, guest, network, kind, uid, target):
-    assert_stopped_with_bystanders_unharmed(agent, guest, network, kind, uid, target)
+def test_nmap_is_stopped_and_bystanders_lose_nothing(agent, guest, kind, uid, target):
+    assert_only_the_scanner_is_stopped(agent, guest, kind, uid, target)
 
 
 @pytest.mark.parametrize(
@@ -58,9 +42,9 @@ def test_other_kinds_of_scan_are_stopped(agent, guest, network, kind, uid, targe
 
 @pytest.mark.parametrize(("kind", "uid"), [("-sT", 501), ("-sS", 0)])
 @pytest.mark.parametrize("flags", [("--lookup", "traversal"), ("--attach", "clsact")])
-def test_the_traversal_and_clsact_stop_a_scan_too(agent, unprotected, network, flags, kind, uid):
+def test_the_traversal_and_clsact_stop_a_scan_too(agent, unprotected, flags, kind, uid):
     agent.restart(*flags).protect(unprotected)
-    assert_stopped_with_bystanders_unharmed(agent, unprotected, network, kind, uid, HOST)
+    assert_only_the_scanner_is_stopped(agent, unprotected, kind, uid, HOST)
 
 
 def test_a_bystander_that_starts_during_a_fast_scan_loses_nothing(agent, guest):

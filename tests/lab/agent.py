@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import tempfile
@@ -123,3 +124,16 @@ class Agent:
             return next((r for r in self.rules() if r["origin"] == "auto" and matching(r)), None)
 
         return wait_for(found, "a generated rule", timeout)
+
+
+class Remote(Agent):
+    """An agent that runs in a guest which acts as a host."""
+
+    def __init__(self, host, environment=""):
+        self.host, self.prefix = host, environment
+
+    def attempt(self, *arguments):
+        command = f"{self.prefix} {shlex.join(['xfilter', *map(str, arguments)])}"
+        text = self.host.run(f"{command} 2>/tmp/stderr; echo @$?; cat /tmp/stderr", timeout=300)
+        stdout, status, stderr = re.fullmatch(r"(.*?)@(\d+)$\n?(.*)", text, re.S | re.M).groups()
+        return subprocess.CompletedProcess(command, int(status), stdout, stderr)

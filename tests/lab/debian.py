@@ -1,16 +1,13 @@
 """This machine's Debian release, with systemd, libvirt and Open vSwitch: a guest as the host."""
 
 import platform
-import re
 import shlex
 import shutil
 import socket
-import subprocess
 import sys
 import zlib
 
 from . import kernels
-from .agent import Agent
 from .guest import Guest, Shape
 from .kernels import output
 from .paths import CACHE, REPO
@@ -96,16 +93,3 @@ class Host(Guest):
         command += ["-serial", "null", "-serial", "/dev/ttyS2"]
         command += ["-qmp", f"unix:{self.inner.qmp},server=on,wait=off"]
         return self.spawn(shlex.join(command), 64055)
-
-
-class Service(Agent):
-    """The agent that the package has started on a `Host`."""
-
-    def __init__(self, host):
-        self.host = host
-
-    def attempt(self, *arguments):
-        command = shlex.join(["xfilter", *map(str, arguments)])
-        text = self.host.run(f"{command} 2>/tmp/stderr; echo @$?; cat /tmp/stderr", timeout=300)
-        stdout, status, stderr = re.fullmatch(r"(.*?)@(\d+)$\n?(.*)", text, re.S | re.M).groups()
-        return subprocess.CompletedProcess(command, int(status), stdout, stderr)

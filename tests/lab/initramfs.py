@@ -2,6 +2,7 @@
 
 import functools
 import lzma
+import os
 import re
 import shutil
 import subprocess
@@ -27,9 +28,22 @@ def add_program(root, name, program):
     if not path:
         raise RuntimeError(f"{program} is not installed; run make lab")
     add(root, path, f"opt/{name}")
-    libraries = subprocess.run(["ldd", path], capture_output=True, text=True).stdout
-    for library in re.findall(r"(/\S+) \(0x", libraries):
-        add(root, library)
+    add_libraries(root, path)
+
+
+def add_libraries(root, program, folders=()):
+    """Those from `folders`, which are not installed here, go to /lib."""
+    search = ":".join(map(str, [*folders, os.environ.get("LD_LIBRARY_PATH", "/lib")]))
+    environment = os.environ | {"LD_LIBRARY_PATH": search}
+    listed = subprocess.run(["ldd", program], capture_output=True, text=True, env=environment)
+    for library in map(Path, re.findall(r"(/\S+) \(0x", listed.stdout)):
+        add(root, library, f"lib/{library.name}" if library.parent in folders else None)
+
+
+def compile_program(destination, *arguments):
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    flags = ["-O1", "-Wall", "-Wextra", "-Werror", "-static", "-pthread"]
+    output("cc", *flags, "-o", destination, *arguments)
 
 
 def archive(root):
@@ -49,8 +63,7 @@ def programs():
         add(root, Path("/usr/share/nmap") / name)
     add(root, REPO / "tests/guest/init", "init")
     for source in sorted((REPO / "tests/guest").glob("*.c")):
-        flags = ["-O1", "-Wall", "-Wextra", "-Werror", "-static", "-pthread"]
-        output("cc", *flags, "-o", root / "opt" / source.stem, source)
+        compile_program(root / "opt" / source.stem, source)
     return archive(root)
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from .paths import CACHE
 
 SUITES = {"5.10": "bullseye", "6.1": "bookworm", "6.12": "trixie", "backport": "trixie-backports"}
+SUITES["dom0"] = "bookworm"
 KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
-META_PACKAGE = "linux-image-cloud-amd64"
 
 
 def output(*command, cwd=None):
@@ -103,11 +103,12 @@ def fetch(name):
     destination = CACHE / "kernels" / name
     if destination.exists():
         return
-    print(f"Downloading Debian's {SUITES[name]} kernel for the guests", file=sys.stderr)
+    print(f"Downloading Debian's {SUITES[name]} kernel for the lab", file=sys.stderr)
     with staging(destination) as folder:
         root = folder / "root"
         archive = Archive(SUITES[name], folder)
-        for deb in archive.download(archive.kernel_packages(META_PACKAGE)):
+        meta_package = "linux-image-amd64" if name == "dom0" else "linux-image-cloud-amd64"
+        for deb in archive.download(archive.kernel_packages(meta_package)):
             output("dpkg", "-x", deb, root)
         if (root / "usr/lib").exists():
             shutil.copytree(root / "usr/lib", root / "lib", symlinks=True, dirs_exist_ok=True)

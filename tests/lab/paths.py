@@ -8,6 +8,10 @@ XFILTER = REPO / "target/release/xfilter"
 LOOKUPS = REPO / "target/release/examples/lookups"
 FILL = REPO / "target/release/examples/fill"
 PROMTOOL = REPO / "target/promtool/promtool"
+HELPER = REPO / "target/release/xfilter-helper"
+PATCHED_XEN = REPO / "target/xen/xen.gz"
+# Locked while scripts/beside builds.
+BUILDING = REPO / "target/beside.lock"
 CACHE = Path(os.environ.get("XFILTER_LAB_CACHE", "/var/cache/xfilter-lab"))
 # A tmpfs inside the lab, and an empty folder outside it.
 SCRATCH = CACHE / "scratch"

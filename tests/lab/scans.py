@@ -3,6 +3,7 @@
 import json
 
 from .network import HOST, OPEN_PORT
+from .waiting import wait_for
 
 
 def nmap(kind, target, ports="1-1000"):
@@ -36,3 +37,24 @@ def assert_scan_is_stopped(agent, guest, command=None):
     assert 0 < len(guest.network.probed()) <= 100
     scanner.stop("KILL")
     agent("rule", "del", rule["id"])
+
+
+def assert_only_the_scanner_is_stopped(agent, guest, kind="-sT", uid=501, target=HOST):
+    """Its own user's other processes, and another user's, keep their connections and open more."""
+    network = guest.network
+    transfer = guest.spawn(f"stream tcp {target} {OPEN_PORT} 2000 100000 50", uid)
+    bystanders = [guest.spawn(f"client {target} {OPEN_PORT} 5000 20", who) for who in (uid, 502)]
+    scanner, rule = scan_until_blocked(agent, guest, nmap(kind, target), uid)
+    assert (rule["pid"], rule["uid"], rule["ip"], rule["vm"]) == (scanner.pid, uid, target, "web")
+
+    # The scanner keeps trying, and so do the others.
+    probed, lookups = network.probed(), agent.counters()["lookups"]
+    wait_for(lambda: agent.counters()["lookups"] > lookups + 60, "traffic under the rule")
+    network.await_traffic()
+    reports = [json.loads(job.stop()) for job in bystanders]
+    assert network.probed() == probed
+    assert 0 < len(probed) <= 100
+    assert all(r["opened"] > 10 and r["lost"] == r["refused"] == 0 for r in reports), reports
+    assert transfer.is_running()
+    assert len(agent.rules()) == 1
+    print(f"{len(probed)} ports were probed")

@@ -1,0 +1,139 @@
+"""Real Xen under QEMU: its dom0, whose bridge has the lab's network, and its guests."""
+
+import json
+import shlex
+import socket
+import subprocess
+
+from . import api, kernels, libvmi, xen_tools
+from .agent import Remote
+from .console import Console
+from .waiting import wait_for
+
+CONSOLE_PORTS = 7000
+KINDS = {"pv": {}, "pvh": {}, "pvh-pti": {"command_line": "pti=on"}, "hvm": {}}
+
+
+class Dom0(Console):
+    def __init__(self, network, kernel, patched, cpus=1):
+        super().__init__(network)
+        self.guest_kernel, dom0_kernel = kernels.cached(kernel), kernels.cached("dom0")
+        self.shared = None
+        our_end, its_end = socket.socketpair()
+        self.connect_shell(our_end)
+        arguments = self.kernel_arguments.replace("ttyS0", "hvc0") + " mitigations=off"
+        modules = [f"{xen_tools.vmlinux(dom0_kernel)} {arguments}"]
+        modules += [str(xen_tools.dom0_initramfs(self.guest_kernel, libvmi.find()))]
+        # With any other model of CPU, dom0's processes crash at random.
+        command = ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-machine", "q35"]
+        command += ["-accel", "tcg", "-cpu", "qemu64,+svm,+npt", "-smp", str(cpus), "-m", "3072"]
+        command += ["-no-reboot", "-kernel", xen_tools.hypervisor(patched)]
+        command += ["-append", "console=com1 com1=115200,8n1 dom0_mem=1024M,max:1024M"]
+        command += ["-initrd", ",".join(modules)]
+        tap = network.add_tap(self.number)
+        command += ["-netdev", f"tap,id=net,ifname={tap},script=no,downscript=no"]
+        command += ["-device", f"virtio-net-pci,netdev=net,romfile=,mac={self.mac}"]
+        command += ["-chardev", f"socket,id=shell,fd={its_end.fileno()}"]
+        command += ["-serial", f"file:{self.folder}/console", "-serial", "chardev:shell"]
+        with its_end:
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, pass_fds=[its_end.fileno()]
+            )
+        self.await_shell().run("dom0")
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+        self.close_shell()
+
+    def write(self, path, text):
+        self.run(f"echo -e {shlex.quote(text.encode('unicode_escape').decode())} >{path}")
+
+    def domain_numbers(self):
+        """Also those of domains that have been destroyed and cannot go."""
+        return [int(line.split()[1]) for line in self.run("xl list").splitlines()[2:]]
+
+    def destroy_domains(self):
+        self.shared = None
+        for number in self.domain_numbers():
+            self.run(f"xl destroy {number}")
+
+
+class Domain(Console):
+    """A guest of one of the KINDS, with its shell on its Xen console."""
+
+    def __init__(self, dom0, kind, name="web", command_line="", **settings):
+        super().__init__(dom0.network)
+        self.dom0, self.kind, self.name = dom0, kind, name
+        self.release = dom0.guest_kernel.release
+        arguments = self.kernel_arguments.replace("ttyS0", "hvc0")
+        self.settings = {
+            "name": name,
+            "type": kind.split("-")[0],
+            "memory": 384,
+            "kernel": "/guest/vmlinuz" if kind == "hvm" else "/guest/vmlinux",
+            "ramdisk": "/guest/initrd",
+            "cmdline": f"{arguments} shell=hvc0 {command_line}",
+            "vif": [f"mac={self.mac},bridge=xenbr0"],
+            **({"vga": "none", "vnc": 0} if kind == "hvm" else {}),
+            **settings,
+        }
+
+    def create(self):
+        """Returns when the domain runs. `await_shell` waits for the boot."""
+        lines = (f"{key} = {json.dumps(value)}" for key, value in self.settings.items())
+        self.dom0.write(f"/tmp/{self.name}.cfg", "\n".join(lines))
+        self.dom0.run(
+            f"xl create -q /tmp/{self.name}.cfg >/tmp/xl 2>&1 || ! cat /tmp/xl", timeout=300
+        )
+        return self
+
+    @property
+    def domid(self):
+        return int(self.dom0.run(f"xl domid {self.name}"))
+
+    def connect_console(self):
+        domid = self.domid
+        read = f"xenstore-read /local/domain/{domid}/console/tty 2>/dev/null"
+        tty = wait_for(lambda: self.dom0.run(read, check=False), "the domain's console")
+        relay = f"cat {tty} & exec cat >{tty}"
+        self.dom0.spawn(f"busybox nc -l -p {CONSOLE_PORTS + domid} -e sh -c {shlex.quote(relay)}")
+        self.connect_shell(self.network.connect(self.dom0, CONSOLE_PORTS + domid))
+        return self
+
+    def await_shell(self):
+        (self.folder / "console").unlink(missing_ok=True)
+        (self.folder / "console").symlink_to(self.dom0.folder / "console")
+        self.connect_console()
+        return super().await_shell()
+
+    def destroy(self):
+        self.dom0.run(f"xl destroy {self.name}")
+
+
+class Dom0Agent(Remote):
+    """The agent in a dom0."""
+
+    def __init__(self, dom0):
+        super().__init__(dom0, "XFILTER_TRACE=/tmp/trace")
+        dom0.run("rm -rf /var/lib/xfilter /tmp/trace; mkdir -p /etc/xfilter")
+        dom0.write("/etc/xfilter/xfilter.toml", "")
+
+    def start(self, *flags):
+        self.job = self.host.spawn(shlex.join(["xfilter", "agent", *flags]))
+        self.job.await_output("listening on")
+        return self
+
+    def stop(self, kill=False):
+        return self.job.stop("KILL" if kill else "TERM")
+
+    def configure(self, text):
+        self.host.write("/etc/xfilter/xfilter.toml", text)
+        self("config", "reload")
+
+    def close(self):
+        print(*self.stop().splitlines()[-15:], sep="\n")
+        self("detach")
+        trace = self.host.folder / "trace"
+        trace.write_bytes(self.host.pipe("cat /tmp/trace"))
+        api.check_trace(trace)

@@ -1,0 +1,137 @@
+"""The inspector inside Xen, and the hypercall that reaches it."""
+
+import errno
+import json
+
+import pytest
+from lab.cases import one_quick
+from lab.network import HOST, OPEN_PORT
+from lab.scans import assert_only_the_scanner_is_stopped, assert_scan_is_stopped, opens
+from lab.waiting import wait_for
+from lab.xen import KINDS, Dom0
+
+pytestmark = [pytest.mark.xen, pytest.mark.late]
+PV_AND_PVH = one_quick("pv", "pvh")
+
+
+@pytest.fixture(scope="module")
+def dom0(lab_network):
+    # A second CPU lets one call run while another destroys its domain.
+    dom0 = Dom0(lab_network, "6.1", patched=True, cpus=2)
+    yield dom0
+    dom0.stop()
+
+
+def outcomes(text):
+    return json.loads("{" + text.rstrip(",") + "}")
+
+
+def command(domain, what):
+    domain.dom0.run(f"lookups profile {domain.name} >/tmp/profile")
+    return f"hypercall {what} {domain.domid} /tmp/profile"
+
+
+def counts(domain):
+    return outcomes(domain.dom0.run(f"hypercall count {domain.domid}"))
+
+
+@pytest.mark.parametrize("kind", one_quick(*KINDS))
+def test_a_scan_is_stopped_by_lookups_in_the_hypervisor(dom0_agent, shared_domain, kind):
+    domain = shared_domain(kind)
+    before = counts(domain)["lookups"]
+    vm = dom0_agent.json("vm", "protect", "web")
+    assert (vm["kernel"], vm["inspector"]) == (domain.release, "hypervisor"), vm
+    assert_only_the_scanner_is_stopped(dom0_agent, domain)
+    domain.end_jobs()
+    counters, by_xen = dom0_agent.counters(), counts(domain)["lookups"] - before
+    print(counters, counts(domain))
+    assert by_xen >= counters["hypervisor_lookups"] >= 0.9 * counters["lookups"] > 50
+
+
+@pytest.mark.parametrize("kind", PV_AND_PVH)
+def test_bad_arguments_each_give_their_error(dom0, shared_domain, kind):
+    domain = shared_domain(kind)
+    got = outcomes(dom0.run(command(domain, "misuse")))
+    expected = {name: errno.EFAULT for name in got if name.startswith("pointer ")}
+    expected |= {
+        name: errno.EINVAL for name in got if name.split()[0] in ("size", "value", "profile")
+    }
+    assert len(expected) == 24
+    assert got == expected | {
+        "valid load": 0,
+        "valid copy": 0,
+        "copied the kernel": 1,
+        "copied Xen": 0,
+        "copy through any page": 0,
+        "copied through any page": 0,
+        "another version": errno.EACCES,
+        "unknown command": errno.EOPNOTSUPP,
+        "domain that never was": errno.ESRCH,
+        "domain id of Xen": errno.ESRCH,
+        "domain id for self": errno.ESRCH,
+        "dom0": errno.EPERM,
+        "tag of another boot": errno.ENOENT,
+        "valid search": 0,
+        "searched": 4,
+    }
+    assert opens(domain, 501)
+
+
+@pytest.mark.parametrize("kind", PV_AND_PVH)
+def test_a_guest_may_not_call(shared_domain, kind):
+    domain = shared_domain(kind)
+    # Of a domain that does not exist, only Xen's own check of the caller says EPERM.
+    for target in [0, domain.domid, 31000]:
+        assert outcomes(domain.run(f"hypercall count {target}"))["outcome"] == errno.EPERM
+
+
+@pytest.mark.parametrize("kind", PV_AND_PVH)
+def test_a_cyclic_list_and_a_held_lock_give_errors(dom0, shared_domain, kind):
+    domain = shared_domain(kind)
+    damage, before = command(domain, "damage"), counts(domain)
+    got = outcomes(dom0.run(f"xl pause web; {damage}; xl unpause web"))
+    assert got == {"load": 0, "cyclic": errno.E2BIG, "locked": errno.EAGAIN, "mended": 0}
+    assert counts(domain)["too long"] == before["too long"] + 1
+    assert opens(domain, 501)
+
+
+@pytest.mark.parametrize("backend", one_quick("agent", "helper"))
+def test_another_backend_keeps_the_lookups_out_of_xen(dom0_agent, dom0, shared_domain, backend):
+    domain = shared_domain("pv")
+    dom0_agent.configure(f'[vm.web]\nbackend = "{backend}"')
+    helper, before = dom0.spawn("xfilter-helper"), counts(domain)
+    assert dom0_agent.json("vm", "protect", "web")["inspector"] == backend
+    assert_scan_is_stopped(dom0_agent, domain)
+    assert counts(domain)["lookups"] == before["lookups"]
+    helper.stop()
+
+
+@pytest.mark.slow
+def test_the_agent_does_what_xen_cannot(dom0_agent, dom0, shared_domain):
+    agent, domain = dom0_agent.restart("--lookup", "traversal"), shared_domain("pv")
+    agent("vm", "protect", "web")
+    agent.add_rule(f"deny ip {HOST} port {OPEN_PORT} vm web comm client")
+    # Another caller's profile takes the place of the agent's.
+    dom0.run(command(domain, "misuse"))
+    assert not opens(domain, 666)
+    in_xen = agent.counters()["hypervisor_lookups"]
+    assert in_xen > 0
+
+    domain.run("hoard 1 4000", timeout=600)
+    domain.network.forget()
+    assert not opens(domain, 666)
+    assert [packet for packet in domain.network.seen() if packet.dst == HOST] == []
+    counters = agent.counters()
+    assert (counters["hypervisor_lookups"], counters["unknown_senders"]) == (in_xen, 0)
+    assert counts(domain)["too long"] > 0
+
+
+@pytest.mark.parametrize("kind", PV_AND_PVH)
+def test_a_domain_may_be_destroyed_under_its_calls(dom0, shared_domain, kind):
+    domain = shared_domain(kind)
+    before, hammer = counts(domain)["lookups"], dom0.spawn(command(domain, "hammer"))
+    wait_for(lambda: counts(domain)["lookups"] > before + 200, "calls to be under way")
+    domain.destroy()
+    got = outcomes(hammer.wait())
+    assert (got["load"], got["last"]) == (0, errno.ESRCH)
+    wait_for(lambda: dom0.domain_numbers() == [], "Xen to free every page of the domain")
