@@ -36,11 +36,11 @@ def ways(domain, sender):
         f"{'share done in Xen':<22}",
         *(f"{r['in_xen']:>14.0%}" for r in rows if r["way"] == "hypervisor"),
     )
-    print(f"A lookup in the hypervisor, at least 10 times faster: {judged(gains[0] >= 10)}")
+    print(f"{'at least 10':<22}", *(f"{judged(gain >= 10):>14}" for gain in gains))
     alone = time_of["traversal", "uncached", 1]
     batched, copied = (alone / time_of["traversal", way, 32] for way in ("uncached", "copied"))
     print(
-        f"An uncached traversal gains {batched:.1f} times from batching, {copied:.1f} with copying too"
+        f"Over an uncached traversal: batching {batched:.1f} times, with copying {copied:.1f}"
     )
 
 

@@ -90,8 +90,11 @@ def test_a_cyclic_list_and_a_held_lock_give_errors(dom0, shared_domain, kind):
     domain = shared_domain(kind)
     damage, before = command(domain, "damage"), counts(domain)
     got = outcomes(dom0.run(f"xl pause web; {damage}; xl unpause web"))
-    assert got == {"load": 0, "cyclic": errno.E2BIG, "locked": errno.EAGAIN, "mended": 0}
-    assert counts(domain)["too long"] == before["too long"] + 1
+    errors = {"cyclic": errno.E2BIG, "locked": errno.EAGAIN}
+    assert got == errors | {"load": 0, "broken": 0, "broken is torn": 1, "mended": 0}
+    # Xen paused it for the profile, and for the list that seemed to keep changing.
+    after = counts(domain)
+    assert [after[name] - before[name] for name in ("too long", "pauses")] == [1, 2]
     assert opens(domain, 501)
 
 

@@ -48,7 +48,8 @@ struct xf_op_count {
     uint64_t lookups;
     /* The calls that ended in EAGAIN for a held lock, and in E2BIG. */
     uint64_t locked, too_long;
-    uint64_t longest_pause_ns;
+    /* The domain is paused to check a profile, and for a lookup that it keeps overtaking. */
+    uint64_t pauses, longest_pause_ns;
 };
 
 /* A profile that does not fit the guest is refused, and then the earlier one stays. */

@@ -188,6 +188,9 @@ static void damage(void)
     TRY("load", load, (void)0);
     *last_link = *word_at(head);
     TRY("cyclic", find, (void)0);
+    *last_link = XEN_TEXT;
+    TRY("broken", find, (void)0);
+    report("broken is torn", lookups[0].doubt == XF_DOUBT_TORN);
     *last_link = head;
     *lock = 0xff;
     find();
@@ -220,6 +223,7 @@ static void count(void)
     report("lookups", op.u.count.lookups);
     report("locked", op.u.count.locked);
     report("too long", op.u.count.too_long);
+    report("pauses", op.u.count.pauses);
     report("longest pause", op.u.count.longest_pause_ns);
 }
 
