@@ -39,9 +39,7 @@ def ways(domain, sender):
     print(f"{'at least 10':<22}", *(f"{judged(gain >= 10):>14}" for gain in gains))
     alone = time_of["traversal", "uncached", 1]
     batched, copied = (alone / time_of["traversal", way, 32] for way in ("uncached", "copied"))
-    print(
-        f"Over an uncached traversal: batching {batched:.1f} times, with copying {copied:.1f}"
-    )
+    print(f"Over an uncached traversal: batching {batched:.1f} times, with copying {copied:.1f}")
 
 
 def lookup_seconds(agent):

@@ -36,6 +36,8 @@ class OnHost:
 
 
 class InVm:
+    COMMAND = "xfilter-helper /dev/vport*p1"
+
     def __init__(self, agent, start_guest, kernel):
         channel = f"socket,id=agent,path={agent.run_dir}/helper.sock,reconnect=1"
         more = ("-device", "virtio-serial-pci", "-chardev", channel)
@@ -45,7 +47,7 @@ class InVm:
         self.vm.install("xfilter-helper", HELPER)
 
     def start(self):
-        self.job = self.vm.spawn("xfilter-helper /dev/vport*p1")
+        self.job = self.vm.spawn(self.COMMAND)
 
     def signal(self, name):
         self.job.stop(name) if name == "KILL" else self.vm.run(f"kill -{name} {self.job.pid}")
@@ -133,9 +135,23 @@ def test_the_helper_finds_a_new_agent(agent, guest, helper):
     assert_scan_is_stopped(agent, guest)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("helper", ["vm"], indirect=True)
+def test_a_helper_that_restarts_while_a_batch_waits_serves_on(agent, guest, helper):
+    agent.add_rule(f"deny ip {HOST} vm web uid 666")
+    guest.spawn(f"client {HOST} {OPEN_PORT} 100000 0", 502)
+    for _ in range(10):
+        pid = helper.vm.run(
+            f"kill -KILL {helper.job.pid}; {InVm.COMMAND} >/dev/null 2>&1 & echo $!"
+        )
+        helper.job.pid, served = int(pid), agent.counters()["helper_lookups"]
+        wait_for(lambda served=served: agent.counters()["helper_lookups"] > served + 3, "lookups")
+
+
 def test_a_helper_that_is_ahead_gets_its_offsets_and_its_text_stays_text(agent, guest):
     agent.restart("--log-senders").configure(CONFIG)
     agent.add_rule("deny vm web uid 666")
+    symbol = guest.run("grep -w pid_max /proc/kallsyms")
     with socket.socket(socket.AF_UNIX) as channel:
         channel.settimeout(30)
         channel.connect(str(agent.run_dir / "helper.sock"))
@@ -156,7 +172,7 @@ def test_a_helper_that_is_ahead_gets_its_offsets_and_its_text_stays_text(agent, 
         layout = kernel["profile"]["layout"]
         assert layout["cred.gid"] == layout["cred.uid"] + 32 and "cred.nothing" not in layout
         address = kernel["text"] + kernel["profile"]["symbols"]["pid_max"]
-        assert f"{address:x}" in guest.run("grep -w pid_max /proc/kallsyms")
+        assert f"{address:x}" in symbol
 
         task = {"pid": 7, "uid": 8, "comm": "a\x1b[2J\n", "start_ns": 1, "gid": 9}
         who = {"Process": {"task": task, "parents": [], "cgroup": None, "raw": False}}

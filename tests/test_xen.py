@@ -76,10 +76,14 @@ def test_commands_and_policies_work_as_on_kvm(dom0_agent, shared_domain):
 def test_a_scan_is_stopped_through_libvmi(dom0_agent, shared_domain, kind):
     libvmi.require()
     domain = shared_domain(kind)
+    limits = domain.dom0.memory_limits()
     dom0_agent.configure('[policy]\nbackend = "libvmi"')
     vm = dom0_agent.json("vm", "protect", "web")
     assert vm["memory"] == "libvmi", vm["reason"]
     assert_only_the_scanner_is_stopped(dom0_agent, domain)
+    assert domain.dom0.memory_limits() == limits
+    domain.destroy()
+    wait_for(lambda: domain.dom0.domain_numbers() == [], "LibVMI to let go of the domain's pages")
 
 
 def assert_filtered_from_the_start(agent, domain):
@@ -133,6 +137,39 @@ def test_a_domain_is_followed_through_its_life_and_keeps_its_rules(dom0_agent, o
     wait_for(lambda: agent.json("vm", "list") == [], "a VM without rules to be let go")
 
 
+def test_a_domain_keeps_its_rules_when_it_migrates_or_is_renamed(dom0_agent, own_domain, dom0):
+    agent = dom0_agent
+    agent.configure('[xen]\nprotect = ["web", "old"]\n[policy]\nmode = "enforce"')
+    agent.add_rule(f"deny ip {DENIED_HOST}")
+    own_domain("pv", name="web10", memory=128, ramdisk="", vif=[]).create("-p")
+    domain = own_domain("pv", command_line=SENDS_AT_BOOT).create().await_shell()
+    agent.add_rule("deny vm web uid 666")
+    first = domain.domid
+    dom0.run("xl migrate -s '' web 'xl migrate-receive' >/tmp/xl 2>&1", timeout=400)
+    assert agent.vm()["domain"] == {"name": "web", "number": first + 1, "state": "running"}
+    assert_filtered_from_the_start(agent, domain.connect_console())
+
+    dom0.run("xl rename web old")
+    own_domain("pv").create("-p")
+    assert [(vm["name"], vm["ports"][0]["hook"]) for vm in agent.json("vm", "list")] == [
+        ("old", "clsact"),
+        ("web", "clsact"),
+    ]
+    assert agent.rules()[1]["vm"] == "old"
+    assert (opens(domain, 501), opens(domain, 666)) == (True, False)
+
+
+def test_a_script_without_the_hook_is_reported_and_its_vif_filtered(dom0_agent, own_domain, dom0):
+    dom0_agent.configure('[xen]\nprotect = ["*"]')
+    dom0.run("cd /etc/xen/scripts; grep -v call_hooks vif-bridge >vif-own; chmod +x vif-own")
+    domain = own_domain("pv")
+    domain.settings["vif"][0] += ",script=vif-own"
+    domain.create("-p")
+    wait_for(lambda: [vm for vm in dom0_agent.json("vm", "list") if vm["ports"]], "the vif", 60)
+    assert dom0_agent.vm()["ports"][0]["hook"] == "clsact"
+    assert 'vif-own" runs no hook' in dom0_agent("doctor")
+
+
 def test_the_emulated_nic_of_an_hvm_guest_is_filtered_too(dom0_agent, own_domain):
     agent = dom0_agent
     agent.configure('[xen]\nprotect = ["*"]\n[policy]\nmode = "enforce"')
@@ -149,7 +186,7 @@ def test_the_emulated_nic_of_an_hvm_guest_is_filtered_too(dom0_agent, own_domain
 
 
 def test_a_domain_starts_while_the_agent_hangs(dom0_agent, own_domain, dom0):
-    dom0_agent.configure('[xen]\nprotect = ["*"]')
+    dom0_agent.configure('[xen]\nprotect = ["*"]\n[policy]\nmode = "enforce"')
     dom0.run(f"kill -STOP {dom0_agent.job.pid}")
     try:
         domain = own_domain("pv").create().await_shell()
@@ -157,3 +194,5 @@ def test_a_domain_starts_while_the_agent_hangs(dom0_agent, own_domain, dom0):
         dom0.run(f"kill -CONT {dom0_agent.job.pid}")
     assert opens(domain, 501)
     wait_for(lambda: dom0_agent.json("vm", "list"), "the agent to catch up", 60)
+    dom0_agent.add_rule(f"deny ip {HOST}")
+    assert not opens(domain, 501)

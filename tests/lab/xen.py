@@ -1,6 +1,7 @@
 """Real Xen under QEMU: its dom0, whose bridge has the lab's network, and its guests."""
 
 import json
+import re
 import shlex
 import socket
 import subprocess
@@ -53,6 +54,13 @@ class Dom0(Console):
         """Also those of domains that have been destroyed and cannot go."""
         return [int(line.split()[1]) for line in self.run("xl list").splitlines()[2:]]
 
+    def memory_limits(self):
+        """In pages, as Xen's own console has them."""
+        self.run("xl dmesg -c >/dev/null; xl debug-keys q")
+        limits = re.findall(r"max_pages=(\d+)", self.run("xl dmesg"))
+        assert len(limits) > 1
+        return limits
+
     def destroy_domains(self):
         self.shared = None
         for number in self.domain_numbers():
@@ -79,12 +87,12 @@ class Domain(Console):
             **settings,
         }
 
-    def create(self):
+    def create(self, flags=""):
         """Returns when the domain runs. `await_shell` waits for the boot."""
         lines = (f"{key} = {json.dumps(value)}" for key, value in self.settings.items())
         self.dom0.write(f"/tmp/{self.name}.cfg", "\n".join(lines))
         self.dom0.run(
-            f"xl create -q /tmp/{self.name}.cfg >/tmp/xl 2>&1 || ! cat /tmp/xl", timeout=300
+            f"xl create -q {flags} /tmp/{self.name}.cfg >/tmp/xl 2>&1 || ! cat /tmp/xl", timeout=300
         )
         return self
 

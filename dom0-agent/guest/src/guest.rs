@@ -128,20 +128,22 @@ impl Guest {
         self.in_xen.as_ref()?.as_ref().err().map(String::as_str)
     }
 
-    /// With how many of them the hypervisor found. What is beyond its bounds is done here.
+    /// The senders of the first queries, at least one, and how many of those the hypervisor found.
+    /// What is beyond its bounds is done here.
     pub fn senders(&mut self, method: Method<'_>, queries: &[Query]) -> (Vec<Found>, usize) {
+        let Some(xen) = self.hypercall() else {
+            return (self.inspector.senders(&*self.ram, method, queries), 0);
+        };
         let profile = (&self.placed.inspector, self.kernel.boot);
-        let mut found =
-            self.hypercall().map_or(Vec::new(), |xen| xen.senders(profile, method, queries));
+        let mut found = xen.senders(profile, method, queries);
         // A guest that is paused in the middle of a change looks the same at every try.
         let is_sound = |found: &&Found| found.who != Who::Unknown(Doubt::Torn);
         let in_xen = found.iter().take_while(is_sound).count();
-        if in_xen == 0 {
-            return (self.inspector.senders(&*self.ram, method, queries), 0);
-        }
         found.truncate(in_xen);
-        if in_xen < queries.len() {
-            found.extend(self.inspector.senders(&*self.ram, method, &queries[in_xen..]));
+        // Each such flow may take long, and the caller has other duties. A traversal serves them all.
+        let most = if matches!(method, Method::Tables) { 1 } else { queries.len() };
+        if let Some(rest) = queries[in_xen..].chunks(most.max(1)).next() {
+            found.extend(self.inspector.senders(&*self.ram, method, rest));
         }
         (found, in_xen)
     }

@@ -27,7 +27,7 @@ api! {
     vmi_pagecache_flush(*mut c_void) -> ();
 }
 
-struct Instance {
+pub(crate) struct Instance {
     api: &'static Api,
     vmi: Mutex<*mut c_void>,
     /// The file driver caches copies and never renews them. The Xen driver caches mappings.
@@ -55,6 +55,12 @@ impl Instance {
             return Err(Error::LibVmi(format!("its {driver} driver does not open the guest")));
         }
         Ok(Arc::new(Self { api, vmi: Mutex::new(vmi), caches_copies: way == FILE_BY_NAME }))
+    }
+
+    pub fn of_xen(domain: u16) -> Result<Arc<Self>, Error> {
+        let number = u64::from(domain);
+        // SAFETY: the number has the 64 bits that are read.
+        unsafe { Self::open(XEN_BY_NUMBER, ptr::from_ref(&number).cast()) }
     }
 
     fn of_file(path: &Path) -> Result<Arc<Self>, Error> {
@@ -106,12 +112,9 @@ pub(crate) struct LibVmiRam {
 }
 
 impl LibVmiRam {
-    pub fn of_xen(domain: u16, end: Option<GuestPhys>) -> Result<Self, Error> {
-        let number = u64::from(domain);
-        // SAFETY: the number has the 64 bits that are read.
-        let instance = unsafe { Instance::open(XEN_BY_NUMBER, ptr::from_ref(&number).cast()) }?;
+    pub fn of_xen(instance: Arc<Instance>, end: Option<GuestPhys>) -> Self {
         let all = Stretch { start: GuestPhys(0), size: u64::MAX, instance, offset: 0 };
-        Ok(Self { stretches: vec![all], end, lease: Lease::default(), qemu: None })
+        Self { stretches: vec![all], end, lease: Lease::default(), qemu: None }
     }
 
     /// LibVMI's KVM driver needs a patched host, so the files behind shared RAM are read.
@@ -134,6 +137,13 @@ impl LibVmiRam {
             return Err(Error::LibVmi("QEMU does not share the guest's RAM through a file".into()));
         }
         Ok(Self { stretches, end: qemu.end(), lease: Lease::default(), qemu: Some(qemu) })
+    }
+}
+
+/// A domain's instance stays open, and its mappings would keep the domain from ending.
+impl Drop for LibVmiRam {
+    fn drop(&mut self) {
+        self.shed();
     }
 }
 

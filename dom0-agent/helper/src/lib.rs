@@ -15,14 +15,22 @@ use xfilter_profiles::{Names, Profile};
 pub const PROTOCOL: u32 = 1;
 const MAX_LINE_BYTES: u64 = 4 << 20;
 
-/// All but `Hello` belong to the batch with that number.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum ToHelper {
     Hello,
+    /// The agent has given up on a batch, and wants to hear when the helper is free.
+    Abandon,
     Batch(Batch),
-    Kernel { batch: u64, profile: Profile, text: GuestVirt },
-    Blocks { batch: u64, blocks: Vec<Option<Encoded>> },
+    Kernel {
+        batch: u64,
+        profile: Profile,
+        text: GuestVirt,
+    },
+    Blocks {
+        batch: u64,
+        blocks: Vec<Option<Encoded>>,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -41,6 +49,7 @@ pub enum ToAgent {
     Hello {
         protocol: u32,
     },
+    Abandoned,
     /// Asks for `Kernel`.
     Describe {
         batch: u64,

@@ -118,6 +118,10 @@ fn serve(cli: &Cli) -> io::Result<Infallible> {
                 channel.tell(&ToAgent::Hello { protocol: PROTOCOL })?;
                 continue;
             }
+            ToHelper::Abandon => {
+                channel.tell(&ToAgent::Abandoned)?;
+                continue;
+            }
             ToHelper::Kernel { .. } | ToHelper::Blocks { .. } => continue,
         };
         match guests.senders(&mut channel, &batch) {

@@ -17,6 +17,7 @@ api! {
     xc_interface_open(*const Logger, *const Logger, c_uint) -> Handle;
     xc_vcpu_getcontext(Handle, u32, u32, *mut VcpuContext) -> c_int;
     xc_domain_maximum_gpfn(Handle, u32, *mut u64) -> c_int;
+    xc_domain_setmaxmem(Handle, u32, u64) -> c_int;
     xenforeignmemory_open(*const Logger, c_uint) -> Handle;
     xenforeignmemory_map(Handle, u32, c_int, usize, *const u64, *mut c_int) -> *mut u8;
     xenforeignmemory_unmap(Handle, *mut u8, usize) -> c_int;
@@ -45,6 +46,7 @@ pub const NO_SUCH_DOMAIN: c_int = -21;
 pub const SHUTDOWN_TO_SUSPEND: c_int = 2;
 
 /// `libxl_dominfo`
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct DomainInfo {
     pub uuid: [u8; 16],
@@ -55,6 +57,8 @@ pub struct DomainInfo {
     pub dying: u8,
     _never_stop: u8,
     pub shutdown_reason: c_int,
+    _memory_in_use: [u64; 4],
+    pub max_memory_kib: u64,
     _rest: [u64; 64],
 }
 

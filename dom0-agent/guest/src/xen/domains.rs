@@ -2,7 +2,7 @@
 //!
 //! Only keys that the toolstack alone can write are read.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs;
 use std::time::Duration;
 
@@ -31,42 +31,69 @@ pub struct Summary {
 pub struct Watch(Store);
 
 impl Watch {
-    /// The numbers of the domains whose devices have changed. It returns early for any change.
-    pub fn wait(&self, patience: Duration) -> HashSet<u16> {
-        let number = |path: String| path.split('/').find_map(|part| part.parse().ok());
-        self.0.changes(patience).take(MAX_CHANGES).filter_map(number).collect()
+    /// Returns early for any change. The result tells whose name or devices may have changed.
+    pub fn wait(&self, patience: Duration) -> impl Fn(&Summary) -> bool + use<> {
+        let subject = |path: String| {
+            let is_id = |part: &&str| part.parse::<u16>().is_ok() || Uuid::try_parse(part).is_ok();
+            path.split('/').find(is_id).map(str::to_owned)
+        };
+        let ids: HashSet<_> =
+            self.0.changes(patience).take(MAX_CHANGES).filter_map(subject).collect();
+        move |it| ids.contains(&it.number.to_string()) || ids.contains(&it.uuid.to_string())
     }
+}
+
+fn without_suffix(name: &str) -> &str {
+    PASSING_SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix)).unwrap_or(name)
 }
 
 impl Xen {
     pub fn watch(&self) -> Result<Watch, Error> {
         let store = Store::open(self.api)?;
-        for path in [c"@introduceDomain", c"@releaseDomain", c"/libxl", c"backend/vif"] {
+        for path in [c"@introduceDomain", c"@releaseDomain", c"/libxl", c"/vm", c"backend/vif"] {
             store.watch(path)?;
         }
         Ok(Watch(store))
     }
 
-    pub(super) fn summary(&self, number: u32) -> Result<Option<Summary>, Error> {
-        let Ok(number @ 1..) = u16::try_from(number) else { return Ok(None) };
+    pub(super) fn info(&self, number: u16) -> Result<Option<DomainInfo>, Error> {
         // SAFETY: all zeroes is a valid struct, and it is larger than what is written or disposed of.
-        let (status, uuid, paused, shutdown, dying, reason) = unsafe {
+        let (status, info) = unsafe {
             let mut info: DomainInfo = std::mem::zeroed();
             let status = (self.api.libxl_domain_info)(self.libxl, &raw mut info, number.into());
-            let head =
-                (status, info.uuid, info.paused, info.shutdown, info.dying, info.shutdown_reason);
+            let copy = info;
             (self.api.libxl_dominfo_dispose)(&raw mut info);
-            head
+            (status, copy)
         };
-        let state = match status {
-            NO_SUCH_DOMAIN => return Ok(None),
-            ..0 => return Err(Error::Xen(format!("libxl fails with {status} on domain {number}"))),
-            // After a checkpoint or a failed migration, a suspended domain goes on with its ports.
-            _ if dying != 0 || (shutdown != 0 && reason != SHUTDOWN_TO_SUSPEND) => return Ok(None),
-            _ if paused != 0 || shutdown != 0 => State::Paused,
-            _ => State::Running,
+        match status {
+            NO_SUCH_DOMAIN => Ok(None),
+            ..0 => Err(Error::Xen(format!("libxl fails with {status} on domain {number}"))),
+            _ => Ok(Some(info)),
+        }
+    }
+
+    pub(super) fn summary(&self, number: u32) -> Result<Option<Summary>, Error> {
+        let Ok(number @ 1..) = u16::try_from(number) else { return Ok(None) };
+        // After a checkpoint or a failed migration, a suspended domain goes on with its ports.
+        let may_run = |info: &DomainInfo| {
+            info.dying == 0 && (info.shutdown == 0 || info.shutdown_reason == SHUTDOWN_TO_SUSPEND)
         };
-        Ok(Some(Summary { number, uuid: Uuid::from_bytes(uuid), state }))
+        Ok(self.info(number)?.filter(may_run).map(|info| Summary {
+            number,
+            uuid: Uuid::from_bytes(info.uuid),
+            state: if info.paused | info.shutdown == 0 { State::Running } else { State::Paused },
+        }))
+    }
+
+    /// The scripts that set up the vifs which there are.
+    pub fn vif_scripts(&self) -> Result<BTreeSet<String>, Error> {
+        let mut scripts = BTreeSet::new();
+        for domain in self.store.numbered("backend/vif")? {
+            for device in self.store.numbered(&format!("backend/vif/{domain}"))? {
+                scripts.extend(self.store.read(&format!("backend/vif/{domain}/{device}/script"))?);
+            }
+        }
+        Ok(scripts)
     }
 
     /// All but dom0.
@@ -133,12 +160,9 @@ impl Xen {
     /// A migration's suffix is left out, unless that would give another guest's name.
     fn name(&self, summary: &Summary, all: &[Summary]) -> Result<Option<String>, Error> {
         let Some(name) = self.raw_name(summary.number)? else { return Ok(None) };
-        let Some(stem) = PASSING_SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix))
-        else {
-            return Ok(Some(name));
-        };
-        for other in all.iter().filter(|other| other.uuid != summary.uuid) {
-            if self.raw_name(other.number)?.is_some_and(|its| its.starts_with(stem)) {
+        let stem = without_suffix(&name);
+        for other in all.iter().filter(|other| stem != name && other.uuid != summary.uuid) {
+            if self.raw_name(other.number)?.is_some_and(|its| without_suffix(&its) == stem) {
                 return Ok(Some(name));
             }
         }

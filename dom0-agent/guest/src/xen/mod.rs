@@ -5,6 +5,7 @@ mod domains;
 mod foreign;
 mod hypercall;
 mod store;
+mod through_libvmi;
 
 use std::sync::Arc;
 use std::{fs, io, ptr};
@@ -98,13 +99,14 @@ impl Xen {
         let summary = self.summary(number)?.filter(|summary| summary.uuid == uuid);
         let domain = summary.ok_or(Error::NotRunning)?.number;
         let is_pv = self.store.read(&format!("/libxl/{domain}/type"))?.as_deref() == Some("pv");
-        Ok(XenMachine { xen: self, domain, is_pv })
+        Ok(XenMachine { xen: self, domain, uuid, is_pv })
     }
 }
 
 pub struct XenMachine {
     xen: &'static Xen,
     domain: u16,
+    uuid: Uuid,
     /// Its page tables then hold the host's addresses, by which its pages are also mapped.
     is_pv: bool,
 }
@@ -125,7 +127,9 @@ impl Hardware for XenMachine {
     fn ram(&mut self, reader: Reader) -> Result<Arc<dyn Ram>, Error> {
         let end = (!self.is_pv).then(|| self.ram_end()).transpose()?;
         Ok(match reader {
-            Reader::LibVmi => Arc::new(LibVmiRam::of_xen(self.domain, end)?),
+            Reader::LibVmi => {
+                Arc::new(LibVmiRam::of_xen(self.xen.libvmi_instance(self.domain, self.uuid)?, end))
+            }
             _ => Arc::new(ForeignRam::new(self.xen, self.domain, end)),
         })
     }

@@ -3,7 +3,7 @@
 use std::io::BufReader;
 use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -42,8 +42,8 @@ enum State {
 struct Line {
     stream: UnixStream,
     state: Mutex<State>,
-    /// Held for a batch. With the number of the last one.
-    inbox: Mutex<(Receiver<ToAgent>, u64)>,
+    /// Held for a batch.
+    inbox: Mutex<Receiver<ToAgent>>,
 }
 
 #[derive(Default)]
@@ -95,26 +95,30 @@ impl Helper {
         queries: &[Query],
     ) -> Result<Vec<Found>> {
         let line = self.line()?;
-        let (inbox, number) = &mut *lock(&line.inbox);
+        let inbox = lock(&line.inbox);
         // It may have hung on another VM's batch meanwhile.
         line.check()?;
         inbox.try_iter().for_each(drop);
-        *number += 1;
         let (by_traversal, filter) = match method {
             Method::Tables => (false, None),
             Method::Traversal(filter) => (true, filter.cloned()),
         };
         let batch = Batch {
-            number: *number,
+            number: next_number(),
             boot: guest.kernel.boot,
             by_traversal,
             filter,
             queries: queries.into(),
         };
-        let senders = line.serve(inbox, guest, &batch)?;
+        let senders = line.serve(&inbox, guest, batch)?;
         ensure!(senders.len() == queries.len(), "the helper answers for another number of packets");
         Ok(senders.into_iter().map(Found::made_printable).collect())
     }
+}
+
+fn next_number() -> u64 {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    LAST.fetch_add(1, Relaxed) + 1
 }
 
 fn absence() -> anyhow::Error {
@@ -126,7 +130,7 @@ impl Line {
         stream.set_write_timeout(Some(SILENCE))?;
         send(&stream, &ToHelper::Hello)?;
         let (messages, inbox) = sync_channel(16);
-        let line = Arc::new(Self { stream, state: State::Silent.into(), inbox: (inbox, 0).into() });
+        let line = Arc::new(Self { stream, state: State::Silent.into(), inbox: inbox.into() });
         let its_line = Arc::clone(&line);
         thread::Builder::new().name("helper".into()).spawn(move || its_line.hear(&messages))?;
         Ok(line)
@@ -163,22 +167,32 @@ impl Line {
         if matches!(*state, State::Ready | State::Hung { .. }) {
             *state = State::Hung { since: Instant::now(), has_spoken: false };
         }
+        drop(state);
+        let _ = send(&self.stream, &ToHelper::Abandon);
         anyhow!("the helper does not answer")
     }
 
     /// Memory is copied only while its guest's batch is under way.
-    fn serve(&self, inbox: &Receiver<ToAgent>, guest: &Guest, batch: &Batch) -> Result<Vec<Found>> {
-        let (number, deadline) = (batch.number, Instant::now() + LONGEST_BATCH);
+    fn serve(
+        &self,
+        inbox: &Receiver<ToAgent>,
+        guest: &Guest,
+        mut batch: Batch,
+    ) -> Result<Vec<Found>> {
+        let deadline = Instant::now() + LONGEST_BATCH;
         let mut reply = Some(ToHelper::Batch(batch.clone()));
         while Instant::now() < deadline
             && reply.take().is_none_or(|reply| send(&self.stream, &reply).is_ok())
         {
+            let number = batch.number;
             reply = match inbox.recv_timeout(SILENCE) {
                 Err(RecvTimeoutError::Timeout) => break,
                 Err(RecvTimeoutError::Disconnected) => return Err(absence()),
-                // It may have been restarted.
+                // It may have been restarted, and may or may not have seen the batch.
                 Ok(ToAgent::Hello { .. }) => {
-                    self.check().map(|()| Some(ToHelper::Batch(batch.clone())))?
+                    self.check()?;
+                    batch.number = next_number();
+                    Some(ToHelper::Batch(batch.clone()))
                 }
                 Ok(ToAgent::Describe { batch, names }) if batch == number => {
                     let count = names.symbols.len() + names.layout.len();

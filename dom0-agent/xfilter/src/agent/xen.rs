@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use serde_json::Value;
 use uuid::Uuid;
-use xfilter_guest::State;
 use xfilter_guest::xen::{Summary, Watch, Xen};
+use xfilter_guest::{Domain, State};
 
 use super::{Host, Machine};
 use crate::worker::Handle;
@@ -35,14 +35,14 @@ impl Follower {
     }
 
     fn turn(&mut self, host: &Host) -> Result<()> {
-        let touched = self.watch.wait(POLL_EVERY);
+        let has_news = self.watch.wait(POLL_EVERY);
         let now: HashSet<_> = self.xen.summaries()?.into_iter().collect();
         let last = std::mem::replace(&mut self.last, now.clone());
         if Instant::now() >= self.next_review {
             self.next_review = Instant::now() + REVIEW_EVERY;
             return host.review_xen();
         }
-        let with_news = now.iter().filter(|summary| touched.contains(&summary.number));
+        let with_news = now.iter().filter(|summary| has_news(summary));
         let changed = last.symmetric_difference(&now).chain(with_news);
         let uuids: HashSet<_> = changed.map(|summary| summary.uuid).collect();
         all_of(uuids.into_iter().map(|uuid| self.hear(host, uuid)))
@@ -108,11 +108,25 @@ impl Host {
 
     fn review_xen_domain(&self, xen: &Xen, uuid: Uuid) -> Result<Option<Arc<Handle>>> {
         let asked = Instant::now();
-        let follow = || {
-            let domain = xen.domain(uuid, &xen.summaries()?)?;
-            self.follow(&self.roster(), &Machine::Xen, uuid, domain.as_ref(), asked)
+        let review = || {
+            let all = xen.summaries()?;
+            let follow = |uuid, domain: Option<Domain>| {
+                self.follow(&self.roster(), &Machine::Xen, uuid, domain.as_ref(), asked)
+            };
+            let domain = xen.domain(uuid, &all)?;
+            // A domain that bore the name may still run under another, and then keeps its rules.
+            let name = domain.as_ref().map(|domain| domain.name.clone());
+            let namesake =
+                self.handle_where(|vm| vm.machine == Machine::Xen && vm.record().domain == name);
+            if let Some(other) =
+                namesake.and_then(|it| it.vm.id.uuid).filter(|other| *other != uuid)
+                && let Some(renamed) = xen.domain(other, &all)?
+            {
+                follow(other, Some(renamed))?;
+            }
+            follow(uuid, domain)
         };
-        follow().with_context(|| format!("domain {uuid}"))
+        review().with_context(|| format!("domain {uuid}"))
     }
 
     /// For the hook: one of the domain's ports exists, and cannot be used yet. Returns whether it is protected.

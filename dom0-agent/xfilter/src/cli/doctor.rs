@@ -195,6 +195,18 @@ impl Checks {
         };
         self.require("xen", reached, "systemctl start xen, then systemctl restart xfilter");
         self.hook("xen hook", XEN_HOOK, "");
+        for script in Xen::connect().and_then(Xen::vif_scripts).unwrap_or_default() {
+            if fs::read_to_string(&script).is_ok_and(|text| !text.contains("call_hooks")) {
+                let finding =
+                    format!("{script:?} runs no hook, so a domain can send before it is filtered");
+                self.flag(
+                    Status::Warning,
+                    "xen hook",
+                    finding,
+                    "add the line: call_hooks vif post",
+                );
+            }
+        }
     }
 
     fn hook(&mut self, check: &str, path: &str, next_step: &str) {

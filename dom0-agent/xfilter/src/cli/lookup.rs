@@ -9,7 +9,7 @@ use jiff::Timestamp;
 
 use super::output::{Output, or_dash, titled};
 use super::{client, duration, incident, time};
-use crate::api::model::{Flow, FlowSender, Gap, LookedUp, Lookup, Sighting, Who};
+use crate::api::model::{Flow, FlowSender, Gap, LookedUp, Lookup, Sighting, Who, process_name};
 use crate::journal::{endpoint, proto};
 
 const GAPS_SHOWN: usize = 8;
@@ -156,7 +156,7 @@ fn more(all: usize, shown: usize, flag: &str) -> String {
 
 fn name(who: &Who) -> String {
     match (&who.comm, who.pid, who.uid) {
-        (Some(comm), Some(pid), Some(uid)) => format!("\"{comm}\" (pid {pid}, uid {uid})"),
+        (Some(comm), Some(pid), Some(uid)) => process_name(comm, pid, uid),
         (.., Some(uid)) => format!("uid {uid}"),
         _ => who.kind.clone(),
     }

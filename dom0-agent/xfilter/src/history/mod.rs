@@ -52,11 +52,17 @@ impl Open {
         Self { incident, new_packets: Vec::new(), save_by: None }
     }
 
+    fn table(&self) -> RuleTable {
+        if self.incident.outcome == Outcome::Blocked {
+            RuleTable::InForce
+        } else {
+            RuleTable::Observed
+        }
+    }
+
     fn rule(&self) -> Option<(RuleTable, RuleId)> {
-        let Incident { rule, outcome, rule_ended, .. } = &self.incident;
-        let table =
-            if *outcome == Outcome::Blocked { RuleTable::InForce } else { RuleTable::Observed };
-        rule.as_ref().filter(|_| rule_ended.is_none()).map(|rule| (table, rule.id))
+        let Incident { rule, rule_ended, .. } = &self.incident;
+        rule.as_ref().filter(|_| rule_ended.is_none()).map(|rule| (self.table(), rule.id))
     }
 
     /// After a kill, another rule may have been given the id.
@@ -223,9 +229,8 @@ impl History {
             }
             Note::RuleEnded(table, entry, how) => {
                 let is_its = |open: &&mut Open| {
-                    let Incident { rule, outcome, .. } = &open.incident;
-                    rule.as_ref().is_some_and(|rule| rule.id == entry.id)
-                        && (*outcome == Outcome::Blocked) == (table == RuleTable::InForce)
+                    open.incident.rule.as_ref().is_some_and(|rule| rule.id == entry.id)
+                        && open.table() == table
                         && open.is_about(&entry)
                 };
                 if let Some(open) = all.values_mut().find(is_its) {

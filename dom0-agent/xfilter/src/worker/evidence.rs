@@ -9,6 +9,7 @@ use xfilter_detectors::Symptom;
 use xfilter_rules::{Culprit, Process, RuleId, Sender};
 
 use crate::api::model::Count;
+use crate::api::model::process_name;
 use crate::history::{self, History, MAX_PACKETS, Note};
 
 const MAX_ATTEMPTS: usize = 512;
@@ -63,9 +64,7 @@ pub struct Evidence {
 
 fn capture(held: &Held, packet: &Packet, sender: &Sender, fate: &str) -> history::Packet {
     let who = match sender {
-        Sender::Process(Process { pid, uid, comm, .. }) => {
-            format!("\"{comm}\" (pid {pid}, uid {uid})")
-        }
+        Sender::Process(Process { pid, uid, comm, .. }) => process_name(comm, *pid, *uid),
         Sender::User { uid, .. } => format!("uid {uid}"),
         Sender::Kernel => "the kernel".into(),
         Sender::Unknown => "an unknown sender".into(),

@@ -34,7 +34,7 @@ impl Lookups {
         self.port_reuse.note_drained();
     }
 
-    /// `filter` serves the traversal alone.
+    /// For the first flows, at least one. `filter` serves the traversal alone.
     pub fn find(
         &mut self,
         vm: &Vm,
@@ -46,59 +46,73 @@ impl Lookups {
             Lookup::Tables => Method::Tables,
             Lookup::Traversal => Method::Traversal(filter),
         };
-        let uses_helper = sight.uses_helper();
-        let (found, boot) = sight
-            .current()
-            .map(|guest| {
-                let start = now();
-                let found = if uses_helper {
-                    self.ask_helper(vm, guest, method, queries)
-                } else {
-                    let (found, in_hypervisor) = guest.senders(method, queries);
-                    self.in_hypervisor += in_hypervisor as u64;
-                    found
-                };
-                let secs = (now() - start).as_secs_f64();
-                found.iter().for_each(|_| vm.metrics.lookup_seconds.observe(secs));
-                (found, Some(guest.kernel.boot))
-            })
-            .unwrap_or_default();
-        if found.iter().any(|found| found.who == Who::Unknown(Doubt::Torn)) {
-            sight.doubt();
-        }
-        let mut found = found.into_iter();
-        let attribute = |flow: &Flow| {
-            let attribution = match found.next().zip(boot) {
-                None if boot.is_some() => Attribution::without_helper(),
-                None if sight.is_awaited() => Attribution::blind(Blindness::Awaited),
-                None => Attribution::blind(Blindness::Unreadable),
-                Some((found, _))
-                    if flow.proto == Proto::UDP
-                        && self.port_reuse.casts_doubt(flow.src_port, found.rebindable, now()) =>
-                {
-                    Attribution::unknown("its port may have changed hands", Lifetime::Packet)
+        let attributions = match self.search(vm, sight, method, queries) {
+            Ok((found, boot)) => {
+                if found.iter().any(|found| found.who == Who::Unknown(Doubt::Torn)) {
+                    sight.doubt();
                 }
-                Some((found, boot)) => Attribution::new(found, flow.proto, boot),
-            };
+                let attribute = |(flow, found): (&Flow, Found)| {
+                    if flow.proto == Proto::UDP
+                        && self.port_reuse.casts_doubt(flow.src_port, found.rebindable, now())
+                    {
+                        return Attribution::unknown(
+                            "its port may have changed hands",
+                            Lifetime::Packet,
+                        );
+                    }
+                    Attribution::new(found, flow.proto, boot)
+                };
+                flows.iter().zip(found).map(attribute).collect()
+            }
+            Err(blindness) => vec![Attribution::blind(blindness); flows.len()],
+        };
+        for (flow, attribution) in flows.iter().zip(&attributions) {
             tracing::debug!("{}: {flow}: {}", vm.id.name, attribution.describe());
             self.made += 1;
             self.unknown += u64::from(attribution.sender == Sender::Unknown);
             if !attribution.candidates.is_empty() {
                 self.candidates.clone_from(&attribution.candidates);
             }
-            attribution
-        };
-        flows.iter().map(attribute).collect()
+        }
+        attributions
     }
 
-    /// Nothing, if the helper fails.
+    /// With the guest's boot.
+    fn search(
+        &mut self,
+        vm: &Vm,
+        sight: &mut Sight,
+        method: Method<'_>,
+        queries: &[Query],
+    ) -> Result<(Vec<Found>, u64), Blindness> {
+        let uses_helper = sight.uses_helper();
+        let Some(guest) = sight.current() else {
+            return Err(if sight.is_awaited() {
+                Blindness::Awaited
+            } else {
+                Blindness::Unreadable
+            });
+        };
+        let start = now();
+        let found = if uses_helper {
+            self.ask_helper(vm, guest, method, queries).ok_or(Blindness::Helperless)?
+        } else {
+            let (found, in_hypervisor) = guest.senders(method, queries);
+            self.in_hypervisor += in_hypervisor as u64;
+            found
+        };
+        let secs = (now() - start).as_secs_f64();
+        found.iter().for_each(|_| vm.metrics.lookup_seconds.observe(secs));
+        Ok((found, guest.kernel.boot))
+    }
+
     fn ask_helper(
         &mut self,
         vm: &Vm,
         guest: &Guest,
         method: Method<'_>,
         queries: &[Query],
-    ) -> Vec<Found> {
+    ) -> Option<Vec<Found>> {
         let found = vm.shared.helper.senders(guest, method, queries);
         match (&found, std::mem::replace(&mut self.has_lost_helper, found.is_err())) {
             (Err(error), false) => {
@@ -107,6 +121,6 @@ impl Lookups {
             (Ok(_), true) => vm.emit("helper-back", "it answers".into(), Value::Null),
             _ => {}
         }
-        found.inspect(|found| self.in_helper += found.len() as u64).unwrap_or_default()
+        found.inspect(|found| self.in_helper += found.len() as u64).ok()
     }
 }

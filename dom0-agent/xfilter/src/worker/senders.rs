@@ -45,17 +45,11 @@ impl Attribution {
     }
 
     pub fn blind(blindness: Blindness) -> Self {
-        Self {
-            blindness: Some(blindness),
-            ..Self::unknown("the kernel is not recognised", Lifetime::Epochs(0))
-        }
-    }
-
-    pub fn without_helper() -> Self {
-        Self {
-            blindness: Some(Blindness::Helperless),
-            ..Self::unknown("the helper does not answer", Lifetime::Epochs(0))
-        }
+        let doubt = match blindness {
+            Blindness::Helperless => "the helper does not answer",
+            _ => "the kernel is not recognised",
+        };
+        Self { blindness: Some(blindness), ..Self::unknown(doubt, Lifetime::Epochs(0)) }
     }
 
     /// The sender as rules and detectors take it. With no helper nobody has looked, so not even

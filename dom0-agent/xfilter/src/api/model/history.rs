@@ -95,10 +95,14 @@ pub struct Sender {
     pub command_line: Option<Vec<String>>,
 }
 
+pub fn process_name(comm: &str, pid: u32, uid: u32) -> String {
+    format!("\"{comm}\" (pid {pid}, uid {uid})")
+}
+
 impl fmt::Display for Sender {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.pid, &self.comm, &self.cgroup, self.uid) {
-            (Some(pid), Some(comm), _, uid) => write!(f, "\"{comm}\" (pid {pid}, uid {uid})"),
+            (Some(pid), Some(comm), _, uid) => f.write_str(&process_name(comm, pid, uid)),
             (.., Some(cgroup), uid) => write!(f, "processes of uid {uid} in \"{cgroup}\""),
             (.., uid) => write!(f, "processes of uid {uid}"),
         }
