@@ -6,6 +6,7 @@ import socket
 import subprocess
 
 import pytest
+from lab import churn
 from lab.cases import one_quick
 from lab.guest import Shape
 from lab.network import HOST, HOST6, OPEN_PORT
@@ -146,6 +147,18 @@ def test_a_helper_that_restarts_while_a_batch_waits_serves_on(agent, guest, help
         )
         helper.job.pid, served = int(pid), agent.counters()["helper_lookups"]
         wait_for(lambda served=served: agent.counters()["helper_lookups"] > served + 3, "lookups")
+
+
+@pytest.mark.slow
+def test_no_wrong_process_is_named_from_copies(agent, own_guest, kernel):
+    guest = own_guest(Shape(kernel, cpus=2)).await_shell()
+    agent.restart(*churn.AGENT_FLAGS).configure(CONFIG)
+    agent.protect(guest)
+    helper = OnHost(agent)
+    helper.start()
+    await_helper(agent)
+    assert churn.assert_nobody_wrong_is_named(agent, guest, 600) >= 2800
+    helper.signal("KILL")
 
 
 def test_a_helper_that_is_ahead_gets_its_offsets_and_its_text_stays_text(agent, guest):

@@ -7,6 +7,7 @@ import struct
 import time
 
 import pytest
+from lab import churn
 from lab.cases import one_quick
 from lab.guest import Shape
 from lab.network import HOST, OPEN_PORT, SILENT_HOST, SILENT_HOST6
@@ -292,26 +293,5 @@ def test_forwarded_and_tunnelled_packets_are_nobodys(agent, router, network):
 
 def test_no_wrong_process_is_named_while_processes_and_ports_churn(agent, own_guest, kernel):
     guest = own_guest(Shape(kernel, cpus=2)).await_shell()
-    agent.restart("--log-senders", "--widest-rule", "process").protect(guest)
-    # Each flow is then looked up, and none counts as a scan.
-    agent("rule", "import", "-", input="".join(f"allow uid {uid}\n" for uid in range(1000, 1005)))
-    guest.run(f"churn 2001:db8:1:: {OPEN_PORT} 5 2100 >/tmp/churn", timeout=900)
-    lines = map(str.split, guest.pipe("cat /tmp/churn").decode().splitlines())
-    truth = {address: (kind, int(pid), int(uid)) for kind, address, pid, uid in lines}
-
-    lookups = [sender for sender in agent.senders() if sender["dst"] in truth]
-    wrong = [
-        s
-        for s in lookups
-        if s.get("pid") not in (None, truth[s["dst"]][1])
-        or s.get("uid") not in (None, truth[s["dst"]][2])
-    ]
-    first = {sender["dst"]: sender for sender in reversed(lookups)}
-    live = [address for address, (kind, *_) in truth.items() if kind == "live-tcp"]
-    named = sum(first[address]["kind"] == "process" for address in live)
-    print(
-        f"{len(lookups)} lookups, {len(wrong)} wrong; {named} of {len(live)} live TCP senders named"
-    )
-    assert len(lookups) >= 10_000
-    assert wrong == []
-    assert named >= 0.999 * len(live)
+    agent.restart(*churn.AGENT_FLAGS).protect(guest)
+    assert churn.assert_nobody_wrong_is_named(agent, guest, 2100) >= 10_000

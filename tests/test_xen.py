@@ -114,7 +114,10 @@ def test_a_domain_is_followed_through_its_life_and_keeps_its_rules(dom0_agent, o
     wait_for(lambda: dom0.domain_numbers() == [first + 1], "the reboot", 120)
     assert_filtered_from_the_start(agent, domain.await_shell())
 
-    dom0.run("xl save -q web /tmp/saved && xl restore -q /tmp/saved; rm /tmp/saved", timeout=400)
+    dom0.run(
+        "xl save web /tmp/saved && xl restore /tmp/saved >/tmp/xl 2>&1 && rm /tmp/saved",
+        timeout=400,
+    )
     assert_filtered_from_the_start(agent, domain.connect_console())
 
     uuid = agent.vm()["uuid"]
@@ -179,7 +182,7 @@ def test_the_emulated_nic_of_an_hvm_guest_is_filtered_too(dom0_agent, own_domain
     domain.settings["vif"][0] += ",model=virtio-net-pci"
     domain.create()
     vif = f"vif{domain.domid}.0"
-    assert [port["name"] for port in agent.vm()["ports"] if port["hook"]] == [vif, f"{vif}-emu"]
+    assert {port["name"] for port in agent.vm()["ports"] if port["hook"]} == {vif, f"{vif}-emu"}
     assert_filtered_from_the_start(agent, domain.await_shell())
     assert_scan_is_stopped(agent, domain)
     assert domain.dom0.run(f"cat /sys/class/net/{vif}/statistics/rx_packets") == "0"

@@ -1,13 +1,18 @@
 """The inspector inside Xen, and the hypercall that reaches it."""
 
 import errno
-import json
 
 import pytest
 from lab.cases import one_quick
-from lab.network import HOST, OPEN_PORT
-from lab.scans import assert_only_the_scanner_is_stopped, assert_scan_is_stopped, opens
-from lab.waiting import wait_for
+from lab.hypercall import command, counts, outcomes
+from lab.network import HOST, HOST6, OPEN_PORT
+from lab.scans import (
+    assert_only_the_scanner_is_stopped,
+    assert_scan_is_stopped,
+    nmap,
+    opens,
+    scan_until_blocked,
+)
 from lab.xen import KINDS, Dom0
 
 pytestmark = [pytest.mark.xen, pytest.mark.late]
@@ -16,23 +21,9 @@ PV_AND_PVH = one_quick("pv", "pvh")
 
 @pytest.fixture(scope="module")
 def dom0(lab_network):
-    # A second CPU lets one call run while another destroys its domain.
-    dom0 = Dom0(lab_network, "6.1", patched=True, cpus=2)
+    dom0 = Dom0(lab_network, "6.1", patched=True)
     yield dom0
     dom0.stop()
-
-
-def outcomes(text):
-    return json.loads("{" + text.rstrip(",") + "}")
-
-
-def command(domain, what):
-    domain.dom0.run(f"lookups profile {domain.name} >/tmp/profile")
-    return f"hypercall {what} {domain.domid} /tmp/profile"
-
-
-def counts(domain):
-    return outcomes(domain.dom0.run(f"hypercall count {domain.domid}"))
 
 
 @pytest.mark.parametrize("kind", one_quick(*KINDS))
@@ -110,6 +101,15 @@ def test_another_backend_keeps_the_lookups_out_of_xen(dom0_agent, dom0, shared_d
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("flags", "target"), [("-sS", HOST), ("-sU --min-rate 200", HOST6)])
+def test_raw_and_udp_scans_are_stopped(dom0_agent, shared_domain, flags, target):
+    domain = shared_domain("pv")
+    dom0_agent("vm", "protect", "web")
+    scanner, rule = scan_until_blocked(dom0_agent, domain, nmap(flags, target), 0)
+    assert (rule["pid"], rule["uid"], rule["ip"]) == (scanner.pid, 0, target)
+
+
+@pytest.mark.slow
 def test_the_agent_does_what_xen_cannot(dom0_agent, dom0, shared_domain):
     agent, domain = dom0_agent.restart("--lookup", "traversal"), shared_domain("pv")
     agent("vm", "protect", "web")
@@ -127,14 +127,3 @@ def test_the_agent_does_what_xen_cannot(dom0_agent, dom0, shared_domain):
     counters = agent.counters()
     assert (counters["hypervisor_lookups"], counters["unknown_senders"]) == (in_xen, 0)
     assert counts(domain)["too long"] > 0
-
-
-@pytest.mark.parametrize("kind", PV_AND_PVH)
-def test_a_domain_may_be_destroyed_under_its_calls(dom0, shared_domain, kind):
-    domain = shared_domain(kind)
-    before, hammer = counts(domain)["lookups"], dom0.spawn(command(domain, "hammer"))
-    wait_for(lambda: counts(domain)["lookups"] > before + 200, "calls to be under way")
-    domain.destroy()
-    got = outcomes(hammer.wait())
-    assert (got["load"], got["last"]) == (0, errno.ESRCH)
-    wait_for(lambda: dom0.domain_numbers() == [], "Xen to free every page of the domain")

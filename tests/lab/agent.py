@@ -18,6 +18,8 @@ LOOKUP = re.compile(r"DEBUG \S+: (\S+) \S+:(\d+) > \[?(\S+?)\]?:(\d+): (\w+)(.*)
 
 
 class Agent:
+    RULE_PATIENCE, POLL_EVERY = 60, 0.05
+
     def __init__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="agent-"))
         self.run_dir, self.state_dir = self.folder / "run", self.folder / "state"
@@ -101,10 +103,13 @@ class Agent:
     def observed(self):
         return self.json("rule", "list", "--observed")
 
+    def log_text(self):
+        return self.log.read_text()
+
     def senders(self):
         """The results that --log-senders has logged."""
         senders = []
-        for proto, src_port, dst, dst_port, kind, rest in LOOKUP.findall(self.log.read_text()):
+        for proto, src_port, dst, dst_port, kind, rest in LOOKUP.findall(self.log_text()):
             sender = dict(re.findall(r'(\w+)="(.*?)"', rest))
             sender |= {name: int(value) for name, value in re.findall(r" (pid|uid)=(\d+)", rest)}
             sender["candidates"] = set(
@@ -119,11 +124,11 @@ class Agent:
             senders.append(sender | flow | {"kind": kind})
         return senders
 
-    def await_rule(self, matching=lambda rule: True, timeout=60):
+    def await_rule(self, matching=lambda rule: True, timeout=None):
         def found():
             return next((r for r in self.rules() if r["origin"] == "auto" and matching(r)), None)
 
-        return wait_for(found, "a generated rule", timeout)
+        return wait_for(found, "a generated rule", timeout or self.RULE_PATIENCE, self.POLL_EVERY)
 
 
 class Remote(Agent):

@@ -42,8 +42,8 @@ class Console:
             raise RuntimeError(f"the guest fell silent after {lines[-20:]}\n{console}") from error
         return b"".join(lines).decode(errors="replace").strip(), line
 
-    def await_shell(self):
-        self._read_until(b"@ready", timeout=180)
+    def await_shell(self, timeout=180):
+        self._read_until(b"@ready", timeout)
         return self
 
     def send(self, command):

@@ -29,7 +29,7 @@ class Dom0(Console):
         command = ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-machine", "q35"]
         command += ["-accel", "tcg", "-cpu", "qemu64,+svm,+npt", "-smp", str(cpus), "-m", "3072"]
         command += ["-no-reboot", "-kernel", xen_tools.hypervisor(patched)]
-        command += ["-append", "console=com1 com1=115200,8n1 dom0_mem=1024M,max:1024M"]
+        command += ["-append", "console=com1 com1=115200,8n1 dom0_mem=1536M,max:1536M"]
         command += ["-initrd", ",".join(modules)]
         tap = network.add_tap(self.number)
         command += ["-netdev", f"tap,id=net,ifname={tap},script=no,downscript=no"]
@@ -113,7 +113,7 @@ class Domain(Console):
         (self.folder / "console").unlink(missing_ok=True)
         (self.folder / "console").symlink_to(self.dom0.folder / "console")
         self.connect_console()
-        return super().await_shell()
+        return super().await_shell(timeout=600)
 
     def destroy(self):
         self.dom0.run(f"xl destroy {self.name}")
@@ -121,6 +121,9 @@ class Domain(Console):
 
 class Dom0Agent(Remote):
     """The agent in a dom0."""
+
+    # Its guests are emulated twice over, and each command takes their CPU for half a second.
+    RULE_PATIENCE, POLL_EVERY = 300, 1
 
     def __init__(self, dom0):
         super().__init__(dom0, "XFILTER_TRACE=/tmp/trace")
@@ -134,6 +137,9 @@ class Dom0Agent(Remote):
 
     def stop(self, kill=False):
         return self.job.stop("KILL" if kill else "TERM")
+
+    def log_text(self):
+        return self.host.pipe(f"cat {self.job.log}").decode()
 
     def configure(self, text):
         self.host.write("/etc/xfilter/xfilter.toml", text)
