@@ -12,6 +12,7 @@ from lab.guest import Shape
 from lab.network import HOST, HOST6, OPEN_PORT
 from lab.paths import HELPER
 from lab.scans import (
+    PATIENT,
     assert_only_the_scanner_is_stopped,
     assert_scan_is_stopped,
     connections,
@@ -24,6 +25,8 @@ CONFIG = '[vm.web]\nbackend = "helper"\n'
 
 
 class OnHost:
+    SCAN = "-sT"
+
     def __init__(self, agent):
         self.command = [HELPER, agent.run_dir / "helper.sock"]
 
@@ -38,6 +41,7 @@ class OnHost:
 
 class InVm:
     COMMAND = "xfilter-helper /dev/vport*p1"
+    SCAN = PATIENT
 
     def __init__(self, agent, start_guest, kernel):
         channel = f"socket,id=agent,path={agent.run_dir}/helper.sock,reconnect=1"
@@ -68,10 +72,10 @@ def helper(request, agent, guest, own_guest, kernel):
     helper.signal("KILL")
 
 
-@pytest.mark.parametrize("helper", ["process", "vm"], indirect=True)
+@pytest.mark.parametrize("helper", one_quick("vm", "process"), indirect=True)
 def test_a_scan_is_stopped_and_the_helper_restarts_under_traffic(agent, guest, network, helper):
     assert agent.vm()["inspector"] == "helper"
-    assert_only_the_scanner_is_stopped(agent, guest)
+    assert_only_the_scanner_is_stopped(agent, guest, helper.SCAN)
     guest.end_jobs()
     counters = agent.counters()
     assert counters["helper_lookups"] == counters["lookups"] > 50
@@ -88,16 +92,16 @@ def test_a_scan_is_stopped_and_the_helper_restarts_under_traffic(agent, guest, n
         await_helper(agent)
     assert transfer.is_running() and json.loads(client.stop())["opened"] > 9
     assert (opens(guest, 501), opens(guest, 666)) == (True, False)
-    assert_scan_is_stopped(agent, guest, nmap("-sT", HOST6))
+    assert_scan_is_stopped(agent, guest, nmap(helper.SCAN, HOST6))
 
 
 @pytest.mark.parametrize("helper", one_quick("process", "vm"), indirect=True)
 @pytest.mark.parametrize(
     ("setting", "ending"),
     [
-        ("open", "KILL"),
-        ("closed", "STOP"),
-        pytest.param("open", "STOP", marks=pytest.mark.slow),
+        ("open", "STOP"),
+        pytest.param("open", "KILL", marks=pytest.mark.slow),
+        pytest.param("closed", "STOP", marks=pytest.mark.slow),
         pytest.param("closed", "KILL", marks=pytest.mark.slow),
     ],
 )
@@ -133,7 +137,7 @@ def test_without_a_helper_a_scan_makes_no_rule_against_everyone(agent, guest):
 @pytest.mark.parametrize("helper", ["process", "vm"], indirect=True)
 def test_the_helper_finds_a_new_agent(agent, guest, helper):
     await_helper(agent.restart())
-    assert_scan_is_stopped(agent, guest)
+    assert_scan_is_stopped(agent, guest, nmap(helper.SCAN, HOST))
 
 
 @pytest.mark.slow

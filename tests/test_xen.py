@@ -9,6 +9,7 @@ from lab.xen import KINDS, Dom0
 
 pytestmark = [pytest.mark.xen, pytest.mark.slow]
 DENIED_HOST = "198.51.100.66"
+ONLY_EMULATED_NIC = "xen_emul_unplug=ide-disks module_blacklist=xen_netfront"
 SENDS_AT_BOOT = f'at_boot="stream udp {DENIED_HOST} {OPEN_PORT} 1 100000 50"'
 
 
@@ -178,7 +179,7 @@ def test_the_emulated_nic_of_an_hvm_guest_is_filtered_too(dom0_agent, own_domain
     agent.configure('[xen]\nprotect = ["*"]\n[policy]\nmode = "enforce"')
     agent.add_rule(f"deny ip {DENIED_HOST}")
     agent.add_rule("deny uid 666")
-    domain = own_domain("hvm", command_line=f"xen_emul_unplug=never {SENDS_AT_BOOT}")
+    domain = own_domain("hvm", command_line=f"{ONLY_EMULATED_NIC} {SENDS_AT_BOOT}")
     domain.settings["vif"][0] += ",model=virtio-net-pci"
     domain.create()
     vif = f"vif{domain.domid}.0"

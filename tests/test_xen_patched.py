@@ -7,16 +7,19 @@ from lab.cases import one_quick
 from lab.hypercall import command, counts, outcomes
 from lab.network import HOST, HOST6, OPEN_PORT
 from lab.scans import (
+    PATIENT,
     assert_only_the_scanner_is_stopped,
     assert_scan_is_stopped,
     nmap,
     opens,
     scan_until_blocked,
 )
+from lab.waiting import wait_for
 from lab.xen import KINDS, Dom0
 
 pytestmark = [pytest.mark.xen, pytest.mark.late]
-PV_AND_PVH = one_quick("pv", "pvh")
+# The scope groups the tests by kind, which saves boots.
+on_pv_and_pvh = pytest.mark.parametrize("kind", one_quick("pv", "pvh"), scope="module")
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +29,7 @@ def dom0(lab_network):
     dom0.stop()
 
 
-@pytest.mark.parametrize("kind", one_quick(*KINDS))
+@pytest.mark.parametrize("kind", one_quick(*KINDS), scope="module")
 def test_a_scan_is_stopped_by_lookups_in_the_hypervisor(dom0_agent, shared_domain, kind):
     domain = shared_domain(kind)
     before = counts(domain)["lookups"]
@@ -39,7 +42,7 @@ def test_a_scan_is_stopped_by_lookups_in_the_hypervisor(dom0_agent, shared_domai
     assert by_xen >= counters["hypervisor_lookups"] >= 0.9 * counters["lookups"] > 50
 
 
-@pytest.mark.parametrize("kind", PV_AND_PVH)
+@on_pv_and_pvh
 def test_bad_arguments_each_give_their_error(dom0, shared_domain, kind):
     domain = shared_domain(kind)
     got = outcomes(dom0.run(command(domain, "misuse")))
@@ -68,7 +71,7 @@ def test_bad_arguments_each_give_their_error(dom0, shared_domain, kind):
     assert opens(domain, 501)
 
 
-@pytest.mark.parametrize("kind", PV_AND_PVH)
+@on_pv_and_pvh
 def test_a_guest_may_not_call(shared_domain, kind):
     domain = shared_domain(kind)
     # Of a domain that does not exist, only Xen's own check of the caller says EPERM.
@@ -76,7 +79,7 @@ def test_a_guest_may_not_call(shared_domain, kind):
         assert outcomes(domain.run(f"hypercall count {target}"))["outcome"] == errno.EPERM
 
 
-@pytest.mark.parametrize("kind", PV_AND_PVH)
+@on_pv_and_pvh
 def test_a_cyclic_list_and_a_held_lock_give_errors(dom0, shared_domain, kind):
     domain = shared_domain(kind)
     damage, before = command(domain, "damage"), counts(domain)
@@ -95,7 +98,9 @@ def test_another_backend_keeps_the_lookups_out_of_xen(dom0_agent, dom0, shared_d
     dom0_agent.configure(f'[vm.web]\nbackend = "{backend}"')
     helper, before = dom0.spawn("xfilter-helper"), counts(domain)
     assert dom0_agent.json("vm", "protect", "web")["inspector"] == backend
-    assert_scan_is_stopped(dom0_agent, domain)
+    assert_scan_is_stopped(
+        dom0_agent, domain, nmap(PATIENT if backend == "helper" else "-sT", HOST)
+    )
     assert counts(domain)["lookups"] == before["lookups"]
     helper.stop()
 
@@ -113,17 +118,22 @@ def test_raw_and_udp_scans_are_stopped(dom0_agent, shared_domain, flags, target)
 def test_the_agent_does_what_xen_cannot(dom0_agent, dom0, shared_domain):
     agent, domain = dom0_agent.restart("--lookup", "traversal"), shared_domain("pv")
     agent("vm", "protect", "web")
-    agent.add_rule(f"deny ip {HOST} port {OPEN_PORT} vm web comm client")
+    agent.add_rule("deny vm web comm stream")
+
+    def lookups_in_xen_for_a_denial():
+        before, hits = agent.counters(), agent.rules()[0]["hits"]
+        domain.spawn(f"stream tcp {HOST} {OPEN_PORT} 1 1 0", 666)
+        wait_for(lambda: agent.rules()[0]["hits"] > hits, "the denial", 120, every=1)
+        after = agent.counters()
+        assert after["lookups"] > before["lookups"] and after["unknown_senders"] == 0
+        return after["hypervisor_lookups"] - before["hypervisor_lookups"]
+
     # Another caller's profile takes the place of the agent's.
     dom0.run(command(domain, "misuse"))
-    assert not opens(domain, 666)
-    in_xen = agent.counters()["hypervisor_lookups"]
-    assert in_xen > 0
-
+    assert lookups_in_xen_for_a_denial() > 0
+    domain.end_jobs()
     domain.run("hoard 1 4000", timeout=600)
-    domain.network.forget()
-    assert not opens(domain, 666)
+    too_long = counts(domain)["too long"]
+    assert lookups_in_xen_for_a_denial() == 0
+    assert counts(domain)["too long"] > too_long
     assert [packet for packet in domain.network.seen() if packet.dst == HOST] == []
-    counters = agent.counters()
-    assert (counters["hypervisor_lookups"], counters["unknown_senders"]) == (in_xen, 0)
-    assert counts(domain)["too long"] > 0

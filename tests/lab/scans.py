@@ -5,6 +5,9 @@ import json
 from .network import HOST, OPEN_PORT
 from .waiting import wait_for
 
+# A helper under emulation can take longer than nmap keeps a socket, and the sender is then unknown.
+PATIENT = "-sT --min-rtt-timeout 10s --initial-rtt-timeout 10s"
+
 
 def nmap(kind, target, ports="1-1000"):
     family = "-6" if ":" in target else ""

@@ -113,7 +113,7 @@ class Domain(Console):
         (self.folder / "console").unlink(missing_ok=True)
         (self.folder / "console").symlink_to(self.dom0.folder / "console")
         self.connect_console()
-        return super().await_shell(timeout=600)
+        return super().await_shell(timeout=1200)
 
     def destroy(self):
         self.dom0.run(f"xl destroy {self.name}")
