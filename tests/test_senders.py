@@ -291,7 +291,12 @@ def test_forwarded_and_tunnelled_packets_are_nobodys(agent, router, network):
     )
 
 
-def test_no_wrong_process_is_named_while_processes_and_ports_churn(agent, own_guest, kernel):
+@pytest.mark.parametrize(
+    ("rounds", "lookups"), [(630, 3000), pytest.param(2100, 10_000, marks=pytest.mark.slow)]
+)
+def test_no_wrong_process_is_named_while_processes_and_ports_churn(
+    agent, own_guest, kernel, rounds, lookups
+):
     guest = own_guest(Shape(kernel, cpus=2)).await_shell()
     agent.restart(*churn.AGENT_FLAGS).protect(guest)
-    assert churn.assert_nobody_wrong_is_named(agent, guest, 2100) >= 10_000
+    assert churn.assert_nobody_wrong_is_named(agent, guest, rounds) >= lookups
