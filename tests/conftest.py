@@ -5,6 +5,7 @@ import pytest
 from lab.agent import Agent
 from lab.guest import Guest, Shape
 from lab.libvirt import Libvirt
+from lab.native import Native
 from lab.network import Network
 from lab.paths import BUILDING
 from lab.xen import KINDS, Dom0Agent, Domain
@@ -125,6 +126,15 @@ def guest(agent, unprotected):
     vm = agent.protect(unprotected)
     assert vm["kernel"] == unprotected.release, vm["reason"]
     return unprotected
+
+
+@pytest.fixture
+def native(agent, network):
+    """A sender with the host's own speed, protected under the name "web"."""
+    native = Native(network)
+    agent.protect(native)
+    yield native
+    native.stop()
 
 
 @pytest.fixture(scope="session")

@@ -134,16 +134,18 @@ def test_pins_of_older_layouts_are_taken_over_with_their_flows(agent, unprotecte
     wait_for(lambda: agent.counters()["lookups"], "the new programs to be at work")
     assert network.probed() == set() and not old.exists()
 
-    # Layout 2 had smaller counters, and no ring for the journal.
-    agent.stop()
-    old = (pins / "v3-web").rename(pins / "v2-web")
-    for name in ("xf_counters", "xf_flow_starts"):
-        (old / name).unlink()
-    shape = ["type", "percpu_array", "key", "4", "value", "80", "entries", "1", "name", "old"]
-    output("bpftool", "map", "create", old / "xf_counters", *shape)
-    agent.start()
-    wait_for(lambda: agent.counters()["dropped"], "the new programs to be at work")
-    assert network.probed() == set() and not old.exists()
+    # Layouts 2 and 3 had other counters, another control page, and fewer maps.
+    for layout, counters, later in [(2, 80, ["xf_flow_starts"]), (3, 96, [])]:
+        agent.stop()
+        old = (pins / "v4-web").rename(pins / f"v{layout}-web")
+        for name in ["xf_counters", "xf_control", "xf_samples", "xf_histograms", "xf_volumes", *later]:
+            (old / name).unlink()
+        for name, kind, size in ("xf_counters", "percpu_array", counters), ("xf_control", "array", 584):
+            shape = ["type", kind, "key", "4", "value", str(size), "entries", "1", "name", "old"]
+            output("bpftool", "map", "create", old / name, *shape)
+        agent.start()
+        wait_for(lambda: agent.counters()["dropped"], "the new programs to be at work")
+        assert network.probed() == set() and not old.exists()
 
 
 def test_detach_clears_the_host_once_the_agent_is_gone(agent, unprotected):

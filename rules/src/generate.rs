@@ -7,8 +7,8 @@ use jiff::Timestamp;
 
 use crate::sender::service_of;
 use crate::{
-    Action, Change, Entry, Full, Generated, Identity, Process, Rule, RuleId, Rulebook, Selector,
-    Sender, Target, VmId, parse_rule,
+    Action, Change, Entry, Full, Generated, Identity, Process, Proto, Rule, RuleId, Rulebook,
+    Selector, Sender, Target, VmId, parse_rule,
 };
 
 /// This many rules, processes or users merge into one rule.
@@ -157,8 +157,8 @@ fn against(culprit: &Culprit, youngest_ns: u64, mut rule: Rule) -> Rule {
         Culprit::Unattributed => generated.unattributed = true,
     }
     // A named sender is kept from the target altogether; a header-only rule hits bystanders too, so
-    // it stays with the attack's protocol.
-    if *culprit != Culprit::Unattributed {
+    // it stays with the attack's protocol. So does one against pings, which have no port to narrow it.
+    if *culprit != Culprit::Unattributed && rule.target.proto.is_some_and(Proto::has_ports) {
         rule.target.proto = None;
     }
     rule.initiated = rule.sender.pid.is_none();

@@ -81,6 +81,15 @@ class Agent:
     def protect(self, guest, name="web", *flags):
         return self.json("vm", "protect", name, "--qmp", guest.qmp, "--tap", guest.tap, *flags)
 
+    def cpu_seconds(self):
+        threads = Path(f"/proc/{self.process.pid}/task").glob("*/schedstat")
+        return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+    def resident_bytes(self):
+        """Its own, without the guests' memory that it maps."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return 1024 * int(re.search(r"RssAnon:\s*(\d+)", status)[1])
+
     def vm(self, name="web"):
         return self.json("vm", "show", name)
 

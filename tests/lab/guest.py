@@ -86,6 +86,12 @@ class Guest(Console):
         """Copies one of the host's programs, with its libraries, to /opt."""
         self.pipe("cd /; cpio -id 2>/dev/null; cat >/dev/null", initramfs.program(name, path))
 
+    def provide(self, *names):
+        """Installs those of the host's programs that it lacks."""
+        for name in names:
+            if not self.run(f"ls /opt/{name} 2>/dev/null", check=False):
+                self.install(name, name)
+
     def load_modules(self, *names):
         archive = initramfs.modules(kernels.cached(self.shape.kernel), names)
         self.pipe("cd /; rm -r modules; cpio -id; cat >/dev/null", archive)

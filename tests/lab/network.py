@@ -17,6 +17,8 @@ HOST, HOST6 = "198.51.100.1", "2001:db8:1::1"
 # ...and these answer on the open port alone.
 SILENT_HOST, SILENT_HOST6 = "198.51.100.254", "2001:db8:1::254"
 OPEN_PORT = 8080
+# No host of this network is there.
+EMPTY_NETWORK = "203.0.113"
 
 CLONE_NEWNET = 0x40000000
 ETH_P_ALL = 3
@@ -24,13 +26,14 @@ SO_RCVBUFFORCE = 33
 SOL_PACKET, PACKET_STATISTICS, PACKET_IGNORE_OUTGOING = 263, 6, 23
 libc = ctypes.CDLL(None, use_errno=True)
 
-TARGET_SETUP = """
+TARGET_SETUP = f"""
 link set lo up
 link set target0 up
 address add 192.0.2.1/24 dev target0
 address add 2001:db8::1/64 dev target0 nodad
 route add local 198.51.100.0/24 dev lo
 route add local 2001:db8:1::/64 dev lo
+route add blackhole {EMPTY_NETWORK}.0/24
 """
 TARGET_FIREWALL = f"""
 table inet silence {{
@@ -62,34 +65,57 @@ class Seen(NamedTuple):
     src_port: int
     dst_port: int
     tcp_flags: int
+    tcp_reserved: int
+    traffic_class: int
+    hops: int
+    flow_label: int
+    ip_bytes: int
 
 
 def read_frame(frame):
     ethertype, packet = frame[12:14], frame[14:]
     if ethertype == b"\x08\x00" and not struct.unpack_from("!H", packet, 6)[0] & 0x1FFF:
         family, proto, src, dst = socket.AF_INET, packet[9], packet[12:16], packet[16:20]
-        transport = packet[4 * (packet[0] & 15) :]
+        transport, header = packet[4 * (packet[0] & 15) :], (packet[1], packet[8], 0)
+        size = int.from_bytes(packet[2:4])
     elif ethertype == b"\x86\xdd":
         family, proto, src, dst = socket.AF_INET6, packet[6], packet[8:24], packet[24:40]
-        transport = packet[40:]
+        first, size = int.from_bytes(packet[:4]), 40 + int.from_bytes(packet[4:6])
+        transport, header = packet[40:], (first >> 20 & 0xFF, packet[7], first & 0xFFFFF)
     else:
         return None
-    src_port, dst_port, flags = struct.unpack_from("!HH9xB", transport.ljust(14, b"\0"))
+    src_port, dst_port, flags = struct.unpack_from("!HH8xH", transport.ljust(14, b"\0"))
     src, dst = socket.inet_ntop(family, src), socket.inet_ntop(family, dst)
-    return Seen(src, dst, proto, src_port, dst_port, flags if proto == socket.IPPROTO_TCP else 0)
+    flags = flags if proto == socket.IPPROTO_TCP else 0
+    return Seen(src, dst, proto, src_port, dst_port, flags & 0xFF, flags >> 8 & 0xF, *header, size)
+
+
+class Namespace:
+    def __init__(self):
+        self._own = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+        checked(libc.unshare(CLONE_NEWNET))
+        self._other = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+        checked(libc.setns(self._own, CLONE_NEWNET))
+        self.path = f"/proc/{os.getpid()}/fd/{self._other}"
+
+    @contextlib.contextmanager
+    def entered(self):
+        """Sockets and processes made inside belong to it."""
+        checked(libc.setns(self._other, CLONE_NEWNET))
+        try:
+            yield
+        finally:
+            checked(libc.setns(self._own, CLONE_NEWNET))
 
 
 class Network:
     def __init__(self):
         if "XFILTER_LAB_KERNELS" not in os.environ or socket.if_nameindex() != [(1, "lo")]:
             raise RuntimeError("this is not the lab's own network namespace; run make test")
-        self._own = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
-        checked(libc.unshare(CLONE_NEWNET))
-        self._target = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
-        checked(libc.setns(self._own, CLONE_NEWNET))
+        self._target = Namespace()
         ip(
             f"link add {BRIDGE} type bridge mcast_snooping 0\nlink set {BRIDGE} up\n"
-            f"link add uplink0 type veth peer target0 netns /proc/{os.getpid()}/fd/{self._target}\n"
+            f"link add uplink0 type veth peer target0 netns {self._target.path}\n"
             f"link set uplink0 master {BRIDGE} up\n"
         )
         self._seen = []
@@ -111,14 +137,8 @@ class Network:
         self._background(self._accept, tcp)
         self._background(self._count, self._udp)
 
-    @contextlib.contextmanager
     def at_target(self):
-        """Sockets and processes made inside belong to the target."""
-        checked(libc.setns(self._target, CLONE_NEWNET))
-        try:
-            yield
-        finally:
-            checked(libc.setns(self._own, CLONE_NEWNET))
+        return self._target.entered()
 
     def add_host(self):
         """A number for a new guest's addresses."""

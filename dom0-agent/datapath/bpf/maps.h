@@ -77,6 +77,44 @@ struct {
     __uint(max_entries, 128 * 1024);
 } xf_observations SEC(".maps");
 
+struct {
+    __uint(type, BPF_MAP_TYPE_RINGBUF);
+    __uint(max_entries, 32 * 1024);
+} xf_samples SEC(".maps");
+
+struct {
+    __uint(type, BPF_MAP_TYPE_ARRAY);
+    __uint(map_flags, BPF_F_MMAPABLE);
+    __uint(max_entries, 1);
+    __type(key, __u32);
+    __type(value, struct xf_histograms);
+} xf_histograms SEC(".maps");
+
+#define VOLUME_SLOTS 256
+#define ATTEMPT_SLOTS 1024
+
+struct xf_volume {
+    __u64 dst_first, dst_second;
+    __u64 reported_ns;
+    __u32 proto;
+    __u32 sent;
+    __u32 heard;
+};
+
+/* For volume.h. */
+struct xf_volumes {
+    struct xf_volume by_address[VOLUME_SLOTS];
+    /* A tag of the destination and the epoch, above a count. */
+    __u32 attempts[ATTEMPT_SLOTS];
+};
+
+struct {
+    __uint(type, BPF_MAP_TYPE_ARRAY);
+    __uint(max_entries, 1);
+    __type(key, __u32);
+    __type(value, struct xf_volumes);
+} xf_volumes SEC(".maps");
+
 #define FLOW_START_BYTES (256 * 1024)
 
 struct {

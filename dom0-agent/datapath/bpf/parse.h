@@ -34,9 +34,14 @@ enum kind {
 struct packet {
     struct xf_key key;
     __u32 fragment_id;
+    __u32 network_offset;
     __u32 transport_offset;
-    bool fragmented;
-    bool fin;
+    /* Of the IP packet. It is set for ICMP alone. */
+    __u32 end;
+    __u8 fragmented;
+    __u8 fin;
+    /* A reset that acknowledges, as one does that ends an open connection. */
+    __u8 aborts;
 };
 
 struct cursor {
@@ -68,13 +73,19 @@ static __always_inline bool peek(const struct cursor *at, void *to, const __u32 
     return true;
 }
 
-/* Makes the verifier forget what it knows of the offset, as it cannot tell that these two reads
- * cancel. It would otherwise check the rest of the program for each way to have got here. */
+/* The verifier cannot tell that these two reads cancel, so it forgets what it knows of a value that
+ * is combined with this. It would otherwise check the rest of the program for each way to get
+ * there. */
+static __always_inline __u64 opaque_zero(const struct __sk_buff *skb)
+{
+    const volatile __u32 *length = &skb->len;
+
+    return (__u64)*length - *length;
+}
+
 static __always_inline void skip(struct cursor *at, __u32 size)
 {
-    const volatile __u32 *length = &at->skb->len;
-
-    at->offset = (at->offset + size) ^ *length ^ *length;
+    at->offset += size + opaque_zero(at->skb);
 }
 
 /* A length of 0 stands for a GSO packet above 64 KiB. */
@@ -94,8 +105,10 @@ static __always_inline enum kind parse_tcp(struct cursor *at, struct packet *pac
     if (!peek(at, flags_word, sizeof(flags_word)))
         return OPENING;
     flags = flags_word[1];
-    if (flags & TCP_RST)
+    if (flags & TCP_RST) {
+        packet->aborts = flags & TCP_ACK;
         return RESET;
+    }
     if (!(flags & TCP_ACK))
         return OPENING;
     packet->fin = flags & TCP_FIN;
@@ -110,6 +123,7 @@ static __always_inline enum kind parse_icmp(struct cursor *at, struct packet *pa
     } icmp;
 
     packet->key.proto = IPPROTO_ICMP;
+    packet->end = at->end;
     if (!peek(at, &icmp, sizeof(icmp)))
         return MALFORMED;
     if (icmp.type == (v6 ? 128 : 8))
@@ -242,8 +256,12 @@ static __always_inline __u32 sequence_number(struct __sk_buff *skb, const struct
     return bpf_ntohl(sequence);
 }
 
-/* `packet` must be zeroed. */
-static __always_inline enum kind parse(struct __sk_buff *skb, struct packet *packet)
+static __always_inline __u32 ip_bytes(const struct __sk_buff *skb, const struct packet *packet)
+{
+    return skb->len - packet->network_offset;
+}
+
+static __always_inline enum kind parse_ethernet(struct __sk_buff *skb, struct packet *packet)
 {
     struct cursor at = {.skb = skb, .offset = 2 * ETH_ALEN, .end = skb->len};
     __be16 type;
@@ -258,9 +276,28 @@ static __always_inline enum kind parse(struct __sk_buff *skb, struct packet *pac
             return MALFORMED;
     }
     at.offset += sizeof(type);
+    packet->network_offset = at.offset;
     if (type == bpf_htons(ETH_P_IP))
         return parse_ipv4(&at, packet);
     if (type == bpf_htons(ETH_P_IPV6))
         return parse_ipv6(&at, packet);
     return is_vlan(type) ? MALFORMED : NOT_IP;
+}
+
+/* `packet` must be zeroed. */
+static __always_inline enum kind parse(struct __sk_buff *skb, struct packet *packet)
+{
+    enum kind kind = parse_ethernet(skb, packet);
+    __u64 zero = opaque_zero(skb);
+
+    packet->key.proto += zero;
+    packet->key.dst[2] += zero;
+    packet->key.src_port += zero;
+    packet->key.dst_port += zero;
+    packet->network_offset += zero;
+    packet->transport_offset += zero;
+    packet->fragmented += zero;
+    packet->fin += zero;
+    packet->aborts += zero;
+    return kind + zero;
 }

@@ -3,10 +3,13 @@
 #include <linux/pkt_cls.h>
 
 #include "classify.h"
+#include "histogram.h"
 #include "journal.h"
 #include "maps.h"
 #include "parse.h"
+#include "scrub.h"
 #include "shed.h"
+#include "volume.h"
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
@@ -43,12 +46,12 @@ static __always_inline __s64 unreviewed(const struct port *port)
 }
 
 static __noinline void observe(const struct port *port, const struct xf_key *key,
-                               enum xf_happening happening)
+                               enum xf_happening happening, __u32 value)
 {
     struct xf_observation *observation;
     bool wake;
 
-    if (happening != XF_REFUSED)
+    if (happening == XF_ATTEMPT || happening == XF_ANSWERED)
         __sync_fetch_and_add(&port->control->unanswered, happening == XF_ATTEMPT ? 1 : -1);
     observation = bpf_ringbuf_reserve(&xf_observations, sizeof(*observation), 0);
     if (!observation) {
@@ -58,6 +61,7 @@ static __noinline void observe(const struct port *port, const struct xf_key *key
     observation->time_ns = bpf_ktime_get_ns();
     observation->key = *key;
     observation->happening = happening;
+    observation->value = value;
     wake = unreviewed(port) >= WAKE_AT || port->control->watched.count ||
            bpf_ringbuf_query(&xf_observations, BPF_RB_AVAIL_DATA) > 32 * 1024;
     bpf_ringbuf_submit(observation, wake ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP);
@@ -138,6 +142,16 @@ static __noinline __u64 rule_that_denied_syn(const struct port *port, const stru
     return rule ? *rule : 0;
 }
 
+/* Whether the detectors need the sender of an attempt that no rule denies. */
+static __always_inline bool is_wanted(const struct port *port, const struct xf_key *key,
+                                      __u64 outcome, bool is_quiet)
+{
+    if (outcome & XF_ALLOW_BY_SENDER ||
+        (outcome & XF_LISTED && !(port->control->stance & XF_UNBRAKED)))
+        return true;
+    return !is_quiet && (must_await_review(port) || fit(WATCHED, key, 0));
+}
+
 /* The first packet of a flow that the guest opens. A stale verdict counts only without the agent.
  */
 static __noinline int judge_opening(const struct port *port, const struct packet *packet,
@@ -155,10 +169,9 @@ static __noinline int judge_opening(const struct port *port, const struct packet
     bool ask = needs_sender(outcome);
 
     /* What a rule allows is no evidence of an attack, so the detectors never see it. */
-    flow.awaits_answer = !(outcome & (XF_ALLOW | XF_DENY | XF_IGNORED)) &&
-                         (key->proto == IPPROTO_TCP || key->proto == IPPROTO_UDP);
-    if (ask || (flow.awaits_answer &&
-                (outcome & XF_ALLOW_BY_SENDER || must_await_review(port) || fit(WATCHED, key)))) {
+    flow.awaits_answer = !(outcome & (XF_ALLOW | XF_DENY | XF_IGNORED));
+    flow.is_quiet = xf_is_repeat(destination_hash(key), port->control->epoch);
+    if (ask || (flow.awaits_answer && is_wanted(port, key, outcome, flow.is_quiet))) {
         if (agent_is_there(port))
             return HOLD;
         if (key->proto == IPPROTO_TCP)
@@ -177,9 +190,9 @@ static __noinline int judge_opening(const struct port *port, const struct packet
     if (ask)
         flow.generation = 0;
     bpf_map_update_elem(&xf_flows, key, &flow, BPF_ANY);
-    if (flow.awaits_answer) {
+    if (flow.awaits_answer && !flow.is_quiet) {
         note_attempt(key);
-        observe(port, key, XF_ATTEMPT);
+        observe(port, key, XF_ATTEMPT, 0);
     }
     return PASS;
 }
@@ -300,8 +313,17 @@ static __always_inline void note_sent(const struct packet *packet, struct xf_flo
         flow->credit--;
 }
 
+/* Whether a datagram counts towards a flood. A kernel answers pings without anyone taking part. */
+static __always_inline bool is_unasked(const struct xf_key *key, const struct xf_flow *flow)
+{
+    if (key->proto == IPPROTO_ICMP)
+        return !flow || flow->opener != XF_OPENER_PEER;
+    return key->proto == IPPROTO_UDP &&
+           (!flow || flow->opener == XF_OPENER_UNKNOWN || flow->awaits_answer);
+}
+
 static __always_inline int judge(const struct port *port, const struct packet *packet,
-                                 enum kind kind, bool released)
+                                 enum kind kind, bool released, bool *unasked)
 {
     const struct xf_key *key = &packet->key;
     struct xf_flow *flow;
@@ -313,6 +335,7 @@ static __always_inline int judge(const struct port *port, const struct packet *p
         note_attempt(key);
     if (kind == STREAM || kind == SYN_ACK || kind == DATAGRAM || kind == DHCP) {
         flow = bpf_map_lookup_elem(&xf_flows, key);
+        *unasked = kind == DATAGRAM && is_unasked(key, flow);
         if (!released)
             action = judge_flow(port, packet, kind, flow);
         if (port->control->stance & XF_JOURNAL && kind == DATAGRAM && flow && !released)
@@ -323,13 +346,15 @@ static __always_inline int judge(const struct port *port, const struct packet *p
     }
     if (released || kind == NOT_IP)
         return PASS;
-    if (kind == OPENING)
+    if (kind == OPENING) {
+        *unasked = true;
         return judge_opening(port, packet, 0);
+    }
     if (kind == RESET)
         return judge_reset(port, key);
     if (kind == MALFORMED) {
         port->counters->malformed++;
-        return port->control->has_deny ? DROP : PASS;
+        return port->control->has_deny || port->control->stance & XF_SCRUB ? DROP : PASS;
     }
     return enforce(denying_rule(
         classify_kernel_made(port, key, kind == ICMP_ERROR ? XF_ACCEPTED : XF_ESSENTIAL)));
@@ -378,6 +403,7 @@ static __noinline int hold(const struct port *port, const struct packet *packet,
     ifindex = *device;
     if (!has_room(skb, control, packet, kind)) {
         port->counters->shed++;
+        port->counters->rationed += (__s64)(control->queued - control->served) < ROOM_FOR_ATTACKED;
         if (control->stance & XF_OBSERVE && (kind == OPENING || kind == DATAGRAM))
             journal(control, port->counters, &packet->key, 0);
         return SHED;
@@ -399,11 +425,43 @@ static __noinline int hold(const struct port *port, const struct packet *packet,
     return PASS;
 }
 
+/* Tells of the beginning or the end of a connection that the guest has opened, if its port is
+ * wanted. */
+static __noinline void note_milestone(const struct port *port, const struct xf_key *key,
+                                      const struct packet *packet, enum kind kind)
+{
+    __u64 wanted = port->control->ports[key->dst_port / 64 % XF_PORT_WORDS];
+    const struct xf_flow *flow;
+    __be32 numbers[2];
+
+    if (!(wanted >> key->dst_port % 64 & 1))
+        return;
+    flow = bpf_map_lookup_elem(&xf_flows, key);
+    if (!flow || flow->opener != XF_OPENER_GUEST || flow->is_quiet ||
+        flow->guest_fin | flow->peer_fin || flow->awaits_answer != (kind == SYN_ACK) ||
+        bpf_skb_load_bytes(port->skb, packet->transport_offset + 4, numbers, sizeof(numbers)))
+        return;
+    observe(port, key,
+            kind == SYN_ACK                    ? XF_ESTABLISHED
+            : kind == RESET && !packet->aborts ? XF_CUT
+                                               : XF_CLOSED,
+            bpf_ntohl(numbers[0]) + bpf_ntohl(numbers[1]));
+}
+
+/* What is held counts too, as a flood may come faster than the agent lets it out. */
+static __noinline void count_sent(const struct port *port, const struct packet *packet, int action)
+{
+    const struct xf_key *key = &packet->key;
+
+    if (action == PASS || !fit(ATTACKED, key, ip_bytes(port->skb, packet)))
+        xf_count_sent(port->skb, DST_HALVES(key), key->proto, key->dst_port);
+}
+
 SEC("tc")
 int xf_from_guest(struct __sk_buff *skb)
 {
     struct port port = {only_entry(&xf_control), only_entry(&xf_counters), skb};
-    bool released = skb->mark == MARK_RELEASED;
+    bool released = skb->mark == MARK_RELEASED, unasked = false;
     struct packet packet = {};
     enum kind kind;
     int action;
@@ -416,16 +474,29 @@ int xf_from_guest(struct __sk_buff *skb)
         port.counters->packets++;
 
     kind = parse(skb, &packet);
+    if (!released && (kind == RESET || (kind == STREAM && packet.fin))) {
+        note_milestone(&port, &packet.key, &packet, kind);
+        if (packet.aborts)
+            xf_count_heard(DST_HALVES(&packet.key), IPPROTO_TCP, 1);
+    }
     if (kind == LATER_FRAGMENT)
         action = judge_later_fragment(&port, &packet, released);
     else
-        action = judge(&port, &packet, kind, released);
+        action = judge(&port, &packet, kind, released, &unasked);
+    if (unasked && !released && action != DROP)
+        count_sent(&port, &packet, action);
     if (action == HOLD)
         action = hold(&port, &packet, kind);
     if (packet.fragmented && kind != LATER_FRAGMENT)
         remember_first_fragment(&packet, action);
     if (action == HOLD)
         return action;
+    if (action == PASS && kind != NOT_IP && kind != MALFORMED) {
+        if (port.control->fields)
+            survey(skb, port.control->fields, &packet, kind);
+        if (port.control->stance & XF_SCRUB)
+            scrub(skb, port.control->stance, &packet, kind);
+    }
     if (action == PASS || port.control->stance & XF_OBSERVE) {
         port.counters->passed++;
         if (action == DROP)
@@ -437,10 +508,12 @@ int xf_from_guest(struct __sk_buff *skb)
 }
 
 static __always_inline void note_outcome(const struct port *port, const struct xf_key *key,
-                                         enum kind kind)
+                                         enum kind kind, bool is_quiet)
 {
-    bpf_map_delete_elem(&xf_attempts, key);
-    observe(port, key, kind == RESET ? XF_REFUSED : XF_ANSWERED);
+    if (!is_quiet) {
+        bpf_map_delete_elem(&xf_attempts, key);
+        observe(port, key, kind == RESET ? XF_REFUSED : XF_ANSWERED, 0);
+    }
     if (kind != RESET)
         remember_answer(key);
 }
@@ -451,11 +524,16 @@ static __always_inline void note_received(const struct port *port, const struct 
     struct xf_flow *flow = bpf_map_lookup_elem(&xf_flows, key);
     struct xf_flow accepted = {.opener = XF_OPENER_PEER};
 
+    /* A stream that has been answered counts in no volume, and so speaks for none. */
+    if (fin || (kind == DATAGRAM && key->proto == IPPROTO_UDP &&
+                (!flow || flow->opener != XF_OPENER_GUEST || flow->awaits_answer)))
+        xf_count_heard(DST_HALVES(key), key->proto,
+                       fin || (flow && flow->awaits_answer) ? 1 : XF_SIGNS_UNASKED);
     if (flow && flow->awaits_answer) {
         flow->awaits_answer = false;
-        note_outcome(port, key, kind);
+        note_outcome(port, key, kind, flow->is_quiet);
     } else if (!flow && kind != OPENING && bpf_map_lookup_elem(&xf_attempts, key)) {
-        note_outcome(port, key, kind);
+        note_outcome(port, key, kind, false);
     } else if (kind == OPENING ||
                (kind == DATAGRAM && (!flow || flow->opener == XF_OPENER_UNKNOWN))) {
         /* A stray SYN must not turn a flow that the guest has open into an accepted one. */
@@ -495,6 +573,8 @@ int xf_to_guest(struct __sk_buff *skb)
     key.src_port = packet.key.dst_port;
     key.dst_port = packet.key.src_port;
     key.proto = packet.key.proto;
+    if (kind != OPENING && kind != DATAGRAM)
+        note_milestone(&port, &key, &packet, kind);
     note_received(&port, &key, kind, packet.fin);
     return PASS;
 }

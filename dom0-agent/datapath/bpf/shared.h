@@ -6,7 +6,7 @@
 
 #include <linux/types.h>
 
-#define XF_LAYOUT_VERSION 3
+#define XF_LAYOUT_VERSION 4
 
 #define XF_MAX_VLAN_TAGS 2
 #define XF_MAX_EXTENSION_HEADERS 8
@@ -16,6 +16,15 @@
 #define XF_MAX_PATTERNS 8
 #define XF_MAX_PORTS 64
 #define XF_FLOWS 16384
+/* Of the attempts on one destination, the agent hears of this many in an epoch. */
+#define XF_ATTEMPTS_PER_EPOCH 64
+/* A volume is reported at a multiple of this many packets, and at most so often. */
+#define XF_VOLUME_STEP 256
+#define XF_VOLUME_EVERY_MS 100
+/* A datagram that the peer sends unasked is this many signs that it takes part. An answer is one.
+ */
+#define XF_SIGNS_UNASKED 10
+#define XF_TRACEROUTE_HOPS 32
 
 /* Addresses are in network order, IPv4 as ::ffff:a.b.c.d. Ports are in host order. The source is
  * always the guest's side. */
@@ -55,14 +64,17 @@ struct xf_flow {
     __u8 awaits_answer;
     __u8 guest_fin;
     __u8 peer_fin;
-    __u8 unused;
+    /* Its attempt was not reported, so nothing else of it is. */
+    __u8 is_quiet;
 };
 
 /* Each mask is all ones if its field must be equal, and zero if not. */
 struct xf_pattern {
     __u32 dst[4];
     __u32 dst_mask;
-    __u32 proto;
+    /* The IP packet's length above the protocol's eight bits. Each has its own part of the mask. */
+    __u32 shape;
+    __u32 shape_mask;
     __u16 dst_port;
     __u16 dst_port_mask;
     __u16 src_port;
@@ -82,6 +94,15 @@ struct xf_patterns {
 #define XF_UNBRAKED 4
 /* The start of each flow is reported. */
 #define XF_JOURNAL 8
+/* These fields are reset in what passes. */
+#define XF_SCRUB_DSCP 16
+#define XF_SCRUB_ECN 32
+#define XF_SCRUB_RESERVED 64
+#define XF_SCRUB_FLOW_LABEL 128
+#define XF_SCRUB_TTL 256
+#define XF_SCRUB 496
+
+#define XF_PORT_WORDS 8
 
 struct xf_control {
     /* Never 0, and changes with the rules. */
@@ -101,10 +122,24 @@ struct xf_control {
     __u64 queued;
     __u64 served;
     __u64 stance;
+    /* Odd, and secret from the guest. */
+    __u64 seed;
+    /* A bit for each field that has a histogram, and how many bins they have at most. */
+    __u32 fields;
+    __u32 bins;
+    __u32 floods_one_in;
+    __u32 changes_one_in;
+    /* The volumes under inspection. */
+    struct xf_patterns sampled;
     /* The symptoms under inspection. Attempts that fit one are held. */
     struct xf_patterns watched;
     /* What most of the packets that the agent has lately denied have in common. */
     struct xf_patterns attacked;
+    __u32 unused;
+    /* When the next of those is due to be held: a first one, or a retry. */
+    __u64 rationed_ns[2];
+    /* A bit for each port, modulo their number, whose connections' beginnings and ends are told. */
+    __u64 ports[XF_PORT_WORDS];
 };
 
 /* A classifier outcome is a rule's id above these flags. */
@@ -113,6 +148,7 @@ struct xf_control {
 #define XF_ALLOW_BY_SENDER 4
 #define XF_DENY_BY_SENDER 8
 #define XF_IGNORED 16
+#define XF_LISTED 32
 #define XF_RULE_SHIFT 8
 
 /* One interval of a sorted list; it ends where the next begins. `next` is the list to search
@@ -130,12 +166,69 @@ enum xf_happening {
     XF_ATTEMPT,
     XF_ANSWERED,
     XF_REFUSED,
+    /* The value of these two is the sum of the sequence and acknowledgement numbers... */
+    XF_ESTABLISHED,
+    XF_CLOSED,
+    /* ...which a reset without an acknowledgement does not give. */
+    XF_CUT,
+    /* The value is the packets sent. The key has no source. */
+    XF_VOLUME,
 };
 
 struct xf_observation {
     __u64 time_ns;
     struct xf_key key;
-    __u64 happening;
+    __u32 happening;
+    __u32 value;
+    __u64 heard;
+};
+
+enum xf_field {
+    XF_IPV4_TOS,
+    XF_IPV4_TTL,
+    XF_IPV4_ID,
+    XF_IPV4_FRAGMENT_OFFSET,
+    XF_IPV6_TRAFFIC_CLASS,
+    XF_IPV6_FLOW_LABEL,
+    XF_IPV6_HOP_LIMIT,
+    XF_IPV6_NEXT_HEADER,
+    XF_IPV6_PAYLOAD_LENGTH,
+    XF_TCP_TIMESTAMP,
+    XF_TCP_ACK,
+    XF_TCP_RESERVED,
+    XF_UDP_CHECKSUM,
+    XF_ICMP_PAYLOAD,
+    XF_FIELDS,
+};
+
+#define XF_MAX_BINS 1024
+#define XF_LAST_VALUES 4096
+
+/* The agent takes the counts away as it reads them. */
+struct xf_histogram {
+    __u32 changes;
+    __u32 bins[XF_MAX_BINS];
+    /* Changes to or from a marked bin are sampled. */
+    __u8 marks[XF_MAX_BINS];
+};
+
+struct xf_histograms {
+    struct xf_histogram of[XF_FIELDS];
+    /* For histogram.h: fields' latest values, by flow or destination. */
+    __u32 last[XF_LAST_VALUES];
+};
+
+#define XF_SAMPLE_BYTES 256
+
+struct xf_sample {
+    __u64 time_ns;
+    __u32 frame_bytes;
+    /* The field that changed and its value, or XF_FIELDS and the packets of a flood it stands for.
+     */
+    __u32 field;
+    __u32 value;
+    __u32 in_flow;
+    __u8 frame[XF_SAMPLE_BYTES];
 };
 
 /* Stands for a rule's id where on-failure denies a flow. */
@@ -163,4 +256,6 @@ struct xf_counters {
     __u64 copied;
     __u64 passed;
     __u64 lost_flows;
+    /* Those of the shed packets that the agent would have had time for. */
+    __u64 rationed;
 };

@@ -6,8 +6,8 @@
  */
 #pragma once
 
-#include "maps.h"
 #include "parse.h"
+#include "pattern.h"
 
 /* The backlog up to which a packet is held. A flow that is under way may fill the whole queue. */
 #define ROOM_FOR_ATTACKED 64
@@ -16,20 +16,11 @@
 #define ROOM_FOR_OTHERS 768
 #define ROOM_FOR_FAMILIAR 896
 
-static __always_inline __u32 mix(__u32 hash, __u32 word)
-{
-    hash = (hash ^ word) * 0x9e3779b1;
-    return hash ^ hash >> 15;
-}
-
-static __always_inline __u32 destination_hash(const struct xf_key *key)
-{
-    __u32 hash = key->proto << 16 | key->dst_port;
-
-    REPEAT (i, 4)
-        hash = mix(mix(hash, 0), key->dst[i]);
-    return hash;
-}
+/* However much room there is, an attack's packets are held only so often, after a burst. Bystanders
+ * are likelier to fit a wide pattern. */
+#define EXACT_EVERY_NS 1000000
+#define WIDE_EVERY_NS 100000
+#define BURST_NS (ROOM_FOR_ATTACKED * EXACT_EVERY_NS)
 
 static __noinline void remember_answer(const struct xf_key *key)
 {
@@ -40,51 +31,18 @@ static __noinline void remember_answer(const struct xf_key *key)
         memory->answered[hash % ANSWERED_SLOTS] = hash;
 }
 
-enum fit {
-    NO_FIT,
-    WIDE,
-    /* The pattern names a whole destination, or a source port. */
-    EXACT,
-};
-
-/* Goes by the first pattern that fits. Not static, so that the verifier checks it once. */
-__noinline int xf_fit(__u32 is_attacked, __u64 dst_first, __u64 dst_second, __u32 proto,
-                      __u32 ports)
+__noinline int xf_take_ration(__u32 is_retry, __u32 attacked)
 {
-    const struct xf_control *control = only_entry(&xf_control);
-    const struct xf_patterns *patterns;
+    struct xf_control *control = only_entry(&xf_control);
+    __u64 now = bpf_ktime_get_ns(), *due;
 
     if (!control)
-        return NO_FIT;
-    patterns = is_attacked ? &control->attacked : &control->watched;
-    REPEAT (i, XF_MAX_PATTERNS) {
-        const struct xf_pattern *pattern = &patterns->list[i];
-        __u32 host = (pattern->dst[0] ^ dst_first >> 32) | (pattern->dst[1] ^ dst_first) |
-                     (pattern->dst[2] ^ dst_second >> 32) | (pattern->dst[3] ^ dst_second);
-        /* Masks, and not branches, each of which would double the verifier's work. */
-        __u32 difference = (host & pattern->dst_mask) | (pattern->proto ^ proto) |
-                           ((pattern->dst_port ^ ports) & pattern->dst_port_mask) |
-                           ((pattern->src_port ^ ports >> 16) & pattern->src_port_mask);
-
-        if (i >= patterns->count)
-            break;
-        if (!difference)
-            return pattern->dst_mask & pattern->dst_port_mask || pattern->src_port_mask ? EXACT
-                                                                                        : WIDE;
-    }
-    return NO_FIT;
-}
-
-enum patterns {
-    WATCHED,
-    ATTACKED
-};
-
-static __always_inline enum fit fit(enum patterns patterns, const struct xf_key *key)
-{
-    return xf_fit(patterns == ATTACKED, (__u64)key->dst[0] << 32 | key->dst[1],
-                  (__u64)key->dst[2] << 32 | key->dst[3], key->proto,
-                  (__u32)key->src_port << 16 | key->dst_port);
+        return false;
+    due = is_retry ? &control->rationed_ns[1] : &control->rationed_ns[0];
+    if (*due > now + BURST_NS)
+        return false;
+    *due = (*due > now ? *due : now) + (attacked == EXACT ? EXACT_EVERY_NS : WIDE_EVERY_NS);
+    return true;
 }
 
 /* Whether the same packet was shed before. A flood moves on, and a real client tries again. */
@@ -114,7 +72,8 @@ static __noinline bool has_room(struct __sk_buff *skb, const struct xf_control *
     __u32 hash;
 
     /* A later fragment is here only because its first was given room. */
-    if (backlog < ROOM_FOR_ATTACKED || kind == LATER_FRAGMENT || kind == DHCP)
+    if ((backlog < ROOM_FOR_ATTACKED && !control->attacked.count) || kind == LATER_FRAGMENT ||
+        kind == DHCP)
         return true;
     flow = kind == OPENING ? NULL : bpf_map_lookup_elem(&xf_flows, &packet->key);
     if (flow && !flow->denied_by)
@@ -122,12 +81,14 @@ static __noinline bool has_room(struct __sk_buff *skb, const struct xf_control *
     memory = only_entry(&xf_memory);
     if (!memory)
         return false;
-    attacked = fit(ATTACKED, &packet->key);
+    attacked = fit(ATTACKED, &packet->key, ip_bytes(skb, packet));
     hash = destination_hash(&packet->key);
     is_familiar = memory->answered[hash % ANSWERED_SLOTS] == hash;
     if (attacked == NO_FIT)
         return backlog < (is_familiar ? ROOM_FOR_FAMILIAR : ROOM_FOR_OTHERS);
     if (attacked == WIDE && is_familiar && backlog < ROOM_FOR_FAMILIAR_ATTACKED)
         return true;
-    return is_retry(skb, packet, memory) && backlog < ROOM_FOR_RETRY;
+    if (backlog < ROOM_FOR_ATTACKED && xf_take_ration(false, attacked))
+        return true;
+    return is_retry(skb, packet, memory) && backlog < ROOM_FOR_RETRY && xf_take_ration(true, WIDE);
 }

@@ -12,11 +12,11 @@ use xfilter_rules::{Action, Proto, Rule, RuleId, Situation, Target};
 
 use crate::flows::{address_number, situation_number};
 use crate::shared::{
-    XF_ALLOW, XF_ALLOW_BY_SENDER, XF_DENY, XF_DENY_BY_SENDER, XF_IGNORED, XF_MAX_NESTING,
-    XF_RULE_SHIFT, xf_cell,
+    XF_ALLOW, XF_ALLOW_BY_SENDER, XF_DENY, XF_DENY_BY_SENDER, XF_IGNORED, XF_LISTED,
+    XF_MAX_NESTING, XF_RULE_SHIFT, xf_cell,
 };
 
-/// A rule, or a destination that the detectors ignore.
+/// A rule, or a destination that the detectors ignore or that is listed.
 #[derive(Clone, Copy)]
 struct Item<'a> {
     id: RuleId,
@@ -45,7 +45,11 @@ struct Scope<'a> {
     rules: Rules<'a>,
 }
 
-pub(crate) fn compile(rules: &[(RuleId, Rule)], ignored: &[Target]) -> Vec<xf_cell> {
+pub(crate) fn compile(
+    rules: &[(RuleId, Rule)],
+    ignored: &[Target],
+    listed: &[Target],
+) -> Vec<xf_cell> {
     let rules = rules.iter().map(|(id, rule)| {
         let flag = match (rule.action, rule.names_sender()) {
             (Action::Allow, false) => XF_ALLOW,
@@ -55,10 +59,12 @@ pub(crate) fn compile(rules: &[(RuleId, Rule)], ignored: &[Target]) -> Vec<xf_ce
         };
         Item { id: *id, flag, target: &rule.target, rule: Some(rule) }
     });
-    let ignored =
-        (0..).zip(ignored).map(|(id, target)| Item { id, flag: XF_IGNORED, target, rule: None });
+    let marked =
+        [(XF_IGNORED, ignored), (XF_LISTED, listed)].into_iter().flat_map(|(flag, all)| {
+            (0..).zip(all).map(move |(id, target)| Item { id, flag, target, rule: None })
+        });
     let mut by_network: BTreeMap<Option<IpNet>, Rules<'_>> = BTreeMap::new();
-    for item in rules.chain(ignored) {
+    for item in rules.chain(marked) {
         by_network.entry(item.target.ip).or_default().push(item);
     }
     let mut cells = vec![xf_cell::default()];

@@ -1,5 +1,7 @@
 //! The page of switches and clocks that the agent shares with the programs.
 
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
@@ -7,17 +9,51 @@ use std::time::Duration;
 use libbpf_rs::MapHandle;
 use memmap2::{MmapOptions, MmapRaw};
 use nix::time::{ClockId, clock_gettime};
+use xfilter_detectors::{Needs, Symptom, Watch};
 
-use crate::shared::{
-    XF_FAIL_CLOSED, XF_JOURNAL, XF_MAX_PATTERNS, XF_OBSERVE, XF_UNBRAKED, xf_control, xf_patterns,
-};
+use crate::shared::*;
 use crate::{Doing, Error, Pattern};
 
-const _: () = assert!(xfilter_detectors::MAX_INQUIRIES <= XF_MAX_PATTERNS as usize);
+/// A header field that can be reset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scrub {
+    Dscp,
+    /// In the IP header, and TCP's flags for it.
+    Ecn,
+    Reserved,
+    FlowLabel,
+    Ttl,
+}
+
+impl Scrub {
+    pub const ALL: [Self; 5] = [Self::Dscp, Self::Ecn, Self::Reserved, Self::FlowLabel, Self::Ttl];
+
+    fn bit(self) -> u32 {
+        match self {
+            Self::Dscp => XF_SCRUB_DSCP,
+            Self::Ecn => XF_SCRUB_ECN,
+            Self::Reserved => XF_SCRUB_RESERVED,
+            Self::FlowLabel => XF_SCRUB_FLOW_LABEL,
+            Self::Ttl => XF_SCRUB_TTL,
+        }
+    }
+}
+
+impl fmt::Display for Scrub {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Dscp => "dscp",
+            Self::Ecn => "ecn",
+            Self::Reserved => "reserved",
+            Self::FlowLabel => "flow-label",
+            Self::Ttl => "ttl",
+        })
+    }
+}
 
 /// How the programs carry out their verdicts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Stance {
+pub struct Stance<'a> {
     /// Nothing is dropped, and the agent gets a copy of what would be held.
     pub observe: bool,
     /// Without the agent, what needs a sender is dropped.
@@ -26,6 +62,7 @@ pub struct Stance {
     pub unbraked: bool,
     /// The start of each flow is reported.
     pub journal: bool,
+    pub scrub: &'a [Scrub],
 }
 
 /// The clock that observations and the heartbeat use.
@@ -50,7 +87,8 @@ impl Control {
         // After an upgrade this page is new and the cached verdicts are not, so it does not count from 1.
         let unused = 1 << 31 | now().subsec_nanos();
         let _ = field!(control, AtomicU32, generation).compare_exchange(0, unused, SeqCst, SeqCst);
-        control.watch(&[]);
+        field!(control, AtomicU64, seed).store(RandomState::new().hash_one(0) | 1, SeqCst);
+        control.watch(&Watch::default());
         control.set_attacked(&[]);
         control.drained(control.queued());
         Ok(control)
@@ -97,14 +135,18 @@ impl Control {
         (nanos != 0).then(|| Duration::from_nanos(nanos))
     }
 
-    pub fn set_stance(&self, Stance { observe, fail_closed, unbraked, journal }: Stance) {
+    pub fn set_stance(
+        &self,
+        Stance { observe, fail_closed, unbraked, journal, scrub }: Stance<'_>,
+    ) {
         let flags = [
             (observe, XF_OBSERVE),
             (fail_closed, XF_FAIL_CLOSED),
             (unbraked, XF_UNBRAKED),
             (journal, XF_JOURNAL),
         ];
-        let bits: u32 = flags.into_iter().filter_map(|(is_set, bit)| is_set.then_some(bit)).sum();
+        let bits = flags.into_iter().filter_map(|(is_set, bit)| is_set.then_some(bit));
+        let bits = bits.chain(scrub.iter().map(|field| field.bit())).fold(0, |all, bit| all | bit);
         field!(self, AtomicU64, stance).store(bits.into(), SeqCst);
     }
 
@@ -121,11 +163,27 @@ impl Control {
         field!(self, AtomicU64, served).fetch_add(1, SeqCst);
     }
 
-    /// Holds the attempts that fit these patterns.
-    pub fn watch(&self, patterns: &[Pattern]) {
-        // SAFETY: the field lies within the mapping. A program that reads it half written holds or
+    pub(crate) fn provide(&self, Needs { ports, fields, bins, .. }: &Needs) {
+        let mut words = [0; XF_PORT_WORDS as usize];
+        for port in ports.iter().map(|port| usize::from(*port)) {
+            words[port / 64 % words.len()] |= 1 << (port % 64);
+        }
+        // SAFETY: as in `watch`.
+        unsafe { (&raw mut (*self.shared()).ports).write_volatile(words) };
+        field!(self, AtomicU32, bins).store(*bins, SeqCst);
+        let fields = fields.iter().fold(0, |all, field| all | 1 << *field as u32);
+        field!(self, AtomicU32, fields).store(fields, SeqCst);
+    }
+
+    pub(crate) fn watch(&self, watch: &Watch) {
+        field!(self, AtomicU32, floods_one_in).store(watch.floods_one_in, SeqCst);
+        field!(self, AtomicU32, changes_one_in).store(watch.changes_one_in, SeqCst);
+        // SAFETY: the fields lie within the mapping. A program that reads one half written holds or
         // misses one packet, which changes no verdict.
-        unsafe { (&raw mut (*self.shared()).watched).write_volatile(list(patterns)) };
+        unsafe {
+            (&raw mut (*self.shared()).watched).write_volatile(covering(&watch.attempts));
+            (&raw mut (*self.shared()).sampled).write_volatile(covering(&watch.floods));
+        }
     }
 
     /// Sheds what fits these patterns first. The most exact must come first.
@@ -133,6 +191,12 @@ impl Control {
         // SAFETY: as in `watch`.
         unsafe { (&raw mut (*self.shared()).attacked).write_volatile(list(patterns)) };
     }
+}
+
+/// If there are too many, everything fits.
+fn covering(symptoms: &[Symptom]) -> xf_patterns {
+    let patterns: Vec<_> = symptoms.iter().map(Pattern::from).collect();
+    list(if patterns.len() > XF_MAX_PATTERNS as usize { &[Pattern::ANY] } else { &patterns })
 }
 
 fn list(patterns: &[Pattern]) -> xf_patterns {

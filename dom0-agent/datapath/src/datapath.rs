@@ -8,15 +8,16 @@ use std::{fs, io};
 use bytemuck::{bytes_of, cast_slice, pod_read_unaligned};
 use libbpf_rs::skel::{OpenSkel, SkelBuilder};
 use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, PrintLevel, libbpf_sys as sys};
-use xfilter_detectors::Observation;
+use xfilter_detectors::{Needs, Observation, Watch};
 use xfilter_rules::{Action, Rule, RuleId, Target};
 
 use crate::attach::{self, Programs};
 use crate::hold::HoldDevice;
-use crate::shared::{xf_cell, xf_flow_start, xf_observation};
+use crate::shared::{xf_cell, xf_flow_start, xf_observation, xf_sample};
 use crate::skeleton::PortSkelBuilder;
 use crate::{
-    Control, Doing, Error, FlowStart, Flows, GuestPins, Held, Hook, Placement, Ring, classifier,
+    Control, Doing, Error, FlowStart, Flows, GuestPins, Held, Histograms, Hook, Placement, Ring,
+    Sample, classifier,
 };
 
 pub use crate::shared::xf_counters as Counters;
@@ -33,6 +34,8 @@ pub struct Datapath {
     pub control: Control,
     pub flows: Flows,
     pub observations: Ring<Observation>,
+    pub samples: Ring<Option<Sample>>,
+    pub histograms: Histograms,
     pub flow_starts: Ring<FlowStart>,
     classifier: MapHandle,
     counters: MapHandle,
@@ -85,6 +88,8 @@ impl Datapath {
             control: Control::map(&keep(&maps.xf_control)?)?,
             flows: Flows { cache: keep(&maps.xf_flows)?, denied_openings: keep(&maps.xf_denied)? },
             observations: Ring::open::<xf_observation>(keep(&maps.xf_observations)?)?,
+            samples: Ring::open::<xf_sample>(keep(&maps.xf_samples)?)?,
+            histograms: Histograms::map(&keep(&maps.xf_histograms)?)?,
             flow_starts: Ring::open::<xf_flow_start>(keep(&maps.xf_flow_starts)?)?,
             classifier: keep(&maps.xf_classifier)?,
             counters: keep(&maps.xf_counters)?,
@@ -203,9 +208,19 @@ impl Datapath {
         self.ports.iter().filter_map(|port| port.hold.overflowed().ok()).sum()
     }
 
+    pub fn watch(&self, watch: &Watch) {
+        self.histograms.mark(&watch.marks);
+        self.control.watch(watch);
+    }
+
     /// Replaces the rules in one step, for open flows too. Attempts on `ignored` are not reported.
-    pub fn set_rules(&self, rules: &[(RuleId, Rule)], ignored: &[Target]) -> Result<(), Error> {
-        let cells = classifier::compile(rules, ignored);
+    pub fn set_rules(
+        &self,
+        rules: &[(RuleId, Rule)],
+        ignored: &[Target],
+        needs: &Needs,
+    ) -> Result<(), Error> {
+        let cells = classifier::compile(rules, ignored, &needs.listed);
         let count = u32::try_from(cells.len()).doing("build the rule table")?;
         let options = sys::bpf_map_create_opts {
             sz: size_of::<sys::bpf_map_create_opts>() as _,
@@ -229,8 +244,9 @@ impl Datapath {
         self.classifier
             .update(ONLY_KEY, bytes_of(&table.as_fd().as_raw_fd()), MapFlags::ANY)
             .doing("install the rule table")?;
+        self.control.provide(needs);
         self.control.set_rules(
-            !rules.is_empty() || !ignored.is_empty(),
+            !(rules.is_empty() && ignored.is_empty() && needs.listed.is_empty()),
             rules.iter().any(|(_, rule)| rule.action == Action::Deny),
         );
         Ok(())

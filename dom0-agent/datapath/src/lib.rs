@@ -5,12 +5,14 @@ mod classifier;
 mod control;
 mod datapath;
 mod flows;
+mod histograms;
 mod hold;
 mod netlink;
 mod packet;
 mod pattern;
 mod pins;
 mod rings;
+mod twin;
 
 #[allow(non_camel_case_types, dead_code, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod shared {
@@ -23,15 +25,17 @@ mod skeleton {
 }
 
 pub use attach::{Hook, Placement};
-pub use control::{Control, Stance, now};
+pub use control::{Control, Scrub, Stance, now};
 pub use datapath::{Counters, Datapath, Direction};
 pub use flows::{Flows, Known, Lifetime, Ruling};
+pub use histograms::Histograms;
 pub use hold::{Held, QUEUE_PACKETS};
 pub use packet::{Kind, Packet, Parsed, parse};
 pub use pattern::{Denials, Pattern};
 pub use pins::{GuestPins, Pins};
-pub use rings::{FlowStart, Ring};
+pub use rings::{FlowStart, Ring, Sample};
 pub use shared::XF_FAILED_CLOSED as FAILED_CLOSED;
+pub use twin::{Frame, Twin};
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot {action}: {cause}")]

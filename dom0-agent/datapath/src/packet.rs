@@ -28,8 +28,33 @@ pub struct Packet {
     pub syn: Option<u32>,
     /// It is a SYN with no option but the segment size. Linux offers several.
     pub is_bare_syn: bool,
-    /// Where in the frame the payload begins.
+    /// Where in the frame the IP header, the transport's and the payload begin.
+    pub network_offset: usize,
+    pub transport_offset: usize,
     pub header_bytes: usize,
+}
+
+impl Packet {
+    /// Whether its checksum is just the sum that Linux leaves for a device to finish. `frame` may
+    /// end after the headers.
+    pub fn has_unfinished_checksum(&self, frame: &[u8], frame_bytes: usize) -> bool {
+        let Flow { proto, src, dst, .. } = self.flow;
+        let at = match proto {
+            Proto::TCP => 16,
+            Proto::UDP => 6,
+            _ => return false,
+        };
+        let number = |address| match address {
+            IpAddr::V4(v4) => v4.to_bits().into(),
+            IpAddr::V6(v6) => v6.to_bits(),
+        };
+        let length =
+            end(frame, self.network_offset, frame_bytes).saturating_sub(self.transport_offset);
+        // A one's complement sum of words is the remainder of their whole.
+        let parts = [number(src), number(dst), proto.number().into(), length as u128];
+        let sum = parts.map(|part| part % 0xffff).iter().sum::<u128>() % 0xffff;
+        word(frame, self.transport_offset + at).is_some_and(|its| u128::from(its) % 0xffff == sum)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,11 +69,11 @@ pub fn parse(frame: &[u8]) -> Parsed {
     ethernet(frame).unwrap_or(Parsed::Malformed)
 }
 
-fn bytes<const N: usize>(data: &[u8], offset: usize) -> Option<[u8; N]> {
+pub(crate) fn bytes<const N: usize>(data: &[u8], offset: usize) -> Option<[u8; N]> {
     data.get(offset..)?.first_chunk().copied()
 }
 
-fn word(data: &[u8], offset: usize) -> Option<u16> {
+pub(crate) fn word(data: &[u8], offset: usize) -> Option<u16> {
     bytes(data, offset).map(u16::from_be_bytes)
 }
 
@@ -61,16 +86,31 @@ fn limit(packet: &[u8], stated: u16, header_size: usize) -> &[u8] {
     }
 }
 
-fn ethernet(frame: &[u8]) -> Option<Parsed> {
+/// Where the IP packet ends, in a frame of `frame_bytes` that may have been cut short.
+pub(crate) fn end(frame: &[u8], network_offset: usize, frame_bytes: usize) -> usize {
+    let is_ipv6 = frame.get(network_offset).is_some_and(|first| first >> 4 == 6);
+    let (at, header_size) = if is_ipv6 { (4, 40) } else { (2, 0) };
+    let stated = word(frame, network_offset + at).filter(|stated| *stated != 0);
+    stated.map_or(frame_bytes, |it| frame_bytes.min(network_offset + header_size + usize::from(it)))
+}
+
+/// The ethertype behind any VLAN tags, and where its packet begins.
+pub(crate) fn network(frame: &[u8]) -> Option<(u16, usize)> {
     for offset in (12..).step_by(4).take(XF_MAX_VLAN_TAGS as usize + 1) {
         match word(frame, offset)? {
             0x8100 | 0x88a8 | 0x9100 => {}
-            0x0800 => return ipv4(&frame[offset + 2..], offset + 2),
-            0x86dd => return ipv6(&frame[offset + 2..], offset + 2),
-            _ => return Some(Parsed::NotIp),
+            ethertype => return Some((ethertype, offset + 2)),
         }
     }
     None
+}
+
+fn ethernet(frame: &[u8]) -> Option<Parsed> {
+    match network(frame)? {
+        (0x0800, offset) => ipv4(&frame[offset..], offset),
+        (0x86dd, offset) => ipv6(&frame[offset..], offset),
+        _ => Some(Parsed::NotIp),
+    }
 }
 
 fn ipv4(packet: &[u8], offset: usize) -> Option<Parsed> {
@@ -88,11 +128,11 @@ fn ipv4(packet: &[u8], offset: usize) -> Option<Parsed> {
         bytes::<4>(&header, 12)?.into(),
         bytes::<4>(&header, 16)?.into(),
         payload,
-        offset + header_size,
+        (offset, offset + header_size),
     )
 }
 
-fn ipv6(packet: &[u8], mut offset: usize) -> Option<Parsed> {
+fn ipv6(packet: &[u8], network_offset: usize) -> Option<Parsed> {
     const FRAGMENT: u8 = 44;
     const AUTHENTICATION: u8 = 51;
     let header: [u8; 40] = bytes(packet, 0)?;
@@ -103,10 +143,10 @@ fn ipv6(packet: &[u8], mut offset: usize) -> Option<Parsed> {
     }
     let mut rest = &limit(packet, word(&header, 4)?, header.len())[header.len()..];
     let mut next = header[6];
-    let mut fragmented = false;
+    let (mut offset, mut fragmented) = (network_offset + header.len(), false);
     for _ in 0..=XF_MAX_EXTENSION_HEADERS {
         if !matches!(next, 0 | 43 | FRAGMENT | AUTHENTICATION | 60) {
-            return transport(next, src.into(), dst.into(), rest, offset + header.len());
+            return transport(next, src.into(), dst.into(), rest, (network_offset, offset));
         }
         let extension: [u8; 8] = bytes(rest, 0)?;
         let more = match next {
@@ -123,7 +163,13 @@ fn ipv6(packet: &[u8], mut offset: usize) -> Option<Parsed> {
     None
 }
 
-fn transport(number: u8, src: IpAddr, dst: IpAddr, data: &[u8], offset: usize) -> Option<Parsed> {
+fn transport(
+    number: u8,
+    src: IpAddr,
+    dst: IpAddr,
+    data: &[u8],
+    (network_offset, transport_offset): (usize, usize),
+) -> Option<Parsed> {
     let mut flow = Flow { proto: Proto::new(number), src, dst, src_port: 0, dst_port: 0 };
     if flow.proto.has_ports() {
         (flow.src_port, flow.dst_port) = (word(data, 0)?, word(data, 2)?);
@@ -157,8 +203,16 @@ fn transport(number: u8, src: IpAddr, dst: IpAddr, data: &[u8], offset: usize) -
         Proto::UDP | Proto::ICMP => 8,
         _ => 0,
     };
-    let header_bytes = offset + own_bytes.min(data.len());
-    Some(Parsed::Packet(Packet { kind, flow, syn, is_bare_syn, header_bytes }))
+    let header_bytes = transport_offset + own_bytes.min(data.len());
+    Some(Parsed::Packet(Packet {
+        kind,
+        flow,
+        syn,
+        is_bare_syn,
+        network_offset,
+        transport_offset,
+        header_bytes,
+    }))
 }
 
 fn tcp_kind(flags: u8) -> Kind {

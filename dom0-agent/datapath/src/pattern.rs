@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-use xfilter_detectors::{Aim, Symptom};
+use xfilter_detectors::Symptom;
 use xfilter_rules::{Flow, Proto};
 
 use crate::flows::address_words;
@@ -16,24 +16,27 @@ const COMMON: usize = SAMPLE / 8;
 /// `None` is a wildcard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Pattern {
-    proto: Proto,
+    proto: Option<Proto>,
+    /// A tool's packets tend to have one length, which tells them from others' to the same service.
+    ip_bytes: Option<u16>,
     dst: Option<IpAddr>,
     dst_port: Option<u16>,
     src_port: Option<u16>,
 }
 
 impl Pattern {
-    fn any(proto: Proto) -> Self {
-        Self { proto, dst: None, dst_port: None, src_port: None }
-    }
+    pub(crate) const ANY: Self =
+        Self { proto: None, ip_bytes: None, dst: None, dst_port: None, src_port: None };
 }
 
-impl From<Symptom> for Pattern {
-    fn from(Symptom { proto, aim }: Symptom) -> Self {
-        match aim {
-            Aim::Host(address) => Self { dst: Some(address), ..Self::any(proto) },
-            Aim::Port(port) => Self { dst_port: Some(port), ..Self::any(proto) },
-            Aim::Anywhere => Self::any(proto),
+/// A network or a range of ports becomes a wildcard.
+impl From<&Symptom> for Pattern {
+    fn from(symptom: &Symptom) -> Self {
+        Self {
+            proto: symptom.target.proto,
+            dst: symptom.ip(),
+            dst_port: symptom.port(),
+            ..Self::ANY
         }
     }
 }
@@ -43,7 +46,9 @@ impl From<&Pattern> for xf_pattern {
         Self {
             dst: pattern.dst.map(address_words).unwrap_or_default(),
             dst_mask: pattern.dst.map_or(0, |_| !0),
-            proto: pattern.proto.number().into(),
+            shape: u32::from(pattern.ip_bytes.unwrap_or(0)) << 8
+                | u32::from(pattern.proto.map_or(0, Proto::number)),
+            shape_mask: pattern.ip_bytes.map_or(0, |_| !0xff) | pattern.proto.map_or(0, |_| 0xff),
             dst_port: pattern.dst_port.unwrap_or(0),
             dst_port_mask: pattern.dst_port.map_or(0, |_| !0),
             src_port: pattern.src_port.unwrap_or(0),
@@ -52,30 +57,37 @@ impl From<&Pattern> for xf_pattern {
     }
 }
 
-/// The latest denied flows.
+/// The latest denied packets, each as the pattern that fits nothing else.
 #[derive(Default)]
-pub struct Denials(Vec<Flow>);
+pub struct Denials(Vec<Pattern>);
 
 impl Denials {
     /// With every so many flows, returns the patterns that most of them fit, the most exact first.
-    pub fn note(&mut self, flow: Flow) -> Option<Vec<Pattern>> {
-        self.0.push(flow);
+    pub fn note(&mut self, flow: Flow, ip_bytes: usize) -> Option<Vec<Pattern>> {
+        self.0.push(Pattern {
+            ip_bytes: ip_bytes.try_into().ok(),
+            dst: Some(flow.dst),
+            dst_port: Some(flow.dst_port),
+            src_port: Some(flow.src_port),
+            proto: Some(flow.proto),
+        });
         if self.0.len() < SAMPLE {
             return None;
         }
-        let shapes: [fn(&Flow) -> Pattern; 5] = [
-            |f| Pattern { dst: Some(f.dst), dst_port: Some(f.dst_port), ..Pattern::any(f.proto) },
-            |f| Pattern { src_port: Some(f.src_port), ..Pattern::any(f.proto) },
-            |f| Pattern { dst: Some(f.dst), ..Pattern::any(f.proto) },
-            |f| Pattern { dst_port: Some(f.dst_port), ..Pattern::any(f.proto) },
-            |f| Pattern::any(f.proto),
+        let shapes: [fn(Pattern) -> Pattern; 6] = [
+            |it| Pattern { src_port: None, ..it },
+            |it| Pattern { src_port: None, ip_bytes: None, ..it },
+            |Pattern { proto, src_port, .. }| Pattern { proto, src_port, ..Pattern::ANY },
+            |Pattern { proto, dst, .. }| Pattern { proto, dst, ..Pattern::ANY },
+            |Pattern { proto, dst_port, .. }| Pattern { proto, dst_port, ..Pattern::ANY },
+            |Pattern { proto, .. }| Pattern { proto, ..Pattern::ANY },
         ];
         let mut patterns = Vec::new();
         for shape in shapes {
             let mut counts = HashMap::<Pattern, usize>::new();
-            self.0.iter().for_each(|flow| *counts.entry(shape(flow)).or_default() += 1);
+            self.0.iter().for_each(|packet| *counts.entry(shape(*packet)).or_default() += 1);
             counts.retain(|_, count| *count >= COMMON);
-            self.0.retain(|flow| !counts.contains_key(&shape(flow)));
+            self.0.retain(|packet| !counts.contains_key(&shape(*packet)));
             patterns.extend(counts.into_keys());
         }
         self.0.clear();

@@ -1,7 +1,7 @@
 //! The BPF file system in which programs and maps outlive the agent.
 //!
-//! A guest has a folder, `v3-NAME`, with its maps and a folder `ifINDEX` for each port's attachments.
-//! Layout 2 had fewer counters. In layout 1 a guest had one port, and everything lay in `v1-ifINDEX`.
+//! A guest has a folder, `v4-NAME`, with its maps and a folder `ifINDEX` for each port's attachments.
+//! Layouts 2 and 3 differ in some maps alone. In layout 1 a guest had one port, and everything lay in `v1-ifINDEX`.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -14,6 +14,8 @@ use crate::shared::XF_LAYOUT_VERSION;
 use crate::{Doing, Error};
 
 const LAYOUT_1_PREFIX: &str = "v1-if";
+/// The maps that differ in every older layout, or that are gone. None holds a verdict.
+const CHANGED_MAPS: [&str; 4] = ["xf_control", "xf_counters", "xf_hold_device", "xf_observations"];
 
 pub struct Pins {
     mount_point: PathBuf,
@@ -55,14 +57,15 @@ impl Pins {
     /// Gives a guest what an older layout has under its name, or on its one port. Its programs run
     /// on, and its flows are kept. If this is cut short, calling it again finishes it.
     pub fn upgrade(&self, name: &str, port: Option<u32>) -> Result<(), Error> {
-        let (guest, old) = (self.guest(name), self.in_layout(2, name));
+        let guest = self.guest(name);
         if guest.0.exists() {
             return Ok(());
         }
-        let upgraded = match port {
-            _ if old.0.exists() => old.hand_over(&guest, &["xf_counters"]),
-            Some(ifindex) => self.upgrade_layout_1(ifindex, &guest),
-            None => Ok(()),
+        let mut older = (2..XF_LAYOUT_VERSION).map(|layout| self.in_layout(layout, name));
+        let upgraded = match (older.find(|old| old.0.exists()), port) {
+            (Some(old), _) => old.hand_over(&guest),
+            (None, Some(ifindex)) => self.upgrade_layout_1(ifindex, &guest),
+            (None, None) => Ok(()),
         };
         upgraded.doing("take over an older release's BPF pins")
     }
@@ -77,7 +80,7 @@ impl Pins {
         for name in Side::BOTH.map(Side::pin_name).iter().filter(|name| old.0.join(name).exists()) {
             fs::rename(old.0.join(name), port.join(name))?;
         }
-        old.hand_over(guest, &["xf_control", "xf_counters", "xf_hold_device"])
+        old.hand_over(guest)
     }
 
     /// Under systemd the agent may not unmount, and need not.
@@ -101,8 +104,8 @@ impl GuestPins {
         &self.0
     }
 
-    fn hand_over(&self, to: &Self, changed_maps: &[&str]) -> io::Result<()> {
-        let changed = changed_maps.iter().map(|name| self.0.join(name));
+    fn hand_over(&self, to: &Self) -> io::Result<()> {
+        let changed = CHANGED_MAPS.iter().map(|name| self.0.join(name));
         changed.filter(|map| map.exists()).try_for_each(fs::remove_file)?;
         fs::rename(&self.0, &to.0)
     }

@@ -1,4 +1,4 @@
-//! The rings through which the programs report attempts and their outcomes, and flows for the journal.
+//! The rings through which the programs report to the detectors and the journal.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::mpsc::{Receiver, channel};
@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use bytemuck::{Pod, pod_read_unaligned};
 use libbpf_rs::{MapHandle, RingBuffer, RingBufferBuilder};
-use xfilter_detectors::{Happening, Observation};
+use xfilter_detectors::{Field, Happening, Observation};
 use xfilter_rules::{Flow, RuleId};
 
-use crate::shared::{XF_ANSWERED, XF_ATTEMPT, xf_flow_start, xf_observation};
-use crate::{Doing, Error};
+use crate::shared::*;
+use crate::{Doing, Error, Packet, Parsed, parse};
 
 /// At least what a ring holds: one call empties it, but a flood cannot keep the call going.
 const MAX_PER_CALL: usize = 4096;
@@ -39,12 +39,47 @@ impl From<xf_flow_start> for FlowStart {
 
 impl From<xf_observation> for Observation {
     fn from(record: xf_observation) -> Self {
-        let happening = match record.happening.try_into() {
-            Ok(XF_ATTEMPT) => Happening::Attempt,
-            Ok(XF_ANSWERED) => Happening::Answered,
-            _ => Happening::Refused,
+        let value = record.value;
+        let happening = match record.happening {
+            XF_ATTEMPT => Happening::Attempt,
+            XF_ANSWERED => Happening::Answered,
+            XF_REFUSED => Happening::Refused,
+            XF_ESTABLISHED => Happening::Established { position: value },
+            XF_CLOSED => Happening::Closed { position: Some(value) },
+            XF_CUT => Happening::Closed { position: None },
+            _ => Happening::Volume {
+                sent: value,
+                heard: record.heard.try_into().unwrap_or(u32::MAX),
+            },
         };
         Self { time: Duration::from_nanos(record.time_ns), flow: (&record.key).into(), happening }
+    }
+}
+
+/// A packet that has passed, and that an inquiry wants the sender of.
+pub struct Sample {
+    pub observation: Observation,
+    pub packet: Packet,
+    pub headers: Vec<u8>,
+    pub frame_bytes: usize,
+}
+
+/// `None` if its headers did not fit.
+impl From<xf_sample> for Option<Sample> {
+    fn from(record: xf_sample) -> Self {
+        let (frame_bytes, value) = (record.frame_bytes as usize, record.value);
+        let frame = &record.frame[..frame_bytes.min(record.frame.len())];
+        let Parsed::Packet(packet) = parse(frame) else { return None };
+        let happening = match Field::ALL.get(record.field as usize) {
+            Some(&field) => Happening::Change { field, value, in_flow: record.in_flow != 0 },
+            None => Happening::Sample { one_in: value },
+        };
+        let time = Duration::from_nanos(record.time_ns);
+        let (observation, headers) = (
+            Observation { time, flow: packet.flow, happening },
+            frame[..packet.header_bytes].into(),
+        );
+        Some(Sample { observation, packet, headers, frame_bytes })
     }
 }
 

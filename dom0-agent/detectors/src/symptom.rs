@@ -1,60 +1,52 @@
-//! The shapes of a scan.
+//! What the packets of a suspected attack have in common.
 
-use std::fmt;
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
 
 use xfilter_rules::{Flow, Proto, Target};
 
-/// traceroute sends each probe to the next of these UDP ports, and few are ever answered.
-const TRACEROUTE_PORTS: RangeInclusive<u16> = 33434..=33689;
+use crate::Field;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Aim {
-    Host(IpAddr),
-    Port(u16),
-    /// A scan of many hosts and ports in random order repeats neither often enough to show otherwise.
-    Anywhere,
-}
-
-/// Many destinations that do not answer. The aim is the part of them that stays the same.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Symptom {
-    pub proto: Proto,
-    pub aim: Aim,
+    pub target: Target,
+    pub field: Option<Field>,
 }
 
 impl Symptom {
-    /// The symptoms that a flow could be part of.
-    pub(crate) fn of(flow: &Flow) -> impl Iterator<Item = Self> + use<> {
-        let proto = flow.proto;
-        // Answers to these come from other addresses, so they would all look unanswered.
-        let to_group =
-            flow.dst.is_multicast() || matches!(flow.dst, IpAddr::V4(v4) if v4.is_broadcast());
-        let traceroute = proto == Proto::UDP && TRACEROUTE_PORTS.contains(&flow.dst_port);
-        let counts = proto.has_ports() && !to_group && !traceroute;
-        let aims = [Aim::Host(flow.dst), Aim::Port(flow.dst_port), Aim::Anywhere];
-        aims.into_iter().filter(move |_| counts).map(move |aim| Self { proto, aim })
+    pub fn at(proto: Proto, ip: Option<IpAddr>, port: Option<u16>) -> Self {
+        Target { proto: Some(proto), ip: ip.map(Into::into), port: port.map(Into::into) }.into()
     }
 
-    /// What a rule must match to stop it.
-    pub fn target(&self) -> Target {
-        let target = Target { proto: Some(self.proto), ..Target::default() };
-        match self.aim {
-            Aim::Host(address) => Target { ip: Some(address.into()), ..target },
-            Aim::Port(port) => Target { port: Some(port.into()), ..target },
-            Aim::Anywhere => target,
+    /// Its address, if it has just one.
+    pub fn ip(&self) -> Option<IpAddr> {
+        self.target.ip.filter(|net| net.prefix_len() == net.max_prefix_len()).map(|net| net.addr())
+    }
+
+    /// Its port, if it has just one.
+    pub fn port(&self) -> Option<u16> {
+        self.target.port.filter(|range| range.first == range.last).map(|range| range.first)
+    }
+
+    /// These three are for sentences.
+    pub fn proto_name(&self) -> String {
+        self.target.proto.map_or_else(|| "ip".into(), |proto| proto.to_string())
+    }
+
+    pub(crate) fn hosts(&self) -> String {
+        self.ip().map_or_else(|| "many hosts".into(), |ip| ip.to_string())
+    }
+
+    pub(crate) fn service(&self) -> String {
+        match self.port() {
+            Some(port) => format!("{} port {port}", self.proto_name()),
+            None => format!("many {} ports", self.proto_name()),
         }
     }
 }
 
-impl fmt::Display for Symptom {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.aim {
-            Aim::Host(address) => write!(f, "many {} ports on {address}", self.proto),
-            Aim::Port(port) => write!(f, "{} port {port} on many hosts", self.proto),
-            Aim::Anywhere => write!(f, "many {} ports on many hosts", self.proto),
-        }
+impl From<Target> for Symptom {
+    fn from(target: Target) -> Self {
+        Self { target, field: None }
     }
 }
 
@@ -62,4 +54,15 @@ pub(crate) type Destination = (IpAddr, u16);
 
 pub(crate) fn destination(flow: &Flow) -> Destination {
     (flow.dst, flow.dst_port)
+}
+
+/// Answers to these come from other addresses, so they would all look unanswered.
+pub(crate) fn is_to_group(flow: &Flow) -> bool {
+    flow.dst.is_multicast() || matches!(flow.dst, IpAddr::V4(v4) if v4.is_broadcast())
+}
+
+/// The narrowest target of flows that share an address and a protocol.
+pub(crate) fn common_target<'a>(first: &Flow, mut all: impl Iterator<Item = &'a Flow>) -> Target {
+    let has_one_port = first.proto.has_ports() && all.all(|flow| flow.dst_port == first.dst_port);
+    Symptom::at(first.proto, Some(first.dst), has_one_port.then_some(first.dst_port)).target
 }

@@ -1,82 +1,146 @@
-//! The first phase: which destinations of one symptom answered lately, and which did not.
+//! The first phase: what was tried lately under each symptom, and which of that was innocent.
 
 use std::time::Duration;
 
 use lru::LruCache;
 
 use crate::symptom::Destination;
+use crate::{Outcome, Symptom, Threshold};
 
-const WINDOW: Duration = Duration::from_secs(60);
-/// With this many destinations answering, and most of all, the guest is plainly a client of them.
+/// With this many innocent items, and most of all, the guest is plainly a regular client.
 const REGULAR_AT: usize = 10;
+
+/// When a tally is a symptom.
+#[derive(Clone, Copy)]
+pub(crate) struct Bar {
+    pub threshold: Threshold,
+    /// For each innocent item there must be this many others. A busy client has failures too.
+    pub odds: usize,
+    pub window: Duration,
+}
+
+impl Bar {
+    /// How many of the latest items are kept.
+    pub fn remembered(&self) -> usize {
+        (4 * self.threshold.suspect).min(self.threshold.suspect + 500)
+    }
+}
 
 struct Tried {
     last: Duration,
-    answered: bool,
+    is_innocent: bool,
 }
 
 pub(crate) struct Tally {
-    destinations: LruCache<Destination, Tried>,
-    answered: usize,
-    /// At some time, most of these destinations did answer.
+    items: LruCache<Destination, Tried>,
+    innocent: usize,
+    /// At some time, most of them were innocent.
     pub was_regular: bool,
 }
 
 impl Tally {
-    pub fn new() -> Self {
-        Self { destinations: LruCache::unbounded(), answered: 0, was_regular: false }
+    fn new() -> Self {
+        Self { items: LruCache::unbounded(), innocent: 0, was_regular: false }
     }
 
-    pub fn silent_attempts(&self) -> impl Iterator<Item = Duration> {
-        self.destinations.iter().filter(|(_, tried)| !tried.answered).map(|(_, tried)| tried.last)
+    /// When each suspect item was last tried, the oldest first.
+    pub fn times(&self) -> impl Iterator<Item = Duration> {
+        let suspect = self.items.iter().rev().filter(|(_, tried)| !tried.is_innocent);
+        suspect.map(|(_, tried)| tried.last)
     }
 
-    pub fn len(&self) -> usize {
-        self.destinations.len()
+    fn suspect(&self) -> usize {
+        self.items.len() - self.innocent
     }
 
-    pub fn answered(&self) -> usize {
-        self.answered
+    fn needed(&self, bar: &Bar) -> usize {
+        bar.threshold.suspect.max(bar.odds * self.innocent)
     }
 
-    /// Destinations that refused, or have not answered yet.
-    pub fn silent(&self) -> usize {
-        self.len() - self.answered
+    pub fn reaches(&self, bar: &Bar) -> bool {
+        self.suspect() >= self.needed(bar)
     }
 
-    pub fn has_answered(&self, destination: &Destination) -> bool {
-        self.destinations.peek(destination).is_some_and(|tried| tried.answered)
+    /// Half the threshold, so that a symptom does not come and go with every packet.
+    pub fn has_subsided(&self, bar: &Bar) -> bool {
+        2 * self.suspect() < bar.threshold.suspect.max(self.items.len())
     }
 
-    /// Keeps the latest `capacity` destinations.
-    pub fn attempt(&mut self, destination: Destination, now: Duration, capacity: usize) {
-        self.destinations
-            .get_or_insert_mut(destination, || Tried { last: now, answered: false })
-            .last = now;
-        while let Some((_, oldest)) = self.destinations.peek_lru()
-            && (self.len() > capacity || now.saturating_sub(oldest.last) > WINDOW)
+    pub fn suspicion(&self, bar: &Bar) -> Outcome {
+        Outcome::Suspected {
+            count: self.suspect(),
+            needed: self.needed(bar),
+            confirm: bar.threshold.confirm,
+            earlier: self.times().collect(),
+        }
+    }
+
+    /// `None` if it has not been tried.
+    pub fn is_innocent(&self, item: &Destination) -> Option<bool> {
+        self.items.peek(item).map(|tried| tried.is_innocent)
+    }
+}
+
+/// Its limits bound a detector's memory. The symptoms tried least lately are forgotten first.
+pub(crate) struct Tallies {
+    by_symptom: LruCache<Symptom, Tally>,
+    items: usize,
+    max_items: usize,
+}
+
+impl Tallies {
+    pub fn new(max_items: usize) -> Self {
+        Self { by_symptom: LruCache::unbounded(), items: 0, max_items }
+    }
+
+    pub fn items(&self) -> usize {
+        self.items
+    }
+
+    pub fn get(&self, symptom: &Symptom) -> Option<&Tally> {
+        self.by_symptom.peek(symptom)
+    }
+
+    pub fn count(
+        &mut self,
+        symptom: Symptom,
+        item: Destination,
+        bar: &Bar,
+        now: Duration,
+    ) -> &Tally {
+        // An empty tally costs about as much as three items.
+        while 3 * self.by_symptom.len() >= self.max_items || self.items >= self.max_items {
+            self.items -= self.by_symptom.pop_lru().map_or(0, |(_, tally)| tally.items.len());
+        }
+        let tally = self.by_symptom.get_or_insert_mut(symptom, Tally::new);
+        self.items -= tally.items.len();
+        tally.items.get_or_insert_mut(item, || Tried { last: now, is_innocent: false }).last = now;
+        while let Some((_, oldest)) = tally.items.peek_lru()
+            && (tally.items.len() > bar.remembered()
+                || now.saturating_sub(oldest.last) > bar.window)
         {
-            self.answered -= usize::from(oldest.answered);
-            self.destinations.pop_lru();
+            tally.innocent -= usize::from(oldest.is_innocent);
+            tally.items.pop_lru();
+        }
+        self.items += tally.items.len();
+        tally
+    }
+
+    pub fn excuse(&mut self, symptom: &Symptom, item: &Destination) {
+        if let Some(tally) = self.by_symptom.peek_mut(symptom)
+            && let Some(tried) = tally.items.peek_mut(item)
+        {
+            tally.innocent += usize::from(!std::mem::replace(&mut tried.is_innocent, true));
+            tally.was_regular |= tally.innocent >= REGULAR_AT.max(tally.suspect());
         }
     }
 
-    pub fn answer(&mut self, destination: &Destination) {
-        if let Some(tried) = self.destinations.peek_mut(destination) {
-            self.answered += usize::from(!std::mem::replace(&mut tried.answered, true));
-            self.was_regular |= self.answered >= REGULAR_AT.max(self.silent());
-        }
-    }
-
-    /// Forgets the destinations that did not answer, and returns how many there were.
-    pub fn forget_silent(&mut self) -> usize {
-        let silent: Vec<_> = self
-            .destinations
-            .iter()
-            .filter(|(_, tried)| !tried.answered)
-            .map(|(key, _)| *key)
-            .collect();
-        silent.iter().for_each(|destination| _ = self.destinations.pop(destination));
-        silent.len()
+    /// Forgets a symptom's suspect items, which must not count against the next sender.
+    pub fn spend(&mut self, symptom: &Symptom) {
+        let Some(Tally { items, .. }) = self.by_symptom.peek_mut(symptom) else { return };
+        let suspect = items.iter().filter(|(_, tried)| !tried.is_innocent);
+        let suspect: Vec<_> = suspect.map(|(item, _)| *item).collect();
+        suspect.iter().for_each(|item| _ = items.pop(item));
+        self.items -= suspect.len();
     }
 }

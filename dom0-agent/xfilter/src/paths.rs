@@ -34,6 +34,10 @@ pub fn journal() -> PathBuf {
     state_dir().join("journal")
 }
 
+pub fn baselines() -> PathBuf {
+    state_dir().join("baselines")
+}
+
 pub fn alerts() -> PathBuf {
     state_dir().join("alerts.jsonl")
 }

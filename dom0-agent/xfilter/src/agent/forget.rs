@@ -40,6 +40,7 @@ impl Host {
             for vm in &aliases {
                 shared.events.retain(|event| !event.is_of(vm));
                 shared.events.alerts.forget(vm)?;
+                self.forget_baselines(vm)?;
                 shared.journal.with_files(|files| files.forget(vm))?;
             }
             for vm in &aliases {

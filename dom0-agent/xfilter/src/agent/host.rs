@@ -73,7 +73,8 @@ impl Host {
         self.collect_flows();
         self.shared.journal.close();
         for handle in std::mem::take(&mut *lock(&self.vms)).into_values() {
-            let _ = handle.stop(Worker::report_hits);
+            let _ = handle.stop(Worker::hand_in);
+            self.shared.events.failed(None, handle.vm.store_baselines());
         }
         for rules in [&self.shared.rules, &self.shared.observed] {
             self.shared.events.failed(None, rules.save());
@@ -145,6 +146,7 @@ impl Host {
         lock(&self.vms).remove(&handle.vm.id.name);
         let detached = handle.stop(Worker::detach);
         self.shared.journal.retire(&handle.vm);
+        self.shared.events.failed(None, handle.vm.store_baselines());
         detached
     }
 
@@ -154,6 +156,12 @@ impl Host {
 
     pub fn vm(&self, name: &str) -> Result<model::Vm> {
         self.find(name)?.call(Worker::status)
+    }
+
+    pub fn histogram(&self, name: &str, field: &str) -> Result<model::Histogram> {
+        let invalid = |cause| Refusal::Invalid(format!("{field:?} is no field: {cause}"));
+        let field = field.parse().map_err(invalid)?;
+        self.find(name)?.call(move |worker| worker.histogram(field))
     }
 
     pub fn processes(&self, name: &str) -> Result<Vec<model::Process>> {

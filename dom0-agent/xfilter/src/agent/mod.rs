@@ -1,6 +1,7 @@
 //! The agent: its start and end, and what its parts share.
 
 mod audit;
+mod baselines;
 mod brakes;
 mod database;
 mod domains;

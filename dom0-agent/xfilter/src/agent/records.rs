@@ -70,6 +70,7 @@ impl Host {
                 .journal
                 .with_files(|files| files.prune(now.as_microsecond(), config.journal.limits())),
             shared.events.alerts.prune(),
+            self.keep_baselines(max_age),
         ];
         shared
             .retention

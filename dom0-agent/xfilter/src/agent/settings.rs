@@ -70,11 +70,7 @@ impl Settings {
 
     /// The agent needs no file, unless it was given one.
     pub fn first_config(&self) -> Result<Config> {
-        if self.config.is_none() && !self.config_path().is_symlink() && !self.config_path().exists()
-        {
-            return Ok(Config::default().with_flags(self.flags()));
-        }
-        self.read_config()
+        Ok(Config::find(self.config.as_deref())?.with_flags(self.flags()))
     }
 
     pub fn hook(&self) -> Hook {

@@ -14,6 +14,7 @@ use xfilter_guest::{Domain, Error, Hardware, Qemu, State};
 use xfilter_inspector::printable;
 use xfilter_rules::VmId;
 
+use super::baselines::Learnt;
 use super::{Shared, lock};
 use crate::api::model::OpenStack;
 use crate::config::{Mode, Policy};
@@ -111,6 +112,7 @@ pub struct Vm {
     pub pins: GuestPins,
     pub flows: FlowLog,
     pub metrics: VmMetrics,
+    pub baselines: Mutex<Learnt>,
     record: Mutex<Record>,
     report: Mutex<Option<Report>>,
     /// The store has failed to take its record.
@@ -126,7 +128,10 @@ impl Vm {
         shared: Arc<Shared>,
     ) -> Self {
         let pins = shared.pins.guest(&id.name);
+        let baselines =
+            Learnt::load(&id).inspect_err(|error| shared.events.error(Some(&id.name), error));
         Self {
+            baselines: Mutex::new(baselines.unwrap_or_default()),
             flows: FlowLog::new(),
             metrics: VmMetrics::new(&id.name),
             id,

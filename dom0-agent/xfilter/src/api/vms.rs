@@ -16,6 +16,7 @@ pub fn routes() -> Routes {
         .routes(routes!(processes))
         .routes(routes!(sockets))
         .routes(routes!(profiles))
+        .routes(routes!(histogram))
         .routes(routes!(explain))
         .routes(routes!(forget))
 }
@@ -93,6 +94,16 @@ async fn sockets(call: Call, Path(name): Path<String>) -> Response {
 async fn profiles(call: Call, Path(name): Path<String>) -> Response {
     call.audited("profile verify", Some(name.clone()), move |host, _| host.verify_profiles(&name))
         .await
+}
+
+/// The values of a header field in what a guest has sent, and its baseline.
+#[utoipa::path(
+    get, path = "/v1/vms/{name}/histograms/{field}",
+    params(("name" = String, Path), ("field" = String, Path)),
+    responses((status = 200, description = "Every bin.", body = model::Histogram))
+)]
+async fn histogram(call: Call, Path((name, field)): Path<(String, String)>) -> Response {
+    call.json(move |host| host.histogram(&name, &field)).await
 }
 
 /// What would happen to a flow.

@@ -1,17 +1,15 @@
 //! `xfilter incident`
 
-use std::fs::File;
-use std::io::{IsTerminal, Write, stdout};
-use std::os::unix::fs::OpenOptionsExt;
+use std::io::{IsTerminal, stdout};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Subcommand;
 use serde_json::json;
 
 use super::client;
 use super::history::Latest;
-use super::output::{Output, or_dash, table, titled};
+use super::output::{Output, or_dash, save, table, titled};
 use crate::api::model::{Count, Incident, Outcome};
 
 #[derive(Subcommand)]
@@ -73,14 +71,7 @@ impl Command {
 }
 
 fn download(route: &str, path: &Path) -> Result<()> {
-    let bytes = client::get_bytes(route)?;
-    if path == Path::new("-") {
-        return Ok(stdout().write_all(&bytes)?);
-    }
-    // It is a tenant's data, so the host's other users may not read it.
-    let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
-    file.and_then(|mut file| file.write_all(&bytes))
-        .with_context(|| format!("cannot write {path:?}"))
+    save(path, &client::get_bytes(route)?)
 }
 
 pub fn table_of(incidents: &[Incident]) -> String {
@@ -128,8 +119,8 @@ fn describe(incident: &Incident, pcap: Option<&Path>) -> String {
         ("project", openstack.as_ref().and_then(|openstack| openstack.project.clone())),
         ("detector", Some(format!("{}: {}", incident.detector, incident.symptom))),
         ("started", Some(format!("{:.3}", incident.started))),
-        ("suspected", Some(count(incident.suspicion, "destinations refused or did not answer"))),
-        ("confirmed", Some(count(incident.confirmation, "more failed for this sender"))),
+        ("suspected", Some(count(incident.suspicion, incident.wording().suspicion))),
+        ("confirmed", Some(count(incident.confirmation, incident.wording().confirmation))),
         ("sender", Some(incident.sender.as_ref().map_or("not named".into(), ToString::to_string))),
         ("executable", sender.executable),
         ("command line", sender.command_line.map(|words| words.join(" "))),

@@ -6,12 +6,14 @@ mod config;
 mod doctor;
 mod events;
 mod explain;
+mod histogram;
 mod history;
 mod hook;
 mod incident;
 mod lookup;
 mod output;
 mod profile;
+mod replay;
 mod rule;
 mod time;
 mod top;
@@ -74,6 +76,10 @@ enum Command {
     Lookup(lookup::Command),
     /// Say what would happen to a flow, and which rule decides
     Explain(explain::Command),
+    /// Draw the values of a header field in a VM's packets, or export them
+    Histogram(histogram::Command),
+    /// Run the detectors over a pcap or pcapng file, without an agent
+    Replay(replay::Command),
     /// Watch VMs, rates, rules and alerts
     Top(top::Command),
     /// Show who changed what, and who looked into a guest
@@ -127,6 +133,8 @@ impl Cli {
             Command::Summary(period) => history::summary(period, output),
             Command::Lookup(command) => command.run(output),
             Command::Explain(command) => command.run(output),
+            Command::Histogram(command) => command.run(output),
+            Command::Replay(command) => command.run(output),
             Command::Top(command) => command.run(output),
             Command::Audit(latest) => history::audit(latest, output),
             Command::Metrics => Ok(stdout().write_all(&client::get_bytes("/metrics")?)?),

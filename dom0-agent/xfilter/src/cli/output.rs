@@ -1,9 +1,12 @@
 //! Prints a result as JSON or for people.
 
 use std::fmt::Display;
+use std::fs::File;
 use std::io::{Write, stdout};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use comfy_table::{Table, presets};
 use serde::Serialize;
 
@@ -21,6 +24,17 @@ impl Output {
         }
         Ok(())
     }
+}
+
+/// `-` is standard output.
+pub fn save(path: &Path, bytes: &[u8]) -> Result<()> {
+    if path == Path::new("-") {
+        return Ok(stdout().write_all(bytes)?);
+    }
+    // It is a tenant's data, so the host's other users may not read it.
+    let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
+    file.and_then(|mut file| file.write_all(bytes))
+        .with_context(|| format!("cannot write {path:?}"))
 }
 
 /// The first row may be a header.

@@ -167,8 +167,10 @@ fn plain(value: &Value) -> String {
         Value::Array(items) if items.is_empty() => "-".into(),
         Value::Array(items) => items.iter().map(plain).collect::<Vec<_>>().join("\n"),
         Value::Object(members) => {
-            let lines: Vec<_> =
-                members.iter().map(|(name, value)| format!("{name} {}", plain(value))).collect();
+            let lines: Vec<_> = members
+                .iter()
+                .map(|(name, value)| format!("{name} {}", plain(value).replace('\n', ", ")))
+                .collect();
             lines.join(if members.values().any(Value::is_object) { "\n" } else { ", " })
         }
         other => other.to_string(),

@@ -1,5 +1,6 @@
 //! The configuration file.
 
+mod detection;
 mod policy;
 mod records;
 mod values;
@@ -227,6 +228,15 @@ impl Config {
         Ok(config)
     }
 
+    /// The file at `path`, or else the usual one if there is such a file.
+    pub fn find(path: Option<&Path>) -> Result<Self> {
+        let usual = Path::new(DEFAULT_PATH);
+        match path {
+            None if !usual.is_symlink() && !usual.exists() => Ok(Self::default()),
+            _ => Self::read(path.unwrap_or(usual)),
+        }
+    }
+
     pub fn with_flags(mut self, flags: Overrides) -> Self {
         self.host.push(flags);
         self
@@ -252,30 +262,35 @@ impl Config {
         let mut policy = Policy::new(mode);
         policy.journal = self.journal.enabled.0;
         self.host.iter().chain(own).for_each(|overrides| overrides.apply(&mut policy));
-        let thresholds = &mut policy.thresholds;
-        for threshold in [
-            &mut thresholds.ports_on_a_host,
-            &mut thresholds.hosts_on_a_port,
-            &mut thresholds.anywhere,
-        ] {
-            threshold.confirm = threshold.confirm.min(threshold.suspect);
-        }
         policy
     }
 }
 
 fn section<T: DeserializeOwned>(key: &str, value: Value) -> Result<T> {
     serde_path_to_error::deserialize(value).map_err(|error| {
-        let path = format!("{key}.{}", error.path());
+        let path = format!("{key}.{}", error.path()).replace(".[", "[");
         anyhow!("{}: {}", path.trim_end_matches('.'), error.inner().message())
     })
 }
 
 fn overrides(key: &str, value: Value) -> Result<Overrides> {
-    let overrides: Overrides = section(key, fold(value, key)?)?;
+    let mut value = fold(value, key)?;
+    let detection = value.as_table_mut().map(|table| detection::extract(key, table)).transpose()?;
+    let mut overrides: Overrides = section(key, value)?;
+    overrides.detection = detection.unwrap_or_default();
     match overrides.contradiction() {
         Some((inner, cause)) => bail!("{key}.{inner}: {cause}"),
         None => Ok(overrides),
+    }
+}
+
+impl Overrides {
+    /// From `KEY=VALUE`, as a line of a policy would have it. A lone word needs no quotes.
+    pub fn from_assignment(text: &str) -> Result<Self> {
+        let (key, value) = text.split_once('=').context("expected KEY=VALUE")?;
+        let quoted = format!("{key} = {:?}", value.trim());
+        let table = text.parse::<Table>().or_else(|_| quoted.parse());
+        overrides("policy", table.map_err(|error| anyhow!("{}", error.message()))?.into())
     }
 }
 

@@ -7,11 +7,13 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use utoipa::ToSchema;
-use xfilter_detectors::{Threshold, Thresholds};
+use xfilter_datapath::Scrub;
+use xfilter_detectors::Settings;
 use xfilter_guest::Reader;
 use xfilter_rules::{Generation, Target, Width};
 
-use super::values::{Destination, Span, Switch, Within};
+use super::detection;
+use super::values::{Choices, Destination, Span, Switch, Within};
 
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum, ToSchema,
@@ -90,7 +92,8 @@ pub struct Policy {
     introspection: bool,
     pub backend: Backend,
     pub generation: Generation,
-    pub thresholds: Thresholds,
+    pub detection: Settings,
+    pub scrub: Vec<Scrub>,
     pub unknown_senders: UnknownSenders,
     pub on_failure: OnFailure,
     pub ignore: Vec<Target>,
@@ -107,7 +110,8 @@ impl Policy {
             introspection: true,
             backend: Backend::Auto,
             generation: Generation::default(),
-            thresholds: Thresholds::default(),
+            detection: Settings::default(),
+            scrub: Vec::new(),
             unknown_senders: UnknownSenders::Pass,
             on_failure: OnFailure::Open,
             ignore: Vec::new(),
@@ -124,9 +128,7 @@ impl Policy {
     /// Under the names that the file uses.
     pub fn describe(&self) -> Value {
         let targets = |list: &[Target]| list.iter().map(Target::to_string).collect::<Vec<_>>();
-        let threshold =
-            |Threshold { suspect, confirm, .. }| json!({"suspect": suspect, "confirm": confirm});
-        json!({
+        let mut all = json!({
             "mode": self.mode,
             "preset": self.preset,
             "introspection": if self.reads_memory() { "on" } else { "off" },
@@ -139,12 +141,12 @@ impl Policy {
             "ignore": targets(&self.ignore),
             "never-block": targets(&self.never_block),
             "cpu-percent": self.cpu_percent,
-            "portscan": {
-                "ports-on-a-host": threshold(self.thresholds.ports_on_a_host),
-                "hosts-on-a-port": threshold(self.thresholds.hosts_on_a_port),
-                "anywhere": threshold(self.thresholds.anywhere),
-            },
-        })
+            "scrub": self.scrub.iter().map(Scrub::to_string).collect::<Vec<_>>(),
+        });
+        detection::describe(&self.detection)
+            .into_iter()
+            .for_each(|(name, table)| all[name] = table);
+        all
     }
 }
 
@@ -164,35 +166,9 @@ pub struct Overrides {
     ignore: Vec<Destination>,
     never_block: Vec<Destination>,
     cpu_percent: Option<Within<5, 100>>,
-    portscan: PortScan,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(
-    default,
-    deny_unknown_fields,
-    rename_all = "kebab-case",
-    expecting = "a table of thresholds"
-)]
-struct PortScan {
-    ports_on_a_host: Counts,
-    hosts_on_a_port: Counts,
-    anywhere: Counts,
-}
-
-/// The upper bounds follow from what the detector remembers.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "a table such as { suspect = 20, confirm = 10 }")]
-struct Counts {
-    suspect: Option<Within<5, 1500>>,
-    confirm: Option<Within<3, 150>>,
-}
-
-impl Counts {
-    fn apply(&self, threshold: &mut Threshold) {
-        set(&mut threshold.suspect, self.suspect.map(|count| count.0 as usize));
-        set(&mut threshold.confirm, self.confirm.map(|count| count.0 as usize));
-    }
+    scrub: Option<Choices<Scrub>>,
+    #[serde(skip)]
+    pub(super) detection: Settings,
 }
 
 fn set<T>(setting: &mut T, value: Option<T>) {
@@ -235,26 +211,18 @@ impl Overrides {
         set(&mut policy.cpu_percent, self.cpu_percent.map(|percent| percent.0));
         policy.ignore.extend(self.ignore.iter().map(|destination| destination.0));
         policy.never_block.extend(self.never_block.iter().map(|destination| destination.0));
-        self.portscan.ports_on_a_host.apply(&mut policy.thresholds.ports_on_a_host);
-        self.portscan.hosts_on_a_port.apply(&mut policy.thresholds.hosts_on_a_port);
-        self.portscan.anywhere.apply(&mut policy.thresholds.anywhere);
+        set(&mut policy.scrub, self.scrub.clone().map(|fields| fields.0));
+        policy.detection.override_with(&self.detection);
+        // A packet in a routing loop would never die.
+        if policy.preset == Preset::Router {
+            policy.scrub.retain(|field| *field != Scrub::Ttl);
+        }
     }
 
     /// The key and the cause, if this table contradicts itself.
-    pub fn contradiction(&self) -> Option<(String, &'static str)> {
-        if self.preset == Some(Preset::Router) && self.introspection.is_some_and(|switch| switch.0)
-        {
-            return Some(("introspection".into(), "the router preset reads no memory"));
-        }
-        let PortScan { ports_on_a_host, hosts_on_a_port, anywhere } = &self.portscan;
-        let all = [
-            ("ports-on-a-host", ports_on_a_host),
-            ("hosts-on-a-port", hosts_on_a_port),
-            ("anywhere", anywhere),
-        ];
-        let is_reversed =
-            |counts: &Counts| counts.suspect.zip(counts.confirm).is_some_and(|(s, c)| c.0 > s.0);
-        let (name, _) = all.into_iter().find(|(_, counts)| is_reversed(counts))?;
-        Some((format!("portscan.{name}.confirm"), "it must not be above suspect"))
+    pub fn contradiction(&self) -> Option<(&'static str, &'static str)> {
+        let reads = self.introspection.is_some_and(|switch| switch.0);
+        (self.preset == Some(Preset::Router) && reads)
+            .then_some(("introspection", "the router preset reads no memory"))
     }
 }

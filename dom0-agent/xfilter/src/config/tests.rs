@@ -11,6 +11,9 @@ except = ["Web-9"]
 [vm.Web-1]
 rule-idle = "1m"
 ignore = ["port 53"]
+listed.destinations = ["port 445"]
+covert = { fields = ["ipv4-ttl"], action = "block" }
+scrub = ["ttl", "dscp"]
 
 [vm."Web-*"]
 rule-idle = "2m"
@@ -20,6 +23,8 @@ on-failure = "closed"
 rule-idle = "3m"
 ignore = ["192.0.2.0/24"]
 portscan.ports-on-a-host = { suspect = 8 }
+listed.destinations = ["203.0.113.0/24"]
+scrub = "on"
 "#;
 
 fn policy_of(text: &str, name: &str) -> Policy {
@@ -32,7 +37,9 @@ fn a_name_beats_a_pattern_which_beats_the_host_and_lists_add_up() {
     assert_eq!(idle, [60, 120, 180]);
     let policy = policy_of(SAMPLE, "Web-1");
     assert_eq!((policy.on_failure, policy.ignore.len()), (OnFailure::Closed, 2));
-    assert_eq!(policy.thresholds.ports_on_a_host.confirm, 8);
+    assert_eq!(policy.describe()["portscan"]["ports-on-a-host"]["confirm"], 8);
+    assert_eq!(policy.detection.needs().listed.len(), 2);
+    assert_eq!([policy.scrub.len(), policy_of(SAMPLE, "db").scrub.len()], [2, 5]);
     let libvirt = Config::parse(SAMPLE).unwrap().libvirt;
     assert_eq!(
         ["Web-1", "Web-9", "db"].map(|name| libvirt.chooses(name, Uuid::nil())),
@@ -47,6 +54,7 @@ fn a_file_reads_the_same_however_it_was_typed() {
         .replace(" = ", "\t=\t")
         .replace("on-failure", "On_Failure")
         .replace("closed", "CLOSED")
+        .replace("ipv4-ttl", " IPv4_TTL")
         .replace("[policy]", "[Policy]");
     assert_eq!(policy_of(&messy, "Web-1"), policy_of(SAMPLE, "Web-1"));
 }
@@ -83,6 +91,18 @@ fn a_mistake_is_named_by_its_key_and_cause() {
             "[vm]\nmode = \"observe\"",
             "vm.\"mode\": invalid type: string \"observe\", expected a table",
         ),
+        ("[policy]\nflood = 5000", "policy.flood: expected a table, with `action`, `packets-per"),
+        ("[policy]\nspam.servers = 5", "policy.spam.servers: unknown key, expected `action`"),
+        ("[policy]\nspam.action = \"drop\"", "policy.spam.action: unknown variant `drop`"),
+        ("[policy]\nbruteforce.ports = [22, 0]", "policy.bruteforce.ports[1]: expected a whole"),
+        (
+            "[policy]\ncovert.fields = [\"ttl\"]",
+            "policy.covert.fields: expected \"on\", \"off\" or a",
+        ),
+        (
+            "[policy]\ncovert.bins = 2048",
+            "policy.covert.bins: expected a whole number from 2 to 1024",
+        ),
         ("mode = \"observe\"", "mode: unknown key"),
         ("format = 2\nnovelty = 1", "format: this xFilter reads format 1"),
         ("[libvirt]\nprotect = \"*\"", "libvirt.protect: invalid type"),
@@ -102,8 +122,9 @@ proptest! {
     fn a_damaged_file_gives_a_usable_policy_or_an_error(at in 0..SAMPLE.len(), cut in 0..9usize, junk in ".{0,4}") {
         let text = format!("{}{junk}{}", &SAMPLE[..at], SAMPLE.get(at + cut..).unwrap_or_default());
         if let Ok(config) = Config::parse(&text) {
-            let threshold = config.policy("Web-1", None, Mode::Observe).thresholds.ports_on_a_host;
-            prop_assert!((3..=threshold.suspect).contains(&threshold.confirm));
+            let policy = config.policy("Web-1", None, Mode::Observe).describe();
+            let count = |name| policy["portscan"]["ports-on-a-host"][name].as_u64().unwrap();
+            prop_assert!((3..=count("suspect")).contains(&count("confirm")));
         }
     }
 }

@@ -1,10 +1,14 @@
 //! The kinds of value in the configuration file.
 
+use std::fmt::Display;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use serde::Deserialize;
 use toml::Value;
+use xfilter_datapath::Scrub;
+use xfilter_detectors::Field;
 use xfilter_rules::{Action, Rule, Target, parse_rule};
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -46,9 +50,51 @@ impl<const LEAST: u32, const MOST: u32> TryFrom<Value> for Within<LEAST, MOST> {
     type Error = String;
 
     fn try_from(value: Value) -> Result<Self, Self::Error> {
-        let number = value.as_integer().and_then(|number| number.try_into().ok());
-        let number = number.filter(|number| (LEAST..=MOST).contains(number));
-        number.map(Self).ok_or_else(|| format!("expected a whole number from {LEAST} to {MOST}"))
+        within(&value, &(LEAST..=MOST)).map(Self)
+    }
+}
+
+pub fn within(value: &Value, range: &RangeInclusive<u32>) -> Result<u32, String> {
+    let number = value.as_integer().and_then(|number| number.try_into().ok());
+    let refusal = || format!("expected a whole number from {} to {}", range.start(), range.end());
+    number.filter(|number| range.contains(number)).ok_or_else(refusal)
+}
+
+pub trait Choice: Copy + Display + 'static {
+    const ALL: &[Self];
+}
+
+impl Choice for Field {
+    const ALL: &[Self] = &Self::ALL;
+}
+
+impl Choice for Scrub {
+    const ALL: &[Self] = &Self::ALL;
+}
+
+/// A list of names, one name, or a switch for all of them.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "Value", bound = "T: Choice")]
+pub struct Choices<T>(pub Vec<T>);
+
+impl<T: Choice> TryFrom<Value> for Choices<T> {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        let switch = Switch::try_from(value.clone()).ok().map(|switch| switch.0);
+        if let Some(is_on) = switch.or((value.as_str() == Some("all")).then_some(true)) {
+            return Ok(Self(if is_on { T::ALL.into() } else { Vec::new() }));
+        }
+        let known: Vec<_> = T::ALL.iter().map(T::to_string).collect();
+        let name = |item: &Value| {
+            let name = item.as_str().map(|name| name.replace('_', "-"));
+            name.filter(|name| known.contains(name)).ok_or_else(|| {
+                format!("expected \"on\", \"off\" or a list of {}", known.join(", "))
+            })
+        };
+        let items = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
+        let names = items.iter().map(name).collect::<Result<Vec<_>, _>>()?;
+        Ok(Self(T::ALL.iter().copied().filter(|it| names.contains(&it.to_string())).collect()))
     }
 }
 

@@ -15,10 +15,11 @@ fn utc(time: Timestamp) -> String {
 pub fn report(incident: &Incident, pcapng: &[u8]) -> String {
     let instance = incident.openstack.as_ref().and_then(|openstack| openstack.instance.as_ref());
     let vm = instance.unwrap_or(&incident.vm);
+    let attack = incident.wording().attack;
     let (title, decision) = match incident.outcome {
-        Outcome::Blocked => (format!("A port scan from {vm} was blocked"), "blocked"),
+        Outcome::Blocked => (format!("{attack} from {vm} was blocked"), "blocked"),
         Outcome::Unconfirmed => (format!("Unusual traffic from {vm}"), "inspection ended"),
-        _ => (format!("A port scan was seen from {vm}"), "confirmed"),
+        _ => (format!("{attack} was seen from {vm}"), "confirmed"),
     };
     let page = html! {
         (DOCTYPE)
@@ -63,7 +64,7 @@ fn lead(incident: &Incident) -> Markup {
             Some(Sender { uid, .. }) => { "Processes of user id " (uid) }
             None => { "Something in the VM" }
         }
-        " tried to reach " (incident.symptom) ". "
+        " " (incident.wording().deed) " " (incident.symptom) ". "
         @match (incident.outcome, &incident.rule) {
             (Outcome::Blocked, Some(rule)) => {
                 @match (rule.pid, rule.uid) {
@@ -74,6 +75,7 @@ fn lead(incident: &Incident) -> Markup {
                 " kept from " (if spares_visitors { "opening connections to " } else { "reaching " })
                 (rule.ip.as_deref().unwrap_or("any address"))
                 @if let Some(port) = incident.port.filter(|_| rule.port.is_some()) { " on port " (port) }
+                @if incident.proto == "icmp" && rule.text.contains("proto icmp") { " with ICMP" }
                 ". "
                 @if rule.uid.is_some() { "The rest of the VM stayed online." }
                 @else { "Connections from outside were still answered." }
@@ -98,7 +100,7 @@ fn timeline(incident: &Incident, decision: &str) -> Markup {
         figure {
             (plot(incident, decision))
             figcaption {
-                span.attempts { "attempts seen until the decision: " (attempts.map_or(0, |last| last.total)) }
+                span.attempts { "packets on record until the decision: " (attempts.map_or(0, |last| last.total)) }
                 @if incident.rule.is_some() {
                     span.hits { (if is_blocked { "packets stopped: " } else { "packets that followed: " }) (hits) }
                 }
@@ -107,12 +109,13 @@ fn timeline(incident: &Incident, decision: &str) -> Markup {
         table {
             (row(incident.started, "The first attempt. All times are UTC.".into()))
             (row(incident.suspected, format!(
-                "{} destinations had refused or not answered. The threshold for an inspection is {}.",
-                suspicion.count.unwrap_or(0), suspicion.threshold,
+                "{} {}. The threshold for an inspection is {}.",
+                suspicion.count.unwrap_or(0), incident.wording().suspicion, suspicion.threshold,
             )))
             (row(incident.time, match confirmation.count {
                 Some(count) => format!(
-                    "The sender had failed on {count} more. The threshold for an attack is {}.", confirmation.threshold,
+                    "From the sender, {count} {}. The threshold for an attack is {}.",
+                    incident.wording().confirmation, confirmation.threshold,
                 ),
                 None => "The inspection ended without a finding.".into(),
             }))
@@ -146,7 +149,7 @@ fn advice(incident: &Incident) -> Markup {
         }
         li {
             strong { "If it is yours, " }
-            "and you may probe those addresses, ask your provider to allow it. Quote incident "
+            "and this traffic is meant to be sent, ask your provider to allow it. Quote incident "
             (incident.id) "."
         }
         li {

@@ -38,9 +38,9 @@ impl VmMetrics {
         };
         let metrics = make().expect("these names are valid");
         // An alert on an increase needs the zero before it.
-        Outcome::ALL
-            .into_iter()
-            .for_each(|outcome| metrics.count_incidents("portscan", outcome, 0));
+        for detector in xfilter_detectors::ALL {
+            Outcome::ALL.into_iter().for_each(|it| metrics.count_incidents(detector.name, it, 0));
+        }
         metrics
     }
 

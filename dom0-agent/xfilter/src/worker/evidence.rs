@@ -1,11 +1,11 @@
 //! What is kept about the inquiries under way, for the incidents that they may end in.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use xfilter_datapath::{Held, Packet, now};
-use xfilter_detectors::Symptom;
+use xfilter_datapath::{Packet, now};
+use xfilter_detectors::Case;
 use xfilter_rules::{Culprit, Process, RuleId, Sender};
 
 use crate::api::model::Count;
@@ -24,18 +24,17 @@ pub fn wall_time(time: Duration) -> Timestamp {
 }
 
 pub struct Dossier {
+    case: Case,
     pub suspected: Timestamp,
     pub suspicion: Count,
-    /// The attempts that raised it. They never left the kernel, so only their times are known.
+    /// What a sender has to reach.
+    pub confirm: usize,
+    /// The packets that raised it. They never left the kernel, so only their times are known.
     pub earlier: Vec<Timestamp>,
     attempts: VecDeque<(history::Packet, Sender)>,
 }
 
 impl Dossier {
-    pub fn new(suspicion: Count, earlier: Vec<Timestamp>) -> Self {
-        Self { suspected: Timestamp::now(), suspicion, earlier, attempts: VecDeque::new() }
-    }
-
     /// The times of the culprit's attempts, and the first of its packets. A bystander's are left out.
     pub fn against(&self, culprit: Option<&Culprit>) -> (Vec<Timestamp>, Vec<history::Packet>) {
         let own = self.attempts.iter().filter(|(_, sender)| match culprit {
@@ -57,36 +56,70 @@ impl Dossier {
 
 #[derive(Default)]
 pub struct Evidence {
-    pub dossiers: HashMap<Symptom, Dossier>,
+    dossiers: Vec<Dossier>,
     /// A rule by its id in the datapath, its incident, and how many more of its packets are wanted.
     followed: VecDeque<(RuleId, u64, usize)>,
 }
 
-fn capture(held: &Held, packet: &Packet, sender: &Sender, fate: &str) -> history::Packet {
+/// The frame may end after its headers.
+fn capture(
+    (frame, frame_bytes): (&[u8], usize),
+    packet: &Packet,
+    sender: &Sender,
+    fate: &str,
+) -> history::Packet {
     let who = match sender {
         Sender::Process(Process { pid, uid, comm, .. }) => process_name(comm, *pid, *uid),
         Sender::User { uid, .. } => format!("uid {uid}"),
         Sender::Kernel => "the kernel".into(),
         Sender::Unknown => "an unknown sender".into(),
     };
-    let frame = held.frame();
     history::Packet {
         time: Timestamp::now(),
-        frame_bytes: frame.len().try_into().unwrap_or(u32::MAX),
+        frame_bytes: frame_bytes.try_into().unwrap_or(u32::MAX),
         headers: frame.iter().take(packet.header_bytes.min(MAX_HEADER_BYTES)).copied().collect(),
         comment: format!("sent by {who}; {fate}"),
     }
 }
 
 impl Evidence {
-    pub fn note_attempt(&mut self, held: &Held, packet: &Packet, sender: &Sender) {
-        for (symptom, Dossier { attempts, .. }) in &mut self.dossiers {
-            if symptom.target().matches(&packet.flow) {
-                if attempts.len() == MAX_ATTEMPTS {
-                    attempts.pop_front();
-                }
-                attempts.push_back((capture(held, packet, sender, "passed"), sender.clone()));
+    /// The packet that raises a suspicion may be on file before that is.
+    pub fn dossier(&mut self, case: &Case) -> &mut Dossier {
+        let index = self.dossiers.iter().position(|it| it.case == *case).unwrap_or_else(|| {
+            self.dossiers.push(Dossier {
+                case: *case,
+                suspected: Timestamp::now(),
+                suspicion: Count { count: None, threshold: 0 },
+                confirm: 0,
+                earlier: Vec::new(),
+                attempts: VecDeque::new(),
+            });
+            self.dossiers.len() - 1
+        });
+        &mut self.dossiers[index]
+    }
+
+    pub fn close(&mut self, case: &Case) {
+        self.dossiers.retain(|dossier| dossier.case != *case);
+    }
+
+    pub fn keep_only(&mut self, cases: &[Case]) {
+        self.dossiers.retain(|dossier| cases.contains(&dossier.case));
+    }
+
+    pub fn note(
+        &mut self,
+        cases: &[Case],
+        frame: (&[u8], usize),
+        packet: &Packet,
+        sender: &Sender,
+    ) {
+        for case in cases {
+            let attempts = &mut self.dossier(case).attempts;
+            if attempts.len() == MAX_ATTEMPTS {
+                attempts.pop_front();
             }
+            attempts.push_back((capture(frame, packet, sender, "passed"), sender.clone()));
         }
     }
 
@@ -99,11 +132,12 @@ impl Evidence {
         &mut self,
         history: &History,
         (rule, fate): (RuleId, &str),
-        (held, packet, sender): (&Held, &Packet, &Sender),
+        (frame, packet, sender): (&[u8], &Packet, &Sender),
     ) {
         if let Some((_, incident, wanted)) = self.followed.iter_mut().find(|(its, ..)| *its == rule)
         {
-            history.note(Note::Packet(*incident, capture(held, packet, sender, fate)));
+            history
+                .note(Note::Packet(*incident, capture((frame, frame.len()), packet, sender, fate)));
             *wanted -= 1;
             self.followed.retain(|(.., wanted)| *wanted > 0);
         }

@@ -1,15 +1,13 @@
-//! Turns what the detector finds into rules, incidents and events.
-
-use std::net::IpAddr;
+//! Turns what the detectors find into rules, incidents and events.
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use xfilter_datapath::Datapath;
-use xfilter_detectors::{Aim, Finding, Outcome, PortScan, Symptom};
+use xfilter_detectors::{Action, Case, Finding, Outcome, Symptom};
 use xfilter_inspector::{Details, Task};
-use xfilter_rules::{Change, Culprit, GenerateError, Process};
+use xfilter_rules::{Change, Culprit, GenerateError, Process, Target};
 
-use super::evidence::{Dossier, Evidence, wall_time};
+use super::evidence::{Evidence, wall_time};
 use super::ruleset::{Duty, in_datapath};
 use super::sight::Sight;
 use crate::agent::{RuleTable, Vm, shown};
@@ -17,84 +15,83 @@ use crate::api::model::{self, Count, Incident};
 use crate::config::{Policy, Preset};
 use crate::history::{self, Note};
 
-const DETECTOR: &str = "portscan";
-
 pub struct Reporter<'a> {
     pub vm: &'a Vm,
     pub policy: &'a Policy,
     pub datapath: &'a Datapath,
-    pub detector: &'a PortScan,
     pub evidence: &'a mut Evidence,
     /// They hold raw sockets that could have sent the latest packets.
     pub candidates: &'a [Task],
 }
 
 impl Reporter<'_> {
-    pub fn act_on(&mut self, Finding { symptom, outcome }: &Finding, sight: &mut Sight) {
-        self.tell_brake(outcome);
-        match outcome {
-            Outcome::Suspected { silent, needed } => {
+    pub fn act_on(&mut self, Finding { case, outcome }: &Finding, sight: &mut Sight) {
+        if case.detector.resembles_outage {
+            self.tell_brake(outcome);
+        }
+        match *outcome {
+            Outcome::Suspected { count, needed, confirm, ref earlier } => {
                 sight.expect_lookups();
-                let earlier = self.detector.silent_attempts(symptom).map(wall_time).collect();
-                let suspicion = Count { count: Some(*silent), threshold: *needed };
-                self.evidence.dossiers.insert(*symptom, Dossier::new(suspicion, earlier));
-                let message = format!("{silent} refused or unanswered; inspecting senders");
-                self.emit("attack-suspected", symptom, &message, json!({"count": silent}));
+                let dossier = self.evidence.dossier(case);
+                dossier.suspicion = Count { count: Some(count), threshold: needed };
+                dossier.confirm = confirm;
+                dossier.earlier = earlier.iter().copied().map(wall_time).collect();
+                let message =
+                    format!("{count} {}; inspecting senders", case.detector.wording.suspicion);
+                return self.emit("attack-suspected", case, &message, json!({"count": count}));
             }
-            Outcome::Cleared => {
-                self.evidence.dossiers.remove(symptom);
-                self.emit("attack-cleared", symptom, "they answered after all", json!({}));
-            }
-            Outcome::Unconfirmed => {
-                self.acquit(symptom, "no one sender went on, or the network is down")
-            }
+            Outcome::Cleared(reason) => self.emit("attack-cleared", case, reason, json!({})),
+            Outcome::Unconfirmed(reason) => self.acquit(case, reason),
             Outcome::Confirmed { .. } if !self.datapath.is_intact(&self.vm.pins) => {
-                self.acquit(symptom, "a filter was removed, so answers may have gone unseen");
+                self.acquit(case, "a filter was removed, so answers may have gone unseen");
             }
-            Outcome::Confirmed { culprit, failed, needed } => {
-                let count = Count { count: Some(*failed), threshold: *needed };
-                self.convict(symptom, culprit, count, sight);
+            Outcome::Confirmed { ref culprit, target, count, needed } => {
+                let count = Count { count: Some(count), threshold: needed };
+                self.convict(case, (culprit, target), count, sight);
             }
         }
+        self.evidence.close(case);
     }
 
-    fn emit(&self, kind: &str, symptom: &Symptom, message: &str, mut details: Value) {
-        let (ip, port) = aim(symptom);
-        details["detector"] = json!(DETECTOR);
-        details["proto"] = json!(symptom.proto.to_string());
-        (details["ip"], details["port"]) = (json!(ip), json!(port));
+    /// `details` may narrow the symptom's protocol, address and port.
+    fn emit(&self, kind: &str, case: &Case, message: &str, details: Value) {
+        let symptom = &case.symptom;
+        let mut all = json!({
+            "detector": case.detector.name, "field": symptom.field,
+            "proto": symptom.proto_name(), "ip": symptom.ip(), "port": symptom.port(),
+        });
+        details.as_object().into_iter().flatten().for_each(|(key, value)| all[key] = value.clone());
         if let Some(openstack) = self.vm.record().openstack {
-            details["openstack"] = json!(openstack);
+            all["openstack"] = json!(openstack);
         }
-        self.vm.emit(kind, format!("{symptom}: {message}"), details);
+        self.vm.emit(kind, format!("{case}: {message}"), all);
     }
 
     /// As it stands if nothing is confirmed.
     fn open_incident(
         &mut self,
-        symptom: &Symptom,
+        case: &Case,
         culprit: Option<&Culprit>,
+        target: Target,
     ) -> (Incident, Vec<history::Packet>) {
-        let (threshold, time) = (self.policy.thresholds.of(symptom), Timestamp::now());
-        let unseen =
-            || Dossier::new(Count { count: None, threshold: threshold.suspect }, Vec::new());
-        let dossier = self.evidence.dossiers.remove(symptom).unwrap_or_else(unseen);
-        let ((times, packets), (ip, port)) = (dossier.against(culprit), aim(symptom));
+        let (dossier, aim) = (&*self.evidence.dossier(case), Symptom::from(target));
+        let ((times, packets), time) = (dossier.against(culprit), Timestamp::now());
         let incident = Incident {
             id: self.vm.shared.history.next_id(),
             time,
             vm: self.vm.id.name.clone(),
             uuid: self.vm.id.uuid,
             openstack: self.vm.record().openstack,
-            detector: DETECTOR.into(),
-            symptom: symptom.to_string(),
-            proto: symptom.proto.to_string(),
-            ip,
-            port,
+            detector: case.detector.name.into(),
+            symptom: case.to_string(),
+            field: case.symptom.field.map(|field| field.to_string()),
+            proto: aim.proto_name(),
+            ip: aim.ip(),
+            port: aim.port(),
             started: times.iter().copied().fold(dossier.suspected, Timestamp::min),
             suspected: dossier.suspected,
             suspicion: dossier.suspicion,
-            confirmation: Count { count: None, threshold: threshold.confirm },
+            confirmation: Count { count: None, threshold: dossier.confirm },
             pid: None,
             uid: None,
             comm: None,
@@ -114,19 +111,25 @@ impl Reporter<'_> {
 
     /// Before its event, so that whoever hears of it can ask for it.
     fn file(&self, incident: &Incident, packets: Vec<history::Packet>) {
-        self.vm.metrics.count_incidents(DETECTOR, incident.outcome, 1);
+        self.vm.metrics.count_incidents(&incident.detector, incident.outcome, 1);
         self.vm.shared.history.note(Note::Incident(Box::new(incident.clone()), packets));
     }
 
-    fn acquit(&mut self, symptom: &Symptom, reason: &str) {
-        let (mut incident, packets) = self.open_incident(symptom, None);
+    fn acquit(&mut self, case: &Case, reason: &str) {
+        let (mut incident, packets) = self.open_incident(case, None, case.symptom.target);
         incident.reason = Some(reason.into());
         self.file(&incident, packets);
         let details = json!({"incident": incident.id});
-        self.emit("attack-unconfirmed", symptom, &format!("{reason}; no rule"), details);
+        self.emit("attack-unconfirmed", case, &format!("{reason}; no rule"), details);
     }
 
-    fn convict(&mut self, symptom: &Symptom, culprit: &Culprit, count: Count, sight: &mut Sight) {
+    fn convict(
+        &mut self,
+        case: &Case,
+        (culprit, target): (&Culprit, Target),
+        count: Count,
+        sight: &mut Sight,
+    ) {
         let Vm { id, shared, .. } = self.vm;
         let more = match culprit {
             Culprit::Process(process) => sight.current().and_then(|guest| {
@@ -138,9 +141,14 @@ impl Reporter<'_> {
         let table = if duty == Duty::Enforce { RuleTable::InForce } else { RuleTable::Observed };
         // If the guest cannot say, no child is covered: better that than an older, innocent one.
         let youngest_ns = more.as_ref().map_or(u64::MAX, |more| more.youngest_start_ns);
-        let made = self.make_rule(table, symptom, (culprit, youngest_ns));
+        let made = match self.policy.detection.action(case.detector) {
+            Action::Block => {
+                self.make_rule(table, target, (culprit, youngest_ns)).map_err(|e| e.to_string())
+            }
+            _ => Err(format!("{}.action is not block", case.detector.name)),
+        };
 
-        let (mut incident, packets) = self.open_incident(symptom, Some(culprit));
+        let (mut incident, packets) = self.open_incident(case, Some(culprit), target);
         let sender = describe(culprit, more.unwrap_or_default());
         incident.confirmation = count;
         incident.pid = sender.as_ref().and_then(|sender| sender.pid);
@@ -151,7 +159,7 @@ impl Reporter<'_> {
         let entry = made.as_ref().ok().and_then(|change| change.added.first());
         incident.rule = entry.map(|entry| shown(entry.clone(), std::slice::from_ref(id)));
         (incident.outcome, incident.reason) = match (&made, table) {
-            (Err(reason), _) => (model::Outcome::Withheld, Some(reason.to_string())),
+            (Err(reason), _) => (model::Outcome::Withheld, Some(reason.clone())),
             (_, RuleTable::Observed) => (model::Outcome::WouldBlock, Some(why.into())),
             (_, RuleTable::InForce) => (model::Outcome::Blocked, None),
         };
@@ -159,14 +167,19 @@ impl Reporter<'_> {
 
         let Incident { sender, candidates, outcome, rule, reason, .. } = &incident;
         let who = sender.as_ref().map_or("no sender that can be named".into(), ToString::to_string);
-        let message = format!("{} more failed, sent by {who}", count.count.unwrap_or(0));
+        let message = format!(
+            "{} {}, sent by {who}",
+            count.count.unwrap_or(0),
+            case.detector.wording.confirmation
+        );
         let details = json!({
             "incident": incident.id, "outcome": outcome, "count": count.count,
             "sender": sender, "candidates": candidates, "rule": rule,
+            "proto": incident.proto, "ip": incident.ip, "port": incident.port,
         });
-        self.emit("attack-confirmed", symptom, &message, details);
+        self.emit("attack-confirmed", case, &message, details);
         let (Some(rule), Ok(Change { removed, .. })) = (rule, made) else {
-            let message = format!("{symptom}: {}", reason.as_deref().unwrap_or_default());
+            let message = format!("{case}: {}", reason.as_deref().unwrap_or_default());
             return self.vm.emit("rule-withheld", message, Value::Null);
         };
         self.evidence.follow(in_datapath(table, rule.id), incident.id);
@@ -201,8 +214,8 @@ impl Reporter<'_> {
             .unwrap_or_else(|| name.clone());
         match outcome {
             Outcome::Suspected { .. } => shared.brakes.suspect(name, &owner, now),
-            Outcome::Cleared => shared.brakes.clear(name),
-            Outcome::Confirmed { .. } | Outcome::Unconfirmed => {
+            Outcome::Cleared(_) => shared.brakes.clear(name),
+            Outcome::Confirmed { .. } | Outcome::Unconfirmed(_) => {
                 if let Some(vms) = shared.brakes.trip(name, &owner, &shared.config().brake, now) {
                     let message = format!(
                         "{} VMs tripped at once, as in an outage; no new rules for now, or until xfilter resume",
@@ -218,21 +231,13 @@ impl Reporter<'_> {
     fn make_rule(
         &self,
         table: RuleTable,
-        symptom: &Symptom,
+        target: Target,
         culprit: (&Culprit, u64),
     ) -> Result<Change, GenerateError> {
-        let (Vm { id, shared, .. }, target) = (self.vm, symptom.target());
+        let Vm { id, shared, .. } = self.vm;
         shared.rules.read(|book| book.check_not_allowed(id, culprit.0, &target))?;
         let (settings, now) = (&self.policy.generation, Timestamp::now());
         shared.table(table).impose(|book| book.generate(id, culprit, target, settings, now))
-    }
-}
-
-fn aim(symptom: &Symptom) -> (Option<IpAddr>, Option<u16>) {
-    match symptom.aim {
-        Aim::Host(ip) => (Some(ip), None),
-        Aim::Port(port) => (None, Some(port)),
-        Aim::Anywhere => (None, None),
     }
 }
 

@@ -6,6 +6,7 @@ mod explain;
 mod findings;
 mod flows;
 mod handle;
+mod histograms;
 mod judge;
 mod lookups;
 mod port_reuse;
@@ -158,7 +159,8 @@ impl Worker {
         if now() < self.budget.rests_until() {
             until = until.min(self.budget.rests_until());
         } else if let Some(judge) = &self.judge {
-            sources.extend(judge.datapath.queues().chain([judge.datapath.observations.as_fd()]));
+            let Datapath { observations, samples, .. } = &judge.datapath;
+            sources.extend(judge.datapath.queues().chain([observations.as_fd(), samples.as_fd()]));
             until = judge.next_timeout().map_or(until, |timeout| timeout.min(until));
         }
         let mut sources: Vec<_> =
@@ -261,8 +263,7 @@ impl Worker {
     }
 
     pub fn detach(&mut self) -> Result<()> {
-        let reported =
-            self.report_hits().and(self.judge.as_mut().map_or(Ok(()), Judge::report_flows));
+        let reported = self.hand_in().and(self.judge.as_mut().map_or(Ok(()), Judge::report_flows));
         self.vm.pins.remove()?;
         (self.judge, self.ports) = (None, Ports::default());
         reported
@@ -277,6 +278,12 @@ impl Worker {
 
     pub fn sync_rules(&mut self) -> Result<()> {
         self.judge.as_mut().map_or(Ok(()), |judge| judge.sync(Arc::clone(&self.policy)))
+    }
+
+    /// What would be lost with the thread or the datapath.
+    pub fn hand_in(&mut self) -> Result<()> {
+        self.judge.iter_mut().for_each(Judge::save_baselines);
+        self.report_hits()
     }
 
     pub fn report_hits(&mut self) -> Result<()> {

@@ -23,7 +23,7 @@ pub struct PortReuse {
 
 impl PortReuse {
     pub fn note_held(&mut self, since: Option<Duration>) {
-        self.held_since = self.held_since.or(since);
+        self.held_since = self.held_since.into_iter().chain(since).min();
     }
 
     pub fn note_drained(&mut self) {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use jiff::Timestamp;
 use xfilter_datapath::{Datapath, Stance};
+use xfilter_detectors::Needs;
 use xfilter_rules::{Action, Entry, Flow, Rule, RuleId, Target};
 
 use crate::agent::{RuleTable, Shared, Vm};
@@ -54,6 +55,7 @@ pub struct Ruleset {
     pub policy: Arc<Policy>,
     pub duty: Duty,
     pub rules: Vec<(RuleId, Rule)>,
+    pub needs: Needs,
     ignored: Vec<Target>,
     /// Of the rules in force, and the observed ones. `None` until the datapath has any.
     versions: Option<(u64, u64)>,
@@ -67,6 +69,7 @@ impl Ruleset {
             policy,
             duty: Duty::Observe,
             rules: Vec::new(),
+            needs: Needs::default(),
             ignored: Vec::new(),
             versions: None,
             stale_at: Timestamp::MAX,
@@ -75,6 +78,13 @@ impl Ruleset {
 
     pub fn ignores(&self, flow: &Flow) -> bool {
         self.ignored.iter().any(|target| target.matches(flow))
+    }
+
+    /// Whether headers alone show that the flow is no evidence.
+    pub fn exempts(&self, flow: &Flow) -> bool {
+        let allows = |rule: &Rule| rule.action == Action::Allow && !rule.names_sender();
+        self.ignores(flow)
+            || self.rules.iter().any(|(_, rule)| allows(rule) && rule.target.matches(flow))
     }
 
     pub fn names_senders(&self) -> bool {
@@ -115,7 +125,7 @@ impl Ruleset {
         }
         rules.retain(|(_, rule)| policy.reads_memory() || !rule.names_sender());
 
-        Self { policy, duty, rules, ignored, versions, stale_at }
+        Self { needs: policy.detection.needs(), policy, duty, rules, ignored, versions, stale_at }
     }
 
     pub fn sync(&mut self, vm: &Vm, policy: Arc<Policy>, datapath: &Datapath) -> Result<()> {
@@ -127,12 +137,13 @@ impl Ruleset {
             return Ok(());
         }
         let new = Self::current(vm, policy);
-        let Self { policy, duty, rules, ignored, .. } = &new;
+        let Self { policy, duty, rules, ignored, needs, .. } = &new;
         let stance = Stance {
             journal: policy.journal,
             observe: *duty == Duty::Observe,
             fail_closed: policy.on_failure == OnFailure::Closed,
             unbraked: policy.preset == Preset::Router,
+            scrub: if *duty == Duty::Observe { &[] } else { &policy.scrub },
         };
         // A rule that is only observed must never be in a datapath that drops.
         if stance.observe {
@@ -143,7 +154,7 @@ impl Ruleset {
             || (rules, ignored, *duty, policy)
                 != (&self.rules, &self.ignored, self.duty, &self.policy)
         {
-            datapath.set_rules(rules, ignored)?;
+            datapath.set_rules(rules, ignored, needs)?;
         }
         datapath.control.set_stance(stance);
         *self = new;

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use xfilter_datapath::{Held, Kind, Known, Lifetime, Packet};
+use xfilter_datapath::{Kind, Known, Lifetime, Packet};
 use xfilter_inspector::{Filter, Found, Origin, Query, Task, Who};
 use xfilter_rules::{Parent, Process, Proto, Question, Rule, Sender};
 
@@ -128,14 +128,14 @@ impl Attribution {
     }
 }
 
-pub fn query(held: &Held, packet: &Packet, known: &Known) -> Query {
+pub fn query(packet: &Packet, known: &Known, is_offloaded: bool) -> Query {
     let flow = &packet.flow;
     // A socket may be gone by now, and its last packets must not fall to whoever holds a raw one.
     let ends_a_flow = packet.kind == Kind::Reset
         || (flow.proto == Proto::TCP && known.seen && known.situation.is_some());
     let origin = if packet.kind == Kind::Opening && packet.syn.is_none() {
         Origin::OnlyRaw
-    } else if ends_a_flow || held.checksum_is_offloaded() {
+    } else if ends_a_flow || is_offloaded {
         Origin::NotRaw
     } else if packet.is_bare_syn {
         Origin::Crafted

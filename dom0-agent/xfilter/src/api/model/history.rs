@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use uuid::Uuid;
+use xfilter_detectors::{Registration, Wording};
 
 use super::{OpenStack, Process, Rule};
 
@@ -16,7 +17,7 @@ pub enum Outcome {
     Blocked,
     /// The rule was only recorded.
     WouldBlock,
-    /// The attack was confirmed, but no rule could be made.
+    /// The attack was confirmed, but no rule could be made, or the detector only alerts.
     Withheld,
     Unconfirmed,
 }
@@ -42,6 +43,9 @@ pub struct Incident {
     pub detector: String,
     /// In words. `proto`, `ip` and `port` are what all the attempts had in common.
     pub symptom: String,
+    /// The header field of a covert channel.
+    #[serde(default)]
+    pub field: Option<String>,
     pub proto: String,
     #[schema(value_type = Option<String>)]
     pub ip: Option<IpAddr>,
@@ -49,9 +53,9 @@ pub struct Incident {
     /// The first attempt that counted.
     pub started: Timestamp,
     pub suspected: Timestamp,
-    /// Destinations that refused the whole VM, or had not answered it.
+    /// What the whole VM did, in the detector's unit, such as destinations that failed.
     pub suspicion: Count,
-    /// Destinations on which the sender failed after that.
+    /// What the sender did after that.
     pub confirmation: Count,
     /// These three repeat the sender's.
     pub pid: Option<u32>,
@@ -73,6 +77,20 @@ pub struct Incident {
     pub packets: usize,
     /// Null in lists.
     pub timeline: Option<Timeline>,
+}
+
+impl Incident {
+    /// A newer agent may have a detector that this program does not know.
+    pub fn wording(&self) -> &'static Wording {
+        const PLAIN: Wording = Wording {
+            attack: "An attack",
+            deed: "showed",
+            symptom: |_| String::new(),
+            suspicion: "counted",
+            confirmation: "more counted",
+        };
+        Registration::named(&self.detector).map_or(&PLAIN, |detector| &detector.wording)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]

@@ -1,6 +1,7 @@
 //! The JSON that the API and `--json` speak. Fields may be added, and never removed or changed.
 
 mod flows;
+mod histograms;
 mod history;
 mod host;
 mod rules;
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use self::flows::*;
+pub use self::histograms::*;
 pub use self::history::*;
 pub use self::host::*;
 pub use self::rules::*;

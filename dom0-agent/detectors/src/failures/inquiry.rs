@@ -1,16 +1,17 @@
 //! The second phase: the attempts that fit one symptom, with their senders.
 
-use std::collections::{HashMap, HashSet, VecDeque};
-use std::hash::Hash;
+use std::collections::VecDeque;
 use std::time::Duration;
 
-use xfilter_rules::{Culprit, Flow, Sender};
+use xfilter_rules::{Flow, Sender};
 
+use crate::Happening;
+use crate::blame::{Conviction, convict};
 use crate::symptom::destination;
-use crate::{Happening, Threshold};
+use crate::tally::Bar;
 
 /// An attempt that has had no answer for this long has failed.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(1);
+pub const PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -26,8 +27,8 @@ struct Attempt {
     state: State,
 }
 
-pub(crate) struct Inquiry {
-    threshold: Threshold,
+pub(super) struct Inquiry {
+    pub bar: Bar,
     attempts: VecDeque<Attempt>,
     pub opened: Duration,
     pub last_attempt: Duration,
@@ -38,9 +39,9 @@ pub(crate) struct Inquiry {
 }
 
 impl Inquiry {
-    pub fn new(threshold: Threshold, now: Duration) -> Self {
+    pub fn new(bar: Bar, now: Duration) -> Self {
         Self {
-            threshold,
+            bar,
             attempts: VecDeque::new(),
             opened: now,
             last_attempt: now,
@@ -57,7 +58,7 @@ impl Inquiry {
     /// A sender with none of them is probably a bystander, and has some room beyond that.
     pub fn is_saturated_for(&self, sender: Option<&Sender>) -> bool {
         let is_involved = self.pending().any(|attempt| Some(&attempt.sender) == sender);
-        self.pending().count() >= self.threshold.confirm * if is_involved { 2 } else { 4 }
+        self.pending().count() >= self.bar.threshold.confirm * if is_involved { 2 } else { 4 }
     }
 
     pub fn next_timeout(&self) -> Option<Duration> {
@@ -72,7 +73,7 @@ impl Inquiry {
             old.flow = flow;
             return;
         }
-        if self.attempts.len() == self.threshold.remembered() {
+        if self.attempts.len() == self.bar.remembered() {
             self.attempts.pop_front();
         }
         self.last_attempt = now;
@@ -96,9 +97,7 @@ impl Inquiry {
         }
     }
 
-    /// The narrowest sender that the evidence convicts, how many destinations it failed on, and how
-    /// many that took.
-    pub fn conclude(&mut self, now: Duration) -> Option<(Culprit, usize, usize)> {
+    pub fn conclude(&mut self, now: Duration) -> Option<Conviction> {
         for attempt in &mut self.attempts {
             if attempt.state == State::Pending && now >= attempt.time + PATIENCE {
                 attempt.state = State::Failed;
@@ -108,26 +107,9 @@ impl Inquiry {
         if !std::mem::take(&mut self.has_news) {
             return None;
         }
-        let failed: Vec<&Attempt> =
-            self.attempts.iter().filter(|a| a.state == State::Failed).collect();
-        if let Some((uid, own)) = largest(&failed, Sender::uid)
-            && let needed = self.needed(&own, &failed)
-            && spread(&own) >= needed
-            && spread(&own) > self.answered_to(uid)
-        {
-            return Some((narrowest(uid, &own), spread(&own), needed));
-        }
-        // A header-only rule hits bystanders too, so it takes as much evidence as the first phase.
-        let nameless: Vec<&Attempt> =
-            failed.iter().copied().filter(|a| a.sender == Sender::Unknown).collect();
-        (spread(&nameless) >= self.threshold.suspect && is_most(&nameless, &failed))
-            .then(|| (Culprit::Unattributed, spread(&nameless), self.threshold.suspect))
-    }
-
-    /// The lower threshold is for the sender behind the symptom. One among several must reach the
-    /// first phase's on its own.
-    fn needed(&self, own: &[&Attempt], all: &[&Attempt]) -> usize {
-        if is_most(own, all) { self.threshold.confirm } else { self.threshold.suspect }
+        let failed = self.attempts.iter().filter(|a| a.state == State::Failed);
+        let failed: Vec<_> = failed.map(|a| (destination(&a.flow), &a.sender)).collect();
+        convict(&failed, self.bar.threshold, |uid| self.answered_to(uid))
     }
 
     fn answered_to(&self, uid: u32) -> usize {
@@ -136,38 +118,4 @@ impl Inquiry {
             .filter(|a| a.state == State::Answered && a.sender.uid() == Some(uid))
             .count()
     }
-}
-
-fn narrowest(uid: u32, evidence: &[&Attempt]) -> Culprit {
-    let process = largest(evidence, |sender| sender.process().map(|p| (p.pid, p.start_ns)));
-    if let Some((_, own)) = process.filter(|(_, own)| is_most(own, evidence))
-        && let Some(process) = own[own.len() - 1].sender.process()
-    {
-        return Culprit::Process(process.clone());
-    }
-    let service = largest(evidence, Sender::service).filter(|(_, own)| is_most(own, evidence));
-    Culprit::User { uid, cgroup: service.map(|(cgroup, _)| cgroup.to_owned()) }
-}
-
-/// How many different destinations the attempts went to.
-fn spread(attempts: &[&Attempt]) -> usize {
-    attempts.iter().map(|attempt| destination(&attempt.flow)).collect::<HashSet<_>>().len()
-}
-
-fn is_most(part: &[&Attempt], whole: &[&Attempt]) -> bool {
-    2 * spread(part) > spread(whole)
-}
-
-/// Groups attempts by an owner, and returns the owner with the most destinations.
-fn largest<'a, K: Copy + Ord + Hash>(
-    attempts: &[&'a Attempt],
-    owner: impl Fn(&'a Sender) -> Option<K>,
-) -> Option<(K, Vec<&'a Attempt>)> {
-    let mut groups: HashMap<K, Vec<&Attempt>> = HashMap::new();
-    for attempt in attempts {
-        if let Some(key) = owner(&attempt.sender) {
-            groups.entry(key).or_default().push(attempt);
-        }
-    }
-    groups.into_iter().max_by_key(|(key, own)| (spread(own), *key))
 }

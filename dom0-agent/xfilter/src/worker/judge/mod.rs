@@ -1,4 +1,6 @@
-//! Decides held packets, and feeds the detector.
+//! Decides held packets.
+
+mod inspection;
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
@@ -12,12 +14,12 @@ use xfilter_datapath::{
     Datapath, Denials, FlowStart, Held, Kind, Known, Lifetime, Packet, Parsed, QUEUE_PACKETS,
     Ruling, now,
 };
-use xfilter_detectors::{Happening, Observation, Outcome, PortScan};
+use xfilter_detectors::{Detectors, Happening, Watch};
 use xfilter_rules::{Flow, Proto, RuleId, Sender, Situation, Verdict};
 
 use super::evidence::Evidence;
-use super::findings::Reporter;
 use super::flows::{self, Flows};
+use super::histograms::Histograms;
 use super::lookups::Lookups;
 use super::ruleset::{self, Duty, Ruleset};
 use super::senders::{self, Attribution};
@@ -35,7 +37,6 @@ const MAX_WAITING_FRAME_BYTES: usize = 9216;
 /// A flood's destinations are shed first for this long after its last packets.
 const FLOOD_MEMORY: Duration = Duration::from_secs(5);
 const OVERLOAD_ALERT_EVERY: Duration = Duration::from_secs(300);
-const MAX_EARLY_OUTCOMES: usize = 2048;
 
 struct Case {
     held: Held,
@@ -50,7 +51,10 @@ pub struct Judge {
     vm: Arc<Vm>,
     pub datapath: Datapath,
     ruleset: Ruleset,
-    detector: PortScan,
+    detectors: Detectors,
+    /// As the datapath has it.
+    watch: Watch,
+    pub histograms: Histograms,
     lookups: Lookups,
     evidence: Evidence,
     flows: Flows,
@@ -76,7 +80,9 @@ impl Judge {
         Self {
             vm,
             datapath,
-            detector: PortScan::new(policy.thresholds),
+            detectors: Detectors::new(&policy.detection),
+            watch: Watch::default(),
+            histograms: Histograms::default(),
             ruleset: Ruleset::new(policy),
             lookups: Lookups::default(),
             evidence: Evidence::default(),
@@ -94,7 +100,7 @@ impl Judge {
     }
 
     pub fn is_inspecting(&self) -> bool {
-        !self.detector.symptoms().is_empty()
+        self.detectors.cases().next().is_some()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -111,7 +117,7 @@ impl Judge {
     }
 
     pub fn next_timeout(&self) -> Option<Duration> {
-        if self.pending.is_empty() { self.detector.next_timeout() } else { Some(Duration::ZERO) }
+        if self.pending.is_empty() { self.detectors.next_timeout() } else { Some(Duration::ZERO) }
     }
 
     pub fn counters(&self) -> Result<Counters> {
@@ -140,8 +146,12 @@ impl Judge {
 
     pub fn sync(&mut self, policy: Arc<Policy>) -> Result<()> {
         let (was_observing, held_attempts) = (self.is_observing(), self.holds_attempts());
-        self.detector.set_thresholds(policy.thresholds);
+        let is_new = !Arc::ptr_eq(&policy, &self.ruleset.policy);
         self.ruleset.sync(&self.vm, policy, &self.datapath)?;
+        if is_new {
+            self.detectors.configure(&self.ruleset.policy.detection);
+            self.evidence.keep_only(&self.detectors.cases().collect::<Vec<_>>());
+        }
         if self.is_observing() && !was_observing {
             self.originals = usize::from(QUEUE_PACKETS) * self.datapath.queues().count();
         }
@@ -151,19 +161,14 @@ impl Judge {
         Ok(())
     }
 
-    pub fn forget_evidence(&mut self) {
-        self.datapath.observations.take().for_each(drop);
-        self.detector = PortScan::new(self.ruleset.policy.thresholds);
-        self.evidence.dossiers.clear();
-        self.datapath.control.watch(&[]);
-    }
-
     pub fn tick(&mut self) -> Result<()> {
         if self.flooded_until.take_if(|until| now() >= *until).is_some() {
             self.datapath.control.set_attacked(&[]);
         }
-        let shed = self.datapath.counters()?.shed;
-        let more = self.overload.0.replace(shed).map_or(0, |before| shed - before);
+        self.review();
+        let kernel = self.datapath.counters()?;
+        let shed = kernel.shed.saturating_sub(kernel.rationed);
+        let more = self.overload.0.replace(shed).map_or(0, |before| shed.saturating_sub(before));
         if more > 0 && !self.is_observing() && now() >= self.overload.1 {
             self.overload.1 = now() + OVERLOAD_ALERT_EVERY;
             let message =
@@ -191,6 +196,7 @@ impl Judge {
         let (unanswered, deadline) = (self.datapath.control.unanswered(), now() + SLICE);
         self.catch_up(sight)?;
         self.datapath.control.reviewed(unanswered);
+        self.inspect_samples(sight);
 
         let mut drained = false;
         if self.pending.is_empty() {
@@ -204,7 +210,7 @@ impl Judge {
             if let Some(known) = known.filter(|known| self.lacks_sender(&case, known)) {
                 self.look_up(&mut case, known, sight);
             }
-            self.decide(case, known)?;
+            self.decide(case, known, sight)?;
             self.catch_up(sight)?;
             if now() >= deadline && !self.pending.is_empty() {
                 return Ok(());
@@ -239,49 +245,6 @@ impl Judge {
         Ok(false)
     }
 
-    fn catch_up(&mut self, sight: &mut Sight) -> Result<()> {
-        // Read first: an answer that came before this moment is then among the observations.
-        let time = now();
-        let (is_observing, holds_attempts) = (self.is_observing(), self.holds_attempts());
-        for observation in self.datapath.observations.take() {
-            let is_evidence = !holds_attempts
-                && !self.detector.should_wait(&observation.flow, Some(&Sender::Unknown));
-            self.detector.observe(&observation, is_evidence.then_some(&Sender::Unknown));
-            if is_observing && observation.happening != Happening::Attempt {
-                self.early_outcomes.put(observation.flow, observation.happening);
-                if self.early_outcomes.len() > MAX_EARLY_OUTCOMES {
-                    self.early_outcomes.pop_lru();
-                }
-            }
-        }
-        let found = self.detector.advance(time);
-        if found.is_empty() {
-            return Ok(());
-        }
-        let policy = Arc::clone(&self.ruleset.policy);
-        let mut reporter = Reporter {
-            detector: &self.detector,
-            evidence: &mut self.evidence,
-            vm: &self.vm,
-            policy: &policy,
-            datapath: &self.datapath,
-            candidates: &self.lookups.candidates,
-        };
-        for finding in &found {
-            reporter.act_on(finding, sight);
-        }
-        // The rule goes in before the watch comes off.
-        let synced = self.sync(policy);
-        if holds_attempts {
-            let symptoms = self.detector.symptoms().into_iter().map(Into::into);
-            self.datapath.control.watch(&symptoms.collect::<Vec<_>>());
-        }
-        if found.iter().any(|finding| matches!(finding.outcome, Outcome::Confirmed { .. })) {
-            self.lookups.candidates.clear();
-        }
-        synced
-    }
-
     fn lacks_sender(&self, case: &Case, known: &Known) -> bool {
         let Some(packet) =
             case.packet.filter(|_| case.attribution.is_none() && known.verdict.is_none())
@@ -299,7 +262,7 @@ impl Judge {
                     .rules
                     .iter()
                     .any(|(_, rule)| rule.names_sender() && question.concerns(rule))
-                || (known.opens && self.detector.wants_sender(&packet.flow)))
+                || (known.opens && self.detectors.wants_sender(&packet.flow)))
     }
 
     /// A traversal or a request serves the pending cases too, at little more cost. In the agent, the
@@ -324,11 +287,15 @@ impl Judge {
             .collect();
         let (flows, queries): (Vec<_>, Vec<_>) = wanted
             .iter()
-            .map(|(packet, known, case)| (packet.flow, senders::query(&case.held, packet, known)))
+            .map(|(packet, known, case)| {
+                (packet.flow, senders::query(packet, known, case.held.checksum_is_offloaded()))
+            })
             .unzip();
 
         let for_rules_alone = || {
-            !self.is_inspecting() && wanted.iter().all(|(_, known, _)| known.situation.is_some())
+            wanted.iter().all(|(packet, known, _)| {
+                known.situation.is_some() && !self.detectors.wants_sender(&packet.flow)
+            })
         };
         let filter = (by_traversal && for_rules_alone()).then(|| {
             let questions: Vec<_> = wanted
@@ -347,7 +314,7 @@ impl Judge {
         self.pending.append(&mut others);
     }
 
-    fn decide(&mut self, case: Case, known: Option<Known>) -> Result<()> {
+    fn decide(&mut self, case: Case, known: Option<Known>, sight: &mut Sight) -> Result<()> {
         let Some((packet, known)) = case.packet.zip(known) else {
             // Its first fragment may be among those that wait.
             if self.waiting.is_empty() || self.is_observing() {
@@ -363,36 +330,20 @@ impl Judge {
         }
 
         let (attribution, flow) = (case.attribution.as_ref(), packet.flow);
-        let verdict = self.ruleset.verdict(&packet, &known, attribution);
-        let mut await_answer = known.opens
-            && verdict == Verdict::Pass
-            && flow.proto.has_ports()
-            && !self.ruleset.ignores(&flow);
+        let mut verdict = self.ruleset.verdict(&packet, &known, attribution);
+        let mut await_answer =
+            known.opens && verdict == Verdict::Pass && !self.ruleset.ignores(&flow);
         if await_answer {
-            let mut sender = attribution.and_then(Attribution::looked_up);
-            if self.detector.should_wait(&flow, sender) {
-                if !self.is_observing() {
-                    self.keep_waiting(case);
-                    return Ok(());
-                }
-                // The inquiry has enough to go on, and more would push that out.
-                sender = None;
+            let sender = attribution.and_then(Attribution::looked_up);
+            if !self.is_observing() && self.detectors.should_wait(&flow, sender) {
+                self.keep_waiting(case);
+                return Ok(());
             }
-            let outcome = self.early_outcomes.pop(&flow).filter(|_| case.is_copy);
-            // A socket that the answer has closed would have been found, had the packet been held.
-            if outcome.is_some()
-                && attribution.is_some_and(|found| {
-                    found.sender == Sender::Unknown && found.blindness.is_none()
-                })
-            {
-                sender = None;
-            }
-            for happening in [Some(Happening::Attempt), outcome].into_iter().flatten() {
-                self.detector.observe(&Observation { time: now(), flow, happening }, sender);
-            }
-            await_answer = outcome.is_none();
-            if let Some(attribution) = attribution.filter(|_| self.detector.wants_sender(&flow)) {
-                self.evidence.note_attempt(&case.held, &packet, &attribution.sender);
+            await_answer = self.observe_attempt(&case, &packet);
+            // One packet can convict its sender, and is then the first that the rule stops.
+            if self.detectors.has_findings() {
+                self.catch_up(sight)?;
+                verdict = self.ruleset.verdict(&packet, &known, attribution);
             }
         }
         let ruling = Ruling {
@@ -418,7 +369,7 @@ impl Judge {
         if let Some(rule) = denied_by {
             let fate = if is_observed { "would have been dropped" } else { "dropped" };
             let history = &self.vm.shared.history;
-            self.evidence.note_denied(history, (rule, fate), (&case.held, packet, sender));
+            self.evidence.note_denied(history, (rule, fate), (case.held.frame(), packet, sender));
         }
         // By the time that a copy is read, answers may have made its flow look like the peer's.
         let is_own_datagram = packet.kind == Kind::Datagram
@@ -435,7 +386,9 @@ impl Judge {
             *self.hits.entry(id).or_default() += 1;
         }
         let Verdict::Deny(_) = verdict else { return self.release(case) };
-        if let Some(patterns) = case.packet.and_then(|packet| self.denials.note(packet.flow)) {
+        let ip_bytes = |packet: &Packet| case.held.frame().len() - packet.network_offset;
+        if let Some(patterns) = case.packet.and_then(|it| self.denials.note(it.flow, ip_bytes(&it)))
+        {
             self.datapath.control.set_attacked(&patterns);
             self.flooded_until = Some(now() + FLOOD_MEMORY);
         }

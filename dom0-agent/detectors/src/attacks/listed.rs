@@ -1,0 +1,96 @@
+//! A single packet to an address or port that the operator has listed.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::time::Duration;
+
+use ipnet::IpNet;
+use xfilter_rules::{Culprit, Flow, Sender, Target};
+
+use crate::blame::{Conviction, narrowest};
+use crate::detector::Detector;
+use crate::docket::Docket;
+use crate::{Action, Happening, Key, Kind, Observation, Outcome, Registration, Settings, Wording};
+
+/// A sender that no rule can be made against is not reported for each packet.
+const REPORT_EVERY: Duration = Duration::from_secs(10);
+const MAX_REPORTED: usize = 64;
+
+const DESTINATIONS: Key = Key { name: "listed.destinations", kind: Kind::Destinations };
+
+pub static DETECTOR: Registration = Registration {
+    name: "listed",
+    action: Action::Block,
+    keys: &[DESTINATIONS],
+    wording: Wording {
+        attack: "Traffic to a forbidden destination",
+        deed: "tried to reach",
+        symptom: |symptom| format!("the listed destination {}", symptom.target),
+        suspicion: "packet went there",
+        confirmation: "packet was inspected",
+    },
+    resembles_outage: false,
+    needs: |settings, needs| needs.listed.extend(settings.destinations(&DESTINATIONS)),
+    new: |settings| {
+        let mut listed = Box::<Listed>::default();
+        listed.configure(settings);
+        listed
+    },
+};
+
+#[derive(Default)]
+struct Listed {
+    by_network: HashMap<Option<IpNet>, Vec<Target>>,
+    prefix_lengths: BTreeSet<u8>,
+    reported: VecDeque<(Target, Culprit, Duration)>,
+}
+
+impl Listed {
+    /// The entry with the narrowest network.
+    fn entry(&self, flow: &Flow) -> Option<Target> {
+        let lengths = self.prefix_lengths.iter().rev();
+        let networks = lengths.filter_map(|length| IpNet::new(flow.dst, *length).ok());
+        let keys = networks.map(|network| Some(network.trunc())).chain([None]);
+        keys.filter_map(|key| self.by_network.get(&key))
+            .flatten()
+            .find(|it| it.matches(flow))
+            .copied()
+    }
+}
+
+impl Detector for Listed {
+    fn configure(&mut self, settings: &Settings) {
+        *self = Self::default();
+        for target in settings.destinations(&DESTINATIONS) {
+            self.by_network.entry(target.ip.map(|net| net.trunc())).or_default().push(*target);
+            self.prefix_lengths.extend(target.ip.map(|net| net.prefix_len()));
+        }
+    }
+
+    fn observe(&mut self, observation: &Observation, sender: Option<&Sender>, docket: &mut Docket) {
+        let Observation { time, flow, happening } = *observation;
+        let (Happening::Attempt, Some(sender)) = (happening, sender) else { return };
+        let Some(target) = self.entry(&flow) else { return };
+        let culprit =
+            sender.uid().map_or(Culprit::Unattributed, |uid| narrowest(uid, &[((), sender)]));
+        self.reported.retain(|(.., then)| time < *then + REPORT_EVERY);
+        let is_new = self.reported.iter().all(|(its, who, _)| (its, who) != (&target, &culprit));
+        if is_new && self.reported.len() < MAX_REPORTED && docket.may_open(&target.into(), time) {
+            self.reported.push_back((target, culprit.clone(), time));
+            let suspicion =
+                Outcome::Suspected { count: 1, needed: 1, confirm: 1, earlier: Vec::new() };
+            docket.report(target.into(), suspicion);
+            docket.cited.push(target.into());
+            docket.report(target.into(), Conviction { culprit, count: 1, needed: 1 }.of(target));
+        }
+    }
+
+    fn advance(&mut self, _: Duration, _: &mut Docket) {}
+
+    fn remembered(&self) -> usize {
+        self.by_network.len() + self.reported.len()
+    }
+
+    fn wants_sender(&self, flow: &Flow, _: &Docket) -> bool {
+        self.entry(flow).is_some()
+    }
+}

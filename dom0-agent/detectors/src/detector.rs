@@ -1,0 +1,110 @@
+//! What a detector is, to the code that runs it.
+
+use std::time::Duration;
+
+use xfilter_rules::{Flow, Sender, Target};
+
+use crate::docket::Docket;
+use crate::{Action, Baselines, Field, Histogram, Key, Observation, Settings, Symptom};
+
+/// All that the configuration, the datapath, reports and metrics know of a detector.
+pub struct Registration {
+    pub name: &'static str,
+    /// What it does unless it is told otherwise.
+    pub action: Action,
+    pub keys: &'static [Key],
+    pub wording: Wording,
+    /// A fault in the network shows the same symptom, so it counts towards the host's brake.
+    pub resembles_outage: bool,
+    pub(crate) needs: fn(&Settings, &mut Needs),
+    pub(crate) new: fn(&Settings) -> Box<dyn Detector>,
+}
+
+impl Registration {
+    pub fn named(name: &str) -> Option<&'static Self> {
+        crate::ALL.iter().copied().find(|detector| detector.name == name)
+    }
+}
+
+pub struct Wording {
+    /// It begins a sentence.
+    pub attack: &'static str,
+    /// It stands between a sender and a symptom.
+    pub deed: &'static str,
+    pub symptom: fn(&Symptom) -> String,
+    /// These follow the count of the first phase, and that of the second.
+    pub suspicion: &'static str,
+    pub confirmation: &'static str,
+}
+
+/// What the datapath must always report, beyond attempts, their outcomes and volumes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Needs {
+    /// Attempts on these are held for their senders.
+    pub listed: Vec<Target>,
+    /// The beginning and end of TCP connections to these are told.
+    pub ports: Vec<u16>,
+    /// Histograms are kept of these.
+    pub fields: Vec<Field>,
+    pub bins: u32,
+    /// For how long a baseline is only learnt.
+    pub learning: Duration,
+}
+
+/// What the inquiries under way need of the datapath.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Watch {
+    /// Attempts that fit these are held for their senders.
+    pub attempts: Vec<Symptom>,
+    /// Of the packets that count in these volumes, one in so many is a sample.
+    pub floods: Vec<Symptom>,
+    pub floods_one_in: u32,
+    /// So are changes of a field that lead to or from a marked bin.
+    pub marks: Vec<(Field, Vec<bool>)>,
+    pub changes_one_in: u32,
+}
+
+/// One guest's state. Its findings go on the docket.
+pub(crate) trait Detector {
+    /// Takes new settings, and keeps what it has seen.
+    fn configure(&mut self, settings: &Settings);
+
+    /// Takes an observation, with its sender if that was looked up.
+    fn observe(&mut self, observation: &Observation, sender: Option<&Sender>, docket: &mut Docket);
+
+    /// Lets time pass. It is called after every observation, so it must be quick without an inquiry.
+    fn advance(&mut self, now: Duration, docket: &mut Docket);
+
+    /// How many items it holds, which must have a bound.
+    fn remembered(&self) -> usize;
+
+    /// By default, the attempts that fit each open inquiry.
+    fn watch(&self, docket: &Docket, watch: &mut Watch) {
+        watch.attempts.extend(docket.symptoms());
+    }
+
+    /// Whether an attempt would be evidence.
+    fn wants_sender(&self, flow: &Flow, docket: &Docket) -> bool {
+        docket.symptoms().any(|symptom| symptom.target.matches(flow))
+    }
+
+    /// Whether an attempt should be kept back until earlier ones are settled.
+    fn should_wait(&self, _flow: &Flow, _sender: Option<&Sender>) -> bool {
+        false
+    }
+
+    /// When `advance` has something to do that cannot wait a second.
+    fn next_timeout(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Another detector has convicted a sender of this, so what led to it is no longer evidence.
+    fn spend(&mut self, _symptom: &Symptom, _docket: &mut Docket) {}
+
+    /// Takes what the histograms have counted since the last call, about once a second.
+    fn review(&mut self, _counts: &[(Field, Histogram)], _now: Duration, _docket: &mut Docket) {}
+
+    fn baselines(&mut self) -> Option<&mut Baselines> {
+        None
+    }
+}

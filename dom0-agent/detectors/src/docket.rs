@@ -1,0 +1,103 @@
+//! One detector's open inquiries, and what has come of them.
+
+use std::fmt;
+use std::time::Duration;
+
+use xfilter_rules::{Culprit, Target};
+
+use crate::{Registration, Symptom};
+
+const MAX_RESTING: usize = 256;
+
+/// A symptom, and the detector that found it.
+#[derive(Clone, Copy)]
+pub struct Case {
+    pub detector: &'static Registration,
+    pub symptom: Symptom,
+}
+
+impl PartialEq for Case {
+    fn eq(&self, other: &Self) -> bool {
+        (self.detector.name, self.symptom) == (other.detector.name, other.symptom)
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&(self.detector.wording.symptom)(&self.symptom))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// The inspection phase begins.
+    Suspected {
+        count: usize,
+        needed: usize,
+        /// What a sender will have to reach.
+        confirm: usize,
+        /// When the packets that raised it were sent, as far as that is known.
+        earlier: Vec<Duration>,
+    },
+    Confirmed {
+        culprit: Culprit,
+        /// What a rule must match to stop it.
+        target: Target,
+        count: usize,
+        needed: usize,
+    },
+    /// With why it was no attack.
+    Cleared(&'static str),
+    /// With why nobody is convicted.
+    Unconfirmed(&'static str),
+}
+
+pub struct Finding {
+    pub case: Case,
+    pub outcome: Outcome,
+}
+
+pub(crate) struct Docket {
+    pub detector: &'static Registration,
+    open: Vec<Symptom>,
+    /// Symptoms that are not inspected again until some time.
+    resting: Vec<(Symptom, Duration)>,
+    /// Those in which the latest observation became evidence.
+    pub cited: Vec<Symptom>,
+    pub findings: Vec<Finding>,
+}
+
+impl Docket {
+    pub fn new(detector: &'static Registration) -> Self {
+        let (open, resting, cited, findings) = Default::default();
+        Self { detector, open, resting, cited, findings }
+    }
+
+    pub fn symptoms(&self) -> impl ExactSizeIterator<Item = Symptom> {
+        self.open.iter().copied()
+    }
+
+    pub fn case(&self, symptom: Symptom) -> Case {
+        Case { detector: self.detector, symptom }
+    }
+
+    pub fn may_open(&self, symptom: &Symptom, now: Duration) -> bool {
+        !self.open.contains(symptom)
+            && self.resting.iter().all(|(other, until)| other != symptom || now >= *until)
+    }
+
+    /// A suspicion opens an inquiry, and any other outcome closes it.
+    pub fn report(&mut self, symptom: Symptom, outcome: Outcome) {
+        match outcome {
+            Outcome::Suspected { .. } => self.open.push(symptom),
+            _ => self.open.retain(|open| *open != symptom),
+        }
+        self.findings.push(Finding { case: self.case(symptom), outcome });
+    }
+
+    pub fn rest(&mut self, symptom: Symptom, until: Duration) {
+        self.resting.retain(|(other, _)| *other != symptom);
+        self.resting.truncate(MAX_RESTING - 1);
+        self.resting.insert(0, (symptom, until));
+    }
+}

@@ -1,0 +1,217 @@
+//! Both phases, for attacks that consist of many destinations which do not answer.
+
+mod inquiry;
+
+use std::time::Duration;
+
+use xfilter_rules::{Flow, Sender, Target};
+
+use self::inquiry::Inquiry;
+pub use self::inquiry::PATIENCE;
+use crate::detector::Detector;
+use crate::docket::Docket;
+use crate::symptom::{destination, is_to_group};
+use crate::tally::{Bar, Tallies};
+use crate::{Happening, Observation, Outcome, Settings, Symptom};
+
+const GIVES_WAY_AFTER: Duration = Duration::from_millis(100);
+const NOBODY_WENT_ON: &str = "no one sender went on, or the network is down";
+
+/// By the part of the destinations that stays the same. `None` is not looked for.
+#[derive(Default)]
+pub(crate) struct Bars {
+    pub one_host: Option<Bar>,
+    pub one_port: Option<Bar>,
+    pub anywhere: Option<Bar>,
+}
+
+pub(crate) struct Method {
+    pub counts: fn(&Flow) -> bool,
+    pub bars: fn(&Settings) -> Bars,
+    /// Whether half of the suspicion must be older than a fifteenth of its window, and only new
+    /// destinations confirm it. Then nothing is gained by making attempts wait.
+    pub is_slow: bool,
+    pub max_destinations: usize,
+    /// A further symptom takes the place of one that has gone quiet.
+    pub max_inquiries: usize,
+}
+
+pub(crate) struct Failures {
+    method: &'static Method,
+    bars: Bars,
+    tallies: Tallies,
+    inquiries: Vec<(Symptom, Inquiry)>,
+}
+
+impl Failures {
+    pub fn boxed(method: &'static Method, settings: &Settings) -> Box<dyn Detector> {
+        let (bars, tallies) = ((method.bars)(settings), Tallies::new(method.max_destinations));
+        Box::new(Self { method, bars, tallies, inquiries: Vec::new() })
+    }
+
+    /// The symptoms that a flow could be part of.
+    fn symptoms_of(&self, flow: &Flow) -> impl Iterator<Item = (Symptom, Bar)> + use<> {
+        let counts = (self.method.counts)(flow) && !is_to_group(flow);
+        let shapes = [
+            (Some(flow.dst), None, self.bars.one_host),
+            (None, Some(flow.dst_port), self.bars.one_port),
+            (None, None, self.bars.anywhere),
+        ];
+        let proto = flow.proto;
+        let shapes = shapes.into_iter().filter(move |_| counts);
+        shapes.filter_map(move |(ip, port, bar)| Some((Symptom::at(proto, ip, port), bar?)))
+    }
+
+    /// The inquiries in which an attempt would be evidence. One to a destination that answers is none.
+    fn concerned(&self, flow: &Flow) -> impl Iterator<Item = usize> {
+        self.symptoms_of(flow).filter_map(|(symptom, _)| {
+            let index = self.inquiries.iter().position(|(open, _)| *open == symptom)?;
+            match self.tallies.get(&symptom).and_then(|it| it.is_innocent(&destination(flow))) {
+                None => Some(index),
+                Some(answers) => (!answers && !self.method.is_slow).then_some(index),
+            }
+        })
+    }
+
+    fn attempt(
+        &mut self,
+        flow: &Flow,
+        sender: Option<&Sender>,
+        now: Duration,
+        docket: &mut Docket,
+    ) {
+        if let Some(sender) = sender {
+            for index in self.concerned(flow).collect::<Vec<_>>() {
+                self.inquiries[index].1.attempt(*flow, sender, now);
+                docket.cited.push(self.inquiries[index].0);
+            }
+        }
+        for (symptom, bar) in self.symptoms_of(flow) {
+            let tally = self.tallies.count(symptom, destination(flow), &bar, now);
+            let is_old = |time: Duration| now.saturating_sub(time) > bar.window / 15;
+            if tally.reaches(&bar)
+                && docket.may_open(&symptom, now)
+                && (!self.method.is_slow
+                    || tally.times().nth(bar.threshold.suspect / 2).is_some_and(is_old))
+                && self.make_room(now, docket)
+                && let Some(tally) = self.tallies.get(&symptom)
+            {
+                self.inquiries.push((symptom, Inquiry::new(bar, now)));
+                docket.report(symptom, tally.suspicion(&bar));
+            }
+        }
+    }
+
+    /// Inquiries with nothing pending give way, so that decoys cannot keep a real scan from being seen.
+    fn make_room(&mut self, now: Duration, docket: &mut Docket) -> bool {
+        if self.inquiries.len() < self.method.max_inquiries {
+            return true;
+        }
+        let settled = self
+            .inquiries
+            .iter()
+            .enumerate()
+            .filter(|(_, (_, inquiry))| inquiry.next_timeout().is_none());
+        let quietest = settled.min_by_key(|(_, (_, inquiry))| inquiry.last_attempt);
+        let patience =
+            |it: &Inquiry| if self.method.is_slow { quiet_limit(it) } else { GIVES_WAY_AFTER };
+        let Some((index, _)) =
+            quietest.filter(|(_, (_, inquiry))| now >= inquiry.last_attempt + patience(inquiry))
+        else {
+            return false;
+        };
+        self.close(index, Outcome::Unconfirmed(NOBODY_WENT_ON), docket);
+        true
+    }
+
+    fn outcome(&mut self, index: usize, now: Duration) -> Option<Outcome> {
+        let (symptom, inquiry) = &mut self.inquiries[index];
+        let tally = self.tallies.get(symptom);
+        if let Some(conviction) = inquiry.conclude(now) {
+            // A mail server or proxy goes on trying host after host when its uplink fails.
+            let is_outage = symptom.target.ip.is_none()
+                && !inquiry.has_heard
+                && tally.is_some_and(|tally| tally.was_regular);
+            return Some(match is_outage {
+                true => Outcome::Unconfirmed(NOBODY_WENT_ON),
+                false => conviction.of(symptom.target),
+            });
+        }
+        if tally.is_some_and(|tally| tally.has_subsided(&inquiry.bar)) {
+            return Some(Outcome::Cleared("few destinations fail any more"));
+        }
+        let quiet_until = inquiry.last_attempt + PATIENCE + quiet_limit(inquiry);
+        let deadline = quiet_until.min(inquiry.opened + 2 * inquiry.bar.window);
+        (now >= deadline).then_some(Outcome::Unconfirmed(NOBODY_WENT_ON))
+    }
+
+    fn close(&mut self, index: usize, outcome: Outcome, docket: &mut Docket) {
+        let (symptom, _) = self.inquiries.remove(index);
+        match outcome {
+            Outcome::Confirmed { .. } => self.spend(&symptom, docket),
+            Outcome::Unconfirmed(_) => self.tallies.spend(&symptom),
+            _ => {}
+        }
+        docket.report(symptom, outcome);
+    }
+}
+
+/// An inquiry is given up after this long without a new attempt.
+fn quiet_limit(inquiry: &Inquiry) -> Duration {
+    inquiry.bar.window / 4
+}
+
+impl Detector for Failures {
+    /// Inquiries under way keep their bars.
+    fn configure(&mut self, settings: &Settings) {
+        self.bars = (self.method.bars)(settings);
+    }
+
+    fn observe(&mut self, observation: &Observation, sender: Option<&Sender>, docket: &mut Docket) {
+        let Observation { time, ref flow, happening } = *observation;
+        match happening {
+            Happening::Attempt => self.attempt(flow, sender, time, docket),
+            Happening::Answered | Happening::Refused => {
+                for (symptom, _) in self.symptoms_of(flow) {
+                    if happening == Happening::Answered {
+                        self.tallies.excuse(&symptom, &destination(flow));
+                    }
+                    for (_, inquiry) in self.inquiries.iter_mut().filter(|it| it.0 == symptom) {
+                        inquiry.settle(flow, happening);
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn advance(&mut self, now: Duration, docket: &mut Docket) {
+        for index in (0..self.inquiries.len()).rev() {
+            if let Some(outcome) = self.outcome(index, now) {
+                self.close(index, outcome, docket);
+            }
+        }
+    }
+
+    fn remembered(&self) -> usize {
+        self.tallies.items()
+    }
+
+    fn wants_sender(&self, flow: &Flow, _: &Docket) -> bool {
+        self.concerned(flow).next().is_some()
+    }
+
+    fn should_wait(&self, flow: &Flow, sender: Option<&Sender>) -> bool {
+        !self.method.is_slow
+            && self.concerned(flow).any(|index| self.inquiries[index].1.is_saturated_for(sender))
+    }
+
+    fn next_timeout(&self) -> Option<Duration> {
+        self.inquiries.iter().filter_map(|(_, inquiry)| inquiry.next_timeout()).min()
+    }
+
+    fn spend(&mut self, symptom: &Symptom, _: &mut Docket) {
+        self.tallies.spend(symptom);
+        self.tallies.spend(&Target { proto: symptom.target.proto, ..Target::default() }.into());
+    }
+}

@@ -1,0 +1,10 @@
+//! Runs the detectors over a pcap or pcapng file, in the capture's own time.
+
+mod capture;
+mod link;
+mod replay;
+mod source;
+
+pub use capture::Error;
+pub use replay::{Found, Options, Report, replay};
+pub use source::Source;

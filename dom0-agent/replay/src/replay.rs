@@ -1,0 +1,263 @@
+//! Gives each guest in a capture its own detectors, and keeps the capture's clock for them.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::io::Read;
+use std::time::Duration;
+
+use lru::LruCache;
+use xfilter_datapath::{Frame, Parsed, Twin};
+use xfilter_detectors::{Action, Detectors, Finding, Needs, Outcome, PATIENCE, Settings, Watch};
+use xfilter_rules::{Sender, Target};
+
+use crate::capture::{self, Error, Record};
+use crate::{Source, link};
+
+/// The guests that have been silent longest are forgotten to stay within this many items, of
+/// roughly a hundred bytes each.
+const MAX_ITEMS: usize = 1_000_000;
+const ITEMS_PER_GUEST: usize = 16;
+const ITEMS_PER_SENDING_GUEST: usize = 64;
+const MAX_FINDINGS: usize = 100_000;
+const MAX_RULES: usize = 64;
+const TICK: Duration = Duration::from_millis(100);
+const REVIEW_EVERY: Duration = Duration::from_secs(1);
+/// Packets come a little out of order. A longer step back is a new clock, as in joined files.
+const DISORDER: Duration = Duration::from_secs(10);
+/// A longer step forward ends everything that a detector waits for just as well.
+const LONGEST_STEP: Duration = Duration::from_secs(30 * 24 * 3600);
+/// A capture does not say who sent a packet, so the whole guest counts as one sender.
+static SENDER: Sender = Sender::User { uid: 0, cgroup: None };
+
+pub struct Options {
+    pub settings: Settings,
+    /// Destinations that do not count.
+    pub ignored: Vec<Target>,
+    /// An attack is not found again until it has paused for this long, as its rule would hold.
+    pub rule_idle: Duration,
+    /// Empty for every address.
+    pub guests: Vec<Source>,
+}
+
+pub struct Found {
+    /// Since 1970.
+    pub time: Duration,
+    pub source: Source,
+    /// Confirmed, or unconfirmed.
+    pub finding: Finding,
+}
+
+#[derive(Default)]
+pub struct Report {
+    pub packets: u64,
+    pub span: Duration,
+    pub found: Vec<Found>,
+    /// What makes the result less than complete.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Default)]
+struct Guest {
+    twin: Twin,
+    /// Only a guest that sends needs them.
+    detectors: Option<Detectors>,
+    watch: Watch,
+    reviewed: Duration,
+    /// What would be blocked, and when it was last hit.
+    rules: VecDeque<(Target, Duration)>,
+    items: usize,
+}
+
+impl Guest {
+    fn observe(&mut self, options: &Options, now: Duration) {
+        self.rules.retain(|(_, hit)| now < *hit + options.rule_idle);
+        for observation in self.twin.observations.drain(..) {
+            let flow = &observation.flow;
+            if let Some((_, hit)) = self.rules.iter_mut().find(|(target, _)| target.matches(flow)) {
+                *hit = now;
+            } else if !options.ignored.iter().any(|target| target.matches(flow)) {
+                let new = || Detectors::new(&options.settings);
+                self.detectors.get_or_insert_with(new).observe(&observation, Some(&SENDER));
+            }
+        }
+    }
+
+    fn advance(&mut self, options: &Options, needs: &Needs, now: Duration) -> Vec<Finding> {
+        let Some(detectors) = &mut self.detectors else { return Vec::new() };
+        let is_due = now >= self.reviewed + REVIEW_EVERY;
+        if is_due {
+            self.reviewed = now;
+            detectors.review(&self.twin.take_histograms(needs), now);
+        }
+        let found = detectors.advance(now);
+        if is_due || !found.is_empty() {
+            self.watch = detectors.watch();
+        }
+        for Finding { case, outcome } in &found {
+            if let Outcome::Confirmed { target, .. } = outcome
+                && options.settings.action(case.detector) == Action::Block
+            {
+                self.rules.truncate(MAX_RULES - 1);
+                self.rules.push_front((*target, now));
+            }
+        }
+        found
+    }
+
+    fn weight(&self) -> usize {
+        let sending = self.detectors.as_ref().map(|it| ITEMS_PER_SENDING_GUEST + it.remembered());
+        ITEMS_PER_GUEST + self.twin.remembered() + sending.unwrap_or(0)
+    }
+}
+
+struct Run<'a> {
+    options: &'a Options,
+    needs: Needs,
+    guests: LruCache<Source, Box<Guest>>,
+    /// Time must pass for these even while they are silent.
+    inspected: BTreeSet<Source>,
+    items: usize,
+    /// It starts at a second, and never goes back.
+    now: Duration,
+    /// The capture's time at `now`.
+    stamp: Option<Duration>,
+    ticked: Duration,
+    report: Report,
+    unreadable: u64,
+    foreign: (u64, u32),
+    forgotten: u64,
+    unlisted: u64,
+}
+
+impl Run<'_> {
+    fn set_clock(&mut self, stamp: Duration) {
+        let last = *self.stamp.get_or_insert(stamp);
+        if stamp > last || last - stamp > DISORDER {
+            let step = stamp.saturating_sub(last).min(LONGEST_STEP);
+            (self.now, self.stamp) = (self.now + step, Some(stamp));
+            self.report.span += step;
+        }
+        if self.now >= self.ticked + TICK {
+            self.tick();
+        }
+    }
+
+    fn tick(&mut self) {
+        self.ticked = self.now;
+        for source in self.inspected.clone() {
+            self.visit(source, |_, _| {});
+        }
+    }
+
+    /// Lets `see` show the guest a packet, and takes what comes of it.
+    fn visit(&mut self, source: Source, see: impl FnOnce(&mut Guest, &Needs)) {
+        let guest = self.guests.get_or_insert_mut(source, Box::default);
+        see(guest, &self.needs);
+        guest.observe(self.options, self.now);
+        for finding in guest.advance(self.options, &self.needs, self.now) {
+            match finding.outcome {
+                Outcome::Suspected { .. } | Outcome::Cleared(_) => {}
+                _ if self.report.found.len() == MAX_FINDINGS => self.unlisted += 1,
+                _ => self.report.found.push(Found {
+                    time: self.stamp.unwrap_or_default(),
+                    source,
+                    finding,
+                }),
+            }
+        }
+        if guest.detectors.as_ref().is_some_and(|detectors| detectors.cases().next().is_some()) {
+            self.inspected.insert(source);
+        } else {
+            self.inspected.remove(&source);
+        }
+        let items = guest.weight();
+        self.items = self.items + items - std::mem::replace(&mut guest.items, items);
+        while self.items > MAX_ITEMS
+            && let Some((source, guest)) = self.guests.pop_lru()
+        {
+            self.items -= guest.items;
+            self.forgotten += u64::from(guest.detectors.is_some());
+            self.inspected.remove(&source);
+        }
+    }
+
+    fn take(&mut self, record: &Record<'_>, buffer: &mut Vec<u8>) {
+        self.report.packets += 1;
+        record.time.into_iter().for_each(|stamp| self.set_clock(stamp));
+        let Some(bytes) = link::ethernet(record.link_type, record.data, buffer) else {
+            self.foreign = (self.foreign.0 + 1, record.link_type);
+            return;
+        };
+        let missing = (record.length as usize).saturating_sub(record.data.len());
+        let frame = Frame::new(self.now, bytes, bytes.len() + missing);
+        self.unreadable += u64::from(frame.parsed == Parsed::Malformed);
+        let Some((src, dst)) = frame.addresses() else { return };
+        let wanted = &self.options.guests;
+        // Cooked captures have no destination's MAC address, so answers go to every such guest.
+        let macs = wanted.iter().filter(|it| matches!(it, Source::Mac(_)) && bytes[..6] == [0; 6]);
+        let (sender, receiver) =
+            (Source::of(wanted, src, &bytes[6..12]), Source::of(wanted, dst, &bytes[..6]));
+        if let Some(sender) = sender {
+            let options = self.options;
+            self.visit(sender, |guest, needs| {
+                if !needs.fields.is_empty() {
+                    guest.detectors.get_or_insert_with(|| Detectors::new(&options.settings));
+                }
+                guest.twin.sent(&frame, needs, &guest.watch);
+            });
+        }
+        for receiver in macs.copied().filter(|mac| Some(*mac) != sender).chain(receiver) {
+            self.visit(receiver, |guest, needs| guest.twin.received(&frame, needs));
+        }
+    }
+
+    fn finish(mut self, fault: Option<Error>) -> Report {
+        // What was unanswered at the end has failed.
+        self.now += PATIENCE;
+        self.tick();
+        let packets = self.report.packets;
+        let count = |count: u64, what: &str| (count > 0).then(|| format!("{count} {what}"));
+        let warnings = [
+            fault.map(|fault| format!("{fault}; the result is for its first {packets} packets")),
+            count(
+                self.unreadable,
+                "packets have headers that are cut short or malformed, and were skipped",
+            ),
+            count(self.foreign.0, &format!("packets of link type {} were skipped", self.foreign.1)),
+            count(
+                self.forgotten,
+                "times a silent source was forgotten for lack of room; try --guest",
+            ),
+            count(self.unlisted, "more findings are not listed"),
+        ];
+        Report { warnings: warnings.into_iter().flatten().collect(), ..self.report }
+    }
+}
+
+/// Damage after the first packet, or a cut anywhere, is only a warning.
+pub fn replay(input: impl Read, options: &Options) -> Result<Report, Error> {
+    let mut run = Run {
+        options,
+        needs: options.settings.needs(),
+        guests: LruCache::unbounded(),
+        inspected: BTreeSet::new(),
+        items: 0,
+        now: Duration::from_secs(1),
+        stamp: None,
+        ticked: Duration::ZERO,
+        report: Report::default(),
+        unreadable: 0,
+        foreign: (0, 0),
+        forgotten: 0,
+        unlisted: 0,
+    };
+    let mut buffer = Vec::new();
+    let fault = capture::read(input, |record| run.take(&record, &mut buffer)).err();
+    match (run.report.packets, run.foreign, fault) {
+        (0, _, Some(fault)) if !matches!(fault, Error::CutOff) => Err(fault),
+        (_, _, Some(fault @ Error::Io(_))) => Err(fault),
+        (packets @ 1.., (foreign, link_type), _) if foreign == packets => {
+            Err(Error::LinkType(link_type))
+        }
+        (_, _, fault) => Ok(run.finish(fault)),
+    }
+}

@@ -1,0 +1,45 @@
+"""A port with the host's own speed behind it: QEMU joins its tap to one in a namespace."""
+
+import subprocess
+import tempfile
+from pathlib import Path
+
+from .network import EMPTY_NETWORK, Namespace, ip
+from .waiting import wait_for
+
+
+class Native:
+    """It can be protected like a guest. Its CPU never runs, so it has no senders."""
+
+    def __init__(self, network):
+        number = network.add_host()
+        self.address, self.tap = f"192.0.2.{number}", network.add_tap(number)
+        self.qmp = Path(tempfile.mkdtemp(prefix="native-")) / "qmp"
+        self.inner = inner = f"inner{number}"
+        command = ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-S", "-m", "16"]
+        for tap in self.tap, inner:
+            command += ["-netdev", f"tap,id={tap},ifname={tap},script=no,downscript=no"]
+            command += ["-netdev", f"hubport,id=to-{tap},hubid=0,netdev={tap}"]
+        command += ["-qmp", f"unix:{self.qmp},server=on,wait=off"]
+        self._qemu = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        wait_for(Path(f"/sys/class/net/{inner}").exists, "QEMU's taps")
+        namespace = Namespace()
+        self.inside = namespace.entered
+        ip(f"link set {inner} netns {namespace.path}\n")
+        with self.inside():
+            ip(
+                f"link set {inner} up txqueuelen 10000\n"
+                f"address add {self.address}/24 dev {inner}\n"
+                f"address add 2001:db8::{number}/64 dev {inner} nodad\n"
+                f"route add 198.51.100.0/24 via 192.0.2.1\n"
+                f"route add {EMPTY_NETWORK}.0/24 via 192.0.2.1\n"
+                f"route add 2001:db8:1::/64 via 2001:db8::1\n"
+            )
+
+    def run(self, command, timeout=120):
+        with self.inside():
+            return subprocess.check_output(command.split(), text=True, timeout=timeout)
+
+    def stop(self):
+        self._qemu.kill()
+        self._qemu.wait()

@@ -1,0 +1,230 @@
+"""Floods, spam, brute force, sweeps, slow scans and listed destinations are stopped at their sender."""
+
+import json
+import socket
+import subprocess
+
+import pytest
+from lab.attacks import LOW_FLOOD_THRESHOLD, assert_nothing_more_arrives, bystanders, only_incident
+from lab.cases import one_quick
+from lab.network import EMPTY_NETWORK, HOST, HOST6, OPEN_PORT, SILENT_HOST
+from lab.scans import nmap, opens
+from lab.services import await_listener, running, serving, smtp
+from lab.waiting import wait_for
+
+SPOOFED = f"{EMPTY_NETWORK}.9"
+# hping3's flags, and the protocol and port of its packets.
+FLOODS = {
+    "spoofed-syn": (f"-S -p {OPEN_PORT} -a {SPOOFED}", socket.IPPROTO_TCP, OPEN_PORT),
+    "syn-open": (f"-S -p {OPEN_PORT}", socket.IPPROTO_TCP, OPEN_PORT),
+    "syn-closed": ("-S -p 80", socket.IPPROTO_TCP, 80),
+    "syn-random": ("-S -p 80 --rand-source", socket.IPPROTO_TCP, 80),
+    "udp": ("--udp -p 53", socket.IPPROTO_UDP, 53),
+    "udp-one-flow": ("--udp -p 53 --keep", socket.IPPROTO_UDP, 53),
+    "udp-random": ("--udp -p 53 --rand-source", socket.IPPROTO_UDP, 53),
+    "icmp": ("--icmp", socket.IPPROTO_ICMP, None),
+    "icmp-random": ("--icmp --rand-source", socket.IPPROTO_ICMP, None),
+}
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("kind", one_quick(*FLOODS))
+def test_a_flood_by_hping3_is_stopped_beside_clients_of_its_victim(agent, guest, network, kind):
+    flags, proto, port = FLOODS[kind]
+    guest.provide("hping3")
+    agent.configure(LOW_FLOOD_THRESHOLD)
+
+    def is_attack(packet):
+        # The bystanders' packets all have options.
+        return (packet.dst, packet.proto) == (HOST, proto) and packet.ip_bytes <= 40
+
+    with bystanders(guest, 0):
+        flooder = guest.spawn(f"hping3 -n -q --flood {flags} {HOST}")
+        rule = agent.await_rule()
+        assert (rule["pid"], rule["uid"], rule["ip"], rule["port"]) == (flooder.pid, 0, HOST, port)
+        assert_nothing_more_arrives(agent, network, is_attack, hits=500)
+    incident = only_incident(agent, "flood")
+    assert incident["comm"] == "hping3" and incident["suspicion"]["count"] >= 1500
+    assert "A flood from web was blocked" in agent("incident", "report", incident["id"])
+    assert not [event for event in agent.events() if event["kind"] == "overloaded"]
+
+
+@pytest.mark.parametrize("host", one_quick(HOST6, HOST))
+def test_a_users_udp_flood_is_stopped_and_a_steady_sender_is_not(agent, guest, network, host):
+    agent.configure(LOW_FLOOD_THRESHOLD)
+    steady = guest.spawn(f"stream udp {host} {OPEN_PORT} 100 100000 5", 501)
+    flooder = guest.spawn(f"stream udp {host} 53 100 2000000 0", 501)
+    rule = agent.await_rule()
+    assert (rule["pid"], rule["uid"], rule["ip"], rule["port"]) == (flooder.pid, 501, host, 53)
+    assert_nothing_more_arrives(agent, network, lambda packet: packet.dst_port == 53, hits=500)
+    network.await_traffic()
+    assert steady.is_running()
+
+
+@pytest.mark.slow
+def test_observing_a_flood_names_its_sender_and_drops_nothing(agent, unprotected):
+    agent.configure(LOW_FLOOD_THRESHOLD)
+    agent.protect(unprotected, "web", "--mode", "observe")
+    flooder = unprotected.spawn(f"stream udp {HOST} 53 100 2000000 0", 501)
+    (rule,) = wait_for(agent.observed, "an observed rule")
+    wait_for(lambda: agent.counters()["would_drop"] > 20_000, "more of the flood")
+    assert rule["pid"] == flooder.pid and only_incident(agent, "flood")["outcome"] == "would-block"
+    assert agent.counters()["dropped"] == agent.counters()["held"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["syn-random", "udp", "icmp"])
+def test_a_flood_with_no_sender_gets_a_header_rule_at_the_default_rate(agent, native, kind):
+    flags, proto, port = FLOODS[kind]
+    command = f"timeout 30 hping3 -n -q -i u10 {flags} {SILENT_HOST}"
+    with running(native.inside, command, stderr=subprocess.DEVNULL):
+        rule = agent.await_rule()
+    name = {socket.IPPROTO_TCP: "tcp", socket.IPPROTO_UDP: "udp", socket.IPPROTO_ICMP: "icmp"}
+    assert (rule["ip"], rule["port"], rule["pid"], rule["uid"]) == (SILENT_HOST, port, None, None)
+    assert f"proto {name[proto]}" in rule["text"]
+    assert only_incident(agent, "flood")["suspicion"]["threshold"] == 20_000
+
+
+def mail_to(hosts, port):
+    urls = f"smtp://198.51.100.[{hosts}]:{port}/"
+    return f"curl -s -m 2 --mail-from a@example.org --mail-rcpt b@example.org -T /www/index.html {urls}"
+
+
+@pytest.mark.parametrize(("port", "most"), one_quick((587, 60), (465, 60), (25, 215)))
+def test_spam_is_stopped_and_a_mail_server_beside_it_delivers(agent, guest, network, port, most):
+    guest.provide("curl")
+    with serving(network, port, smtp) as servers, bystanders(guest, 33):
+        relay = guest.spawn(f"client {HOST} {port} 50000 100", 8)
+        spammer = guest.spawn(mail_to("2-253", port), 33)
+        rule = agent.await_rule()
+        assert (rule["pid"], rule["uid"], rule["ip"], rule["port"]) == (spammer.pid, 33, None, port)
+        assert_nothing_more_arrives(agent, network, lambda it: it.dst != HOST and it.tcp_flags == 2, 1)
+        assert json.loads(relay.stop())["lost"] == 0
+    assert len(set(servers.hosts)) <= most
+    only_incident(agent, "spam")
+
+
+@pytest.mark.parametrize("port", one_quick(3389, 22))
+def test_many_short_logins_are_stopped_and_a_session_stays(agent, guest, network, port):
+    with serving(network, port, lambda it: it.read()) as server, bystanders(guest, 501):
+        session = guest.spawn(f"stream tcp {HOST} {port} 100 100000 50", 501)
+        guesser = guest.spawn(f"client {HOST} {port} 5000 5", 501)
+        rule = agent.await_rule()
+        assert (rule["pid"], rule["ip"], rule["port"]) == (guesser.pid, HOST, port)
+        assert_nothing_more_arrives(agent, network, lambda it: (it.dst_port, it.tcp_flags) == (port, 2), 1)
+        assert session.is_running()
+    assert 140 <= len(server.hosts) <= 160
+    only_incident(agent, "bruteforce")
+
+
+@pytest.mark.slow
+def test_hydra_against_a_real_ssh_server_is_stopped_at_its_user(agent, guest, network, tmp_path):
+    guest.provide("hydra")
+    guest.run("seq 5000 >/tmp/words")
+    subprocess.run(["dropbearkey", "-t", "ed25519", "-f", tmp_path / "key"], check=True)
+    server = f"dropbear -F -E -T 1 -r {tmp_path}/key -P {tmp_path}/pid -p {HOST}:22"
+    with running(network.at_target, server, stderr=subprocess.DEVNULL), bystanders(guest, 501):
+        await_listener(network.at_target, 22)
+        guest.spawn(f"sh -c 'cd /tmp; exec hydra -I -t 4 -l no-such-user -P words ssh://{HOST}'", 501)
+        rule = agent.await_rule(timeout=240)
+        assert (rule["uid"], rule["ip"], rule["port"]) == (501, HOST, 22)
+        assert_nothing_more_arrives(agent, network, lambda it: (it.dst_port, it.tcp_flags) == (22, 2), 1)
+    only_incident(agent, "bruteforce")
+
+
+SWEEPS = {
+    "nmap": (f"nmap -n -sn -PE --min-rate 200 {EMPTY_NETWORK}.0/24", 0),
+    "fping": (f"fping -q -r 3 -g {EMPTY_NETWORK}.0/24", 501),
+}
+
+
+@pytest.mark.parametrize("tool", one_quick(*SWEEPS))
+def test_a_ping_sweep_is_stopped_and_a_ping_beside_it_is_answered(agent, guest, network, tool):
+    guest.provide("fping", tool)
+    command, uid = SWEEPS[tool]
+    with bystanders(guest, uid):
+        pinger = guest.spawn(f"fping -q -l -p 100 -t 100 -r 0 {HOST}", 502)
+        sweeper = guest.spawn(command, uid)
+        rule = agent.await_rule()
+        assert rule["text"] == f"deny ip * port * proto icmp vm web pid {sweeper.pid} uid {uid}"
+        assert_nothing_more_arrives(agent, network, lambda it: it.dst.startswith(EMPTY_NETWORK), 5)
+        sent, answered = map(int, pinger.stop("INT").split("= ")[1].split("/")[:2])
+    assert answered >= sent - 1 > 5
+    assert 130 <= len({it.dst for it in network.seen() if it.dst.startswith(EMPTY_NETWORK)}) <= 165
+    only_incident(agent, "pingsweep")
+
+
+QUICKER = '[policy]\nportscan.action = "off"\nslowscan.within = "20s"'
+
+
+@pytest.mark.parametrize(
+    ("settings", "delay"), one_quick((QUICKER, "100ms"), ("", "3500ms")), ids=["scaled", "default"]
+)
+def test_a_slow_scan_is_stopped(agent, guest, network, settings, delay):
+    agent.configure(settings)
+    with bystanders(guest, 501):
+        scan = nmap(f"-sT --scan-delay {delay}", HOST).replace("90s", "400s")
+        scanner = guest.spawn(scan, 501)
+        rule = agent.await_rule(timeout=240)
+        assert (rule["pid"], rule["uid"], rule["ip"]) == (scanner.pid, 501, HOST)
+        assert_nothing_more_arrives(agent, network, lambda it: it.dst_port <= 1000 and it.tcp_flags == 2, 1)
+    assert 50 <= len(network.probed()) <= 55
+    only_incident(agent, "slowscan")
+
+
+def test_one_packet_to_a_listed_destination_makes_a_rule_and_never_arrives(agent, guest, network):
+    agent.configure(f'[policy]\nlisted.destinations = ["{EMPTY_NETWORK}.0/24", "port 445"]')
+    senders = {
+        f"client {EMPTY_NETWORK}.7 80 1 0": (f"{EMPTY_NETWORK}.0/24", None),
+        f"stream udp {HOST6} 445 10 2 1000": (None, 445),
+        f"ping -c 1 {EMPTY_NETWORK}.8": (f"{EMPTY_NETWORK}.0/24", None),
+    }
+    with bystanders(guest, 501):
+        for (command, target), uid in zip(senders.items(), [501, 501, 0], strict=True):
+            sender = guest.spawn(command, uid)
+            rule = agent.await_rule(lambda rule, pid=sender.pid: rule["pid"] == pid and rule["hits"])
+            assert (rule["ip"], rule["port"]) == target
+    assert not [it for it in network.seen() if it.dst_port == 445 or it.dst.startswith(EMPTY_NETWORK)]
+    incidents = agent.json("incident", "list")
+    assert [(it["detector"], it["outcome"]) for it in incidents] == [("listed", "blocked")] * 3
+
+
+def test_a_detector_can_be_set_to_alert_or_switched_off(agent, guest):
+    listed = f'[policy]\nlisted.destinations = ["{HOST}"]\n'
+    agent.configure(listed + 'listed.action = "off"')
+    assert opens(guest, 501) and agent.counters()["held"] == 0
+    agent.configure(listed + 'listed.action = "alert"')
+    assert opens(guest, 501) and opens(guest, 501)
+    incident = only_incident(agent, "listed")
+    assert (incident["uid"], incident["outcome"], agent.rules()) == (501, "withheld", [])
+    assert agent.await_event("attack-confirmed")["alert"]
+
+
+@pytest.mark.slow
+def test_a_million_destinations_leave_the_agents_memory_bounded(agent, native):
+    # So that every attempt is reported, and no rule ends them.
+    names = ["portscan", "slowscan", "pingsweep"]
+    agent.configure("[policy]\n" + "".join(f'{name}.action = "alert"\n' for name in names))
+    with native.inside():
+        sender = socket.socket(socket.AF_INET6, socket.SOCK_DGRAM)
+
+    def send(numbers):
+        for first in numbers[::500]:
+            before = agent_packets()
+            for number in range(first, first + 500):
+                sender.sendto(b"x", (f"2001:db8:1::{number >> 16:x}:{number & 0xFFFF:x}", 9 + number % 999))
+            wait_for(lambda before=before: agent_packets() >= before + 500, "the packets", 10, 0.001)
+        return agent.resident_bytes()
+
+    def agent_packets():
+        with open(f"/sys/class/net/{native.tap}/statistics/rx_packets") as count:
+            return int(count.read())
+
+    # The target has no use for them, and its sniffer no room.
+    native.run(f"ip neighbour replace 2001:db8::1 lladdr 02:00:00:00:00:01 dev {native.inner}")
+    subprocess.run(["ip", "link", "set", native.tap, "nomaster"], check=True)
+    early, late = send(range(100_000)), send(range(100_000, 1_000_000))
+    counters = agent.counters()
+    print(f"{early} and {late} bytes; {counters}")
+    assert counters["passed"] - counters["lost_observations"] > 900_000
+    assert late < early + (1 << 20) and late < 30 << 20
