@@ -50,7 +50,8 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item):
     report = (yield).get_result()
-    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("libvmi"):
+    may_skip = item.get_closest_marker("libvmi") or item.get_closest_marker("shared")
+    if report.skipped and os.environ.get("CI") and not may_skip:
         report.outcome = "failed"
 
 
@@ -129,12 +130,17 @@ def guest(agent, unprotected):
 
 
 @pytest.fixture
-def native(agent, network):
+def native_sender(network):
+    sender = Native(network)
+    yield sender
+    sender.stop()
+
+
+@pytest.fixture
+def native(agent, native_sender):
     """A sender with the host's own speed, protected under the name "web"."""
-    native = Native(network)
-    agent.protect(native)
-    yield native
-    native.stop()
+    agent.protect(native_sender)
+    return native_sender
 
 
 @pytest.fixture(scope="session")

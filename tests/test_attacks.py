@@ -1,4 +1,4 @@
-"""Floods, spam, brute force, sweeps, slow scans and listed destinations are stopped at their sender."""
+"""Each kind of attack but scans and covert channels is stopped at its sender."""
 
 import json
 import socket
@@ -6,8 +6,9 @@ import subprocess
 
 import pytest
 from lab.attacks import LOW_FLOOD_THRESHOLD, assert_nothing_more_arrives, bystanders, only_incident
-from lab.cases import one_quick
-from lab.network import EMPTY_NETWORK, HOST, HOST6, OPEN_PORT, SILENT_HOST
+from lab.cases import one_quick, one_quick_row
+from lab.guest import Shape
+from lab.network import EMPTY_NETWORK, HOST, HOST6, OPEN_PORT, SILENT_HOST, SILENT_HOST6
 from lab.scans import nmap, opens
 from lab.services import await_listener, running, serving, smtp
 from lab.waiting import wait_for
@@ -49,7 +50,7 @@ def test_a_flood_by_hping3_is_stopped_beside_clients_of_its_victim(agent, guest,
     assert not [event for event in agent.events() if event["kind"] == "overloaded"]
 
 
-@pytest.mark.parametrize("host", one_quick(HOST6, HOST))
+@pytest.mark.parametrize("host", one_quick(SILENT_HOST6, SILENT_HOST))
 def test_a_users_udp_flood_is_stopped_and_a_steady_sender_is_not(agent, guest, network, host):
     agent.configure(LOW_FLOOD_THRESHOLD)
     steady = guest.spawn(f"stream udp {host} {OPEN_PORT} 100 100000 5", 501)
@@ -65,7 +66,7 @@ def test_a_users_udp_flood_is_stopped_and_a_steady_sender_is_not(agent, guest, n
 def test_observing_a_flood_names_its_sender_and_drops_nothing(agent, unprotected):
     agent.configure(LOW_FLOOD_THRESHOLD)
     agent.protect(unprotected, "web", "--mode", "observe")
-    flooder = unprotected.spawn(f"stream udp {HOST} 53 100 2000000 0", 501)
+    flooder = unprotected.spawn(f"stream udp {SILENT_HOST} 53 100 2000000 0", 501)
     (rule,) = wait_for(agent.observed, "an observed rule")
     wait_for(lambda: agent.counters()["would_drop"] > 20_000, "more of the flood")
     assert rule["pid"] == flooder.pid and only_incident(agent, "flood")["outcome"] == "would-block"
@@ -86,11 +87,11 @@ def test_a_flood_with_no_sender_gets_a_header_rule_at_the_default_rate(agent, na
 
 
 def mail_to(hosts, port):
-    urls = f"smtp://198.51.100.[{hosts}]:{port}/"
-    return f"curl -s -m 2 --mail-from a@example.org --mail-rcpt b@example.org -T /www/index.html {urls}"
+    mail = "--mail-from a@example.org --mail-rcpt b@example.org -T /www/index.html"
+    return f"curl -s -m 2 {mail} smtp://198.51.100.[{hosts}]:{port}/"
 
 
-@pytest.mark.parametrize(("port", "most"), one_quick((587, 60), (465, 60), (25, 215)))
+@pytest.mark.parametrize(("port", "most"), one_quick_row((587, 60), (465, 60), (25, 215)))
 def test_spam_is_stopped_and_a_mail_server_beside_it_delivers(agent, guest, network, port, most):
     guest.provide("curl")
     with serving(network, port, smtp) as servers, bystanders(guest, 33):
@@ -98,7 +99,9 @@ def test_spam_is_stopped_and_a_mail_server_beside_it_delivers(agent, guest, netw
         spammer = guest.spawn(mail_to("2-253", port), 33)
         rule = agent.await_rule()
         assert (rule["pid"], rule["uid"], rule["ip"], rule["port"]) == (spammer.pid, 33, None, port)
-        assert_nothing_more_arrives(agent, network, lambda it: it.dst != HOST and it.tcp_flags == 2, 1)
+        assert_nothing_more_arrives(
+            agent, network, lambda it: it.dst != HOST and it.tcp_flags == 2, 1
+        )
         assert json.loads(relay.stop())["lost"] == 0
     assert len(set(servers.hosts)) <= most
     only_incident(agent, "spam")
@@ -108,27 +111,55 @@ def test_spam_is_stopped_and_a_mail_server_beside_it_delivers(agent, guest, netw
 def test_many_short_logins_are_stopped_and_a_session_stays(agent, guest, network, port):
     with serving(network, port, lambda it: it.read()) as server, bystanders(guest, 501):
         session = guest.spawn(f"stream tcp {HOST} {port} 100 100000 50", 501)
-        guesser = guest.spawn(f"client {HOST} {port} 5000 5", 501)
+        guesser = guest.spawn(f"client {HOST} {port} 5000 20", 501)
         rule = agent.await_rule()
         assert (rule["pid"], rule["ip"], rule["port"]) == (guesser.pid, HOST, port)
-        assert_nothing_more_arrives(agent, network, lambda it: (it.dst_port, it.tcp_flags) == (port, 2), 1)
+        assert_nothing_more_arrives(
+            agent, network, lambda it: (it.dst_port, it.tcp_flags) == (port, 2), 1
+        )
         assert session.is_running()
-    assert 140 <= len(server.hosts) <= 160
+    # The agent hears of answered connections once a second.
+    assert 140 <= len(server.hosts) <= 200
     only_incident(agent, "bruteforce")
 
 
 @pytest.mark.slow
-def test_hydra_against_a_real_ssh_server_is_stopped_at_its_user(agent, guest, network, tmp_path):
+def test_observing_short_logins_names_their_sender(agent, unprotected, network):
+    agent.protect(unprotected, "web", "--mode", "observe")
+    with serving(network, 22, lambda it: it.read()):
+        guesser = unprotected.spawn(f"client {HOST} 22 5000 5", 501)
+        (rule,) = wait_for(agent.observed, "an observed rule")
+    assert (rule["pid"], rule["port"]) == (guesser.pid, 22)
+
+
+@pytest.mark.slow
+def test_a_flood_of_large_datagrams_counts_by_its_fragments(agent, guest):
+    agent.configure(LOW_FLOOD_THRESHOLD)
+    flooder = guest.spawn(f"stream udp {SILENT_HOST} 53 65000 100000 5", 501)
+    assert agent.await_rule()["pid"] == flooder.pid
+
+
+@pytest.mark.slow
+def test_hydra_against_a_real_ssh_server_is_stopped_at_its_user(
+    agent, own_guest, kernel, network, tmp_path
+):
+    # Its libraries fill a smaller one.
+    guest = own_guest(Shape(kernel, memory_mib=1536)).await_shell()
+    agent.protect(guest)
     guest.provide("hydra")
     guest.run("seq 5000 >/tmp/words")
     subprocess.run(["dropbearkey", "-t", "ed25519", "-f", tmp_path / "key"], check=True)
     server = f"dropbear -F -E -T 1 -r {tmp_path}/key -P {tmp_path}/pid -p {HOST}:22"
     with running(network.at_target, server, stderr=subprocess.DEVNULL), bystanders(guest, 501):
         await_listener(network.at_target, 22)
-        guest.spawn(f"sh -c 'cd /tmp; exec hydra -I -t 4 -l no-such-user -P words ssh://{HOST}'", 501)
+        guest.spawn(
+            f"sh -c 'cd /tmp; exec hydra -I -t 4 -l no-such-user -P words ssh://{HOST}'", 501
+        )
         rule = agent.await_rule(timeout=240)
         assert (rule["uid"], rule["ip"], rule["port"]) == (501, HOST, 22)
-        assert_nothing_more_arrives(agent, network, lambda it: (it.dst_port, it.tcp_flags) == (22, 2), 1)
+        assert_nothing_more_arrives(
+            agent, network, lambda it: (it.dst_port, it.tcp_flags) == (22, 2), 1
+        )
     only_incident(agent, "bruteforce")
 
 
@@ -158,7 +189,9 @@ QUICKER = '[policy]\nportscan.action = "off"\nslowscan.within = "20s"'
 
 
 @pytest.mark.parametrize(
-    ("settings", "delay"), one_quick((QUICKER, "100ms"), ("", "3500ms")), ids=["scaled", "default"]
+    ("settings", "delay"),
+    one_quick_row((QUICKER, "100ms"), ("", "3500ms")),
+    ids=["scaled", "default"],
 )
 def test_a_slow_scan_is_stopped(agent, guest, network, settings, delay):
     agent.configure(settings)
@@ -167,7 +200,9 @@ def test_a_slow_scan_is_stopped(agent, guest, network, settings, delay):
         scanner = guest.spawn(scan, 501)
         rule = agent.await_rule(timeout=240)
         assert (rule["pid"], rule["uid"], rule["ip"]) == (scanner.pid, 501, HOST)
-        assert_nothing_more_arrives(agent, network, lambda it: it.dst_port <= 1000 and it.tcp_flags == 2, 1)
+        assert_nothing_more_arrives(
+            agent, network, lambda it: it.dst_port <= 1000 and it.tcp_flags == 2, 1
+        )
     assert 50 <= len(network.probed()) <= 55
     only_incident(agent, "slowscan")
 
@@ -182,9 +217,13 @@ def test_one_packet_to_a_listed_destination_makes_a_rule_and_never_arrives(agent
     with bystanders(guest, 501):
         for (command, target), uid in zip(senders.items(), [501, 501, 0], strict=True):
             sender = guest.spawn(command, uid)
-            rule = agent.await_rule(lambda rule, pid=sender.pid: rule["pid"] == pid and rule["hits"])
+            rule = agent.await_rule(
+                lambda rule, pid=sender.pid: rule["pid"] == pid and rule["hits"]
+            )
             assert (rule["ip"], rule["port"]) == target
-    assert not [it for it in network.seen() if it.dst_port == 445 or it.dst.startswith(EMPTY_NETWORK)]
+    assert not [
+        it for it in network.seen() if it.dst_port == 445 or it.dst.startswith(EMPTY_NETWORK)
+    ]
     incidents = agent.json("incident", "list")
     assert [(it["detector"], it["outcome"]) for it in incidents] == [("listed", "blocked")] * 3
 
@@ -212,8 +251,12 @@ def test_a_million_destinations_leave_the_agents_memory_bounded(agent, native):
         for first in numbers[::500]:
             before = agent_packets()
             for number in range(first, first + 500):
-                sender.sendto(b"x", (f"2001:db8:1::{number >> 16:x}:{number & 0xFFFF:x}", 9 + number % 999))
-            wait_for(lambda before=before: agent_packets() >= before + 500, "the packets", 10, 0.001)
+                sender.sendto(
+                    b"x", (f"2001:db8:1::{number >> 16:x}:{number & 0xFFFF:x}", 9 + number % 999)
+                )
+            wait_for(
+                lambda before=before: agent_packets() >= before + 500, "the packets", 10, 0.001
+            )
         return agent.resident_bytes()
 
     def agent_packets():

@@ -138,9 +138,19 @@ def test_pins_of_older_layouts_are_taken_over_with_their_flows(agent, unprotecte
     for layout, counters, later in [(2, 80, ["xf_flow_starts"]), (3, 96, [])]:
         agent.stop()
         old = (pins / "v4-web").rename(pins / f"v{layout}-web")
-        for name in ["xf_counters", "xf_control", "xf_samples", "xf_histograms", "xf_volumes", *later]:
+        for name in [
+            "xf_counters",
+            "xf_control",
+            "xf_samples",
+            "xf_histograms",
+            "xf_volumes",
+            *later,
+        ]:
             (old / name).unlink()
-        for name, kind, size in ("xf_counters", "percpu_array", counters), ("xf_control", "array", 584):
+        for name, kind, size in (
+            ("xf_counters", "percpu_array", counters),
+            ("xf_control", "array", 584),
+        ):
             shape = ["type", kind, "key", "4", "value", str(size), "entries", "1", "name", "old"]
             output("bpftool", "map", "create", old / name, *shape)
         agent.start()

@@ -36,6 +36,21 @@ pub enum Culprit {
     Unattributed,
 }
 
+impl Culprit {
+    pub fn includes(&self, sender: &Sender) -> bool {
+        match self {
+            Self::Process(Process { pid, start_ns, .. }) => {
+                sender.process().is_some_and(|own| (own.pid, own.start_ns) == (*pid, *start_ns))
+            }
+            Self::User { uid, cgroup } => {
+                sender.uid() == Some(*uid)
+                    && (cgroup.is_none() || sender.cgroup() == cgroup.as_deref())
+            }
+            Self::Unattributed => *sender == Sender::Unknown,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Generation {
     pub widest: Width,

@@ -3,10 +3,11 @@
 import pytest
 
 
-def spread(value):
-    return value if isinstance(value, tuple) else [value]
-
-
 def one_quick(first, *others):
     """A parameter's values, of which all but the first are left to `make test-all`."""
-    return [first, *(pytest.param(*spread(value), marks=pytest.mark.slow) for value in others)]
+    return [first, *(pytest.param(value, marks=pytest.mark.slow) for value in others)]
+
+
+def one_quick_row(first, *others):
+    """The same, for several parameters."""
+    return [first, *(pytest.param(*row, marks=pytest.mark.slow) for row in others)]

@@ -9,14 +9,14 @@ from .waiting import wait_for
 
 
 class Native:
-    """It can be protected like a guest. Its CPU never runs, so it has no senders."""
+    """It can be protected like a guest. It boots no kernel, so it has no senders."""
 
     def __init__(self, network):
         number = network.add_host()
         self.address, self.tap = f"192.0.2.{number}", network.add_tap(number)
         self.qmp = Path(tempfile.mkdtemp(prefix="native-")) / "qmp"
         self.inner = inner = f"inner{number}"
-        command = ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-S", "-m", "16"]
+        command = ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-m", "16"]
         for tap in self.tap, inner:
             command += ["-netdev", f"tap,id={tap},ifname={tap},script=no,downscript=no"]
             command += ["-netdev", f"hubport,id=to-{tap},hubid=0,netdev={tap}"]

@@ -80,8 +80,10 @@ def await_listener(place, port):
 
 
 @contextlib.contextmanager
-def capturing(interface, path, flags=""):
-    command = f"tcpdump -n -Z root --immediate-mode -B 65536 -s 256 -i {interface} -w {path} {flags}"
-    with running(contextlib.nullcontext, command, stderr=subprocess.PIPE) as tcpdump:
+def capturing(interface, path, flags="", place=contextlib.nullcontext):
+    command = (
+        f"tcpdump -n -Z root --immediate-mode -B 65536 -s 256 -i {interface} -w {path} {flags}"
+    )
+    with running(place, command, stderr=subprocess.PIPE) as tcpdump:
         next(line for line in tcpdump.stderr if b"listening" in line)
         yield path

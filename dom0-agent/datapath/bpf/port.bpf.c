@@ -155,7 +155,7 @@ static __always_inline bool is_wanted(const struct port *port, const struct xf_k
 /* The first packet of a flow that the guest opens. A stale verdict counts only without the agent.
  */
 static __noinline int judge_opening(const struct port *port, const struct packet *packet,
-                                    __u64 was_denied_by)
+                                    __u64 was_denied_by, bool *unasked)
 {
     const struct xf_key *key = &packet->key;
     struct xf_flow flow = {
@@ -170,6 +170,7 @@ static __noinline int judge_opening(const struct port *port, const struct packet
 
     /* What a rule allows is no evidence of an attack, so the detectors never see it. */
     flow.awaits_answer = !(outcome & (XF_ALLOW | XF_DENY | XF_IGNORED));
+    *unasked &= flow.awaits_answer;
     flow.is_quiet = xf_is_repeat(destination_hash(key), port->control->epoch);
     if (ask || (flow.awaits_answer && is_wanted(port, key, outcome, flow.is_quiet))) {
         if (agent_is_there(port))
@@ -178,7 +179,7 @@ static __noinline int judge_opening(const struct port *port, const struct packet
             was_denied_by = rule_that_denied_syn(port, packet);
         if (ask && was_denied_by)
             denied_by = was_denied_by;
-        if (ask && !denied_by && port->control->stance & XF_FAIL_CLOSED)
+        if ((ask || outcome & XF_LISTED) && !denied_by && port->control->stance & XF_FAIL_CLOSED)
             denied_by = XF_FAILED_CLOSED;
     }
     journal(port->control, port->counters, key, denied_by);
@@ -267,7 +268,7 @@ static __noinline int judge_reset(const struct port *port, const struct xf_key *
 }
 
 static __always_inline int judge_flow(const struct port *port, const struct packet *packet,
-                                      enum kind kind, struct xf_flow *flow)
+                                      enum kind kind, struct xf_flow *flow, bool *unasked)
 {
     const struct xf_key *key = &packet->key;
     const struct xf_control *control = port->control;
@@ -279,7 +280,7 @@ static __always_inline int judge_flow(const struct port *port, const struct pack
         return enforce(flow->denied_by);
     }
     if (kind == DATAGRAM && (!flow || flow->opener == XF_OPENER_UNKNOWN))
-        return judge_opening(port, packet, flow ? flow->denied_by : 0);
+        return judge_opening(port, packet, flow ? flow->denied_by : 0, unasked);
     if (!control->has_rules)
         return PASS;
     if (kind == SYN_ACK && situation == XF_ACCEPTED) {
@@ -337,7 +338,7 @@ static __always_inline int judge(const struct port *port, const struct packet *p
         flow = bpf_map_lookup_elem(&xf_flows, key);
         *unasked = kind == DATAGRAM && is_unasked(key, flow);
         if (!released)
-            action = judge_flow(port, packet, kind, flow);
+            action = judge_flow(port, packet, kind, flow, unasked);
         if (port->control->stance & XF_JOURNAL && kind == DATAGRAM && flow && !released)
             journal_again(port, key, flow, action);
         if (flow && action == PASS)
@@ -348,7 +349,7 @@ static __always_inline int judge(const struct port *port, const struct packet *p
         return PASS;
     if (kind == OPENING) {
         *unasked = true;
-        return judge_opening(port, packet, 0);
+        return judge_opening(port, packet, 0, unasked);
     }
     if (kind == RESET)
         return judge_reset(port, key);
@@ -433,12 +434,18 @@ static __noinline void note_milestone(const struct port *port, const struct xf_k
     __u64 wanted = port->control->ports[key->dst_port / 64 % XF_PORT_WORDS];
     const struct xf_flow *flow;
     __be32 numbers[2];
+    bool is_due;
 
     if (!(wanted >> key->dst_port % 64 & 1))
         return;
     flow = bpf_map_lookup_elem(&xf_flows, key);
-    if (!flow || flow->opener != XF_OPENER_GUEST || flow->is_quiet ||
-        flow->guest_fin | flow->peer_fin || flow->awaits_answer != (kind == SYN_ACK) ||
+    if (flow)
+        is_due = flow->opener == XF_OPENER_GUEST &&
+                 !(flow->is_quiet | flow->guest_fin | flow->peer_fin) &&
+                 flow->awaits_answer == (kind == SYN_ACK);
+    else /* While observing, the answer can come before the agent has made the entry. */
+        is_due = kind == SYN_ACK && bpf_map_lookup_elem(&xf_attempts, key);
+    if (!is_due ||
         bpf_skb_load_bytes(port->skb, packet->transport_offset + 4, numbers, sizeof(numbers)))
         return;
     observe(port, key,
@@ -454,7 +461,8 @@ static __noinline void count_sent(const struct port *port, const struct packet *
     const struct xf_key *key = &packet->key;
 
     if (action == PASS || !fit(ATTACKED, key, ip_bytes(port->skb, packet)))
-        xf_count_sent(port->skb, DST_HALVES(key), key->proto, key->dst_port);
+        xf_count_sent(port->skb, DST_HALVES(key), key->proto << 16 | key->dst_port,
+                      packets_of(port->skb, packet));
 }
 
 SEC("tc")

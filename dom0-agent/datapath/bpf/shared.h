@@ -24,6 +24,8 @@
 /* A datagram that the peer sends unasked is this many signs that it takes part. An answer is one.
  */
 #define XF_SIGNS_UNASKED 10
+/* A fragmented UDP datagram counts as a packet for each so many bytes. */
+#define XF_FRAGMENT_BYTES 1480
 #define XF_TRACEROUTE_HOPS 32
 
 /* Addresses are in network order, IPv4 as ::ffff:a.b.c.d. Ports are in host order. The source is

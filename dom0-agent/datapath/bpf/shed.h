@@ -20,6 +20,7 @@
  * are likelier to fit a wide pattern. */
 #define EXACT_EVERY_NS 1000000
 #define WIDE_EVERY_NS 100000
+#define BARE_TCP_BYTES 24
 #define BURST_NS (ROOM_FOR_ATTACKED * EXACT_EVERY_NS)
 
 static __noinline void remember_answer(const struct xf_key *key)
@@ -88,7 +89,10 @@ static __noinline bool has_room(struct __sk_buff *skb, const struct xf_control *
         return backlog < (is_familiar ? ROOM_FOR_FAMILIAR : ROOM_FOR_OTHERS);
     if (attacked == WIDE && is_familiar && backlog < ROOM_FOR_FAMILIAR_ATTACKED)
         return true;
-    if (backlog < ROOM_FOR_ATTACKED && xf_take_ration(false, attacked))
+    /* Every process's connect() makes the same SYN, so a ration would cost bystanders theirs. */
+    if (backlog < ROOM_FOR_ATTACKED && ((packet->key.proto == IPPROTO_TCP &&
+                                         skb->len > packet->transport_offset + BARE_TCP_BYTES) ||
+                                        xf_take_ration(false, attacked)))
         return true;
     return is_retry(skb, packet, memory) && backlog < ROOM_FOR_RETRY && xf_take_ration(true, WIDE);
 }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "hash.h"
+#include "parse.h"
 #include "pattern.h"
 #include "sample.h"
 
@@ -50,12 +51,24 @@ static __always_inline void report_volume(struct xf_volume *volume, __u32 dst_po
     volume->sent = volume->heard = 0;
 }
 
-__noinline int xf_count_sent(struct __sk_buff *skb, __u64 dst_first, __u64 dst_second, __u32 proto,
-                             __u32 dst_port)
+/* How many packets the wire gets for this one. Later fragments have no sender, so the first stands
+ * for them where it tells their size. */
+static __always_inline __u32 packets_of(struct __sk_buff *skb, const struct packet *packet)
 {
+    __u32 segment = skb->gso_size;
+
+    if (packet->fragmented && packet->key.proto == IPPROTO_UDP)
+        return (sequence_number(skb, packet) >> 16) / XF_FRAGMENT_BYTES + 1;
+    return segment ? skb->len / segment + 1 : 1;
+}
+
+/* `service` is the protocol above the port. */
+__noinline int xf_count_sent(struct __sk_buff *skb, __u64 dst_first, __u64 dst_second,
+                             __u32 service, __u32 packets)
+{
+    __u32 proto = service >> 16, dst_port = service & 0xffff, before;
     struct xf_volume *volume = volume_of(dst_first, dst_second, proto);
     const struct xf_control *control = only_entry(&xf_control);
-    __u32 segment = skb->gso_size, packets = segment ? skb->len / segment + 1 : 1, before;
 
     if (!volume || !control)
         return 0;
@@ -76,7 +89,8 @@ __noinline int xf_count_sent(struct __sk_buff *skb, __u64 dst_first, __u64 dst_s
         report_volume(volume, dst_port);
     if (control->sampled.count && is_picked(control->floods_one_in / packets ?: 1) &&
         xf_fit(SAMPLED, dst_first, dst_second, proto, dst_port))
-        xf_take_sample(skb, XF_FIELDS, control->floods_one_in, 0);
+        xf_take_sample(skb, XF_FIELDS,
+                       control->floods_one_in > packets ? control->floods_one_in : packets, 0);
     return 0;
 }
 

@@ -286,18 +286,39 @@ impl Datapath {
         frame: &[u8],
         repeat: i32,
     ) -> Result<(i32, Duration), Error> {
+        self.test_run(direction, &mut frame.to_vec(), repeat)
+    }
+
+    /// The frame as it would leave the port.
+    pub fn as_sent(&self, frame: &[u8]) -> Result<Vec<u8>, Error> {
+        let mut frame = frame.to_vec();
+        self.test_run(Direction::FromGuest, &mut frame, 1).map(|_| frame)
+    }
+
+    fn test_run(
+        &self,
+        direction: Direction,
+        frame: &mut [u8],
+        repeat: i32,
+    ) -> Result<(i32, Duration), Error> {
+        let (data, size) = (
+            frame.as_mut_ptr().cast::<libc::c_void>(),
+            frame.len().try_into().doing("run a program")?,
+        );
         let program = match direction {
             Direction::FromGuest => &self.on_port.ingress.fd,
             Direction::ToGuest => &self.on_port.egress.fd,
         };
         let mut options = sys::bpf_test_run_opts {
             sz: size_of::<sys::bpf_test_run_opts>() as _,
-            data_in: frame.as_ptr().cast(),
-            data_size_in: frame.len().try_into().doing("run a program")?,
+            data_in: data,
+            data_size_in: size,
+            data_out: data,
+            data_size_out: size,
             repeat,
             ..Default::default()
         };
-        // SAFETY: the options point only at `frame`, with its length, and the kernel only reads it.
+        // SAFETY: the options point only at `frame`, with its length.
         let status = unsafe { sys::bpf_prog_test_run_opts(program.as_raw_fd(), &raw mut options) };
         nix::errno::Errno::result(status.max(-1)).doing("run a program")?;
         Ok((options.retval.cast_signed(), Duration::from_nanos(options.duration.into())))

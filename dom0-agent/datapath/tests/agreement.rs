@@ -2,20 +2,14 @@
 
 mod rig;
 
-use proptest::prelude::*;
-use proptest::test_runner::{RngSeed, TestRunner};
-use rig::{Fate::*, *};
-use xfilter_datapath::{Kind, Packet, Parsed, parse};
-use xfilter_rules::{Action, Flow, Proto, Question, Situation};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::time::Duration;
 
-fn runner(cases: u32) -> TestRunner {
-    TestRunner::new(ProptestConfig {
-        cases,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Default::default()
-    })
-}
+use proptest::prelude::*;
+use rig::{Fate::*, *};
+use xfilter_datapath::{Direction, Frame, Kind, Packet, Parsed, Twin, parse};
+use xfilter_detectors::{Field, Histogram, Needs, Observation, Watch};
+use xfilter_rules::{Action, Flow, Proto, Question, Situation};
 
 /// Wraps a plain frame in VLAN tags, and IPv4 options or IPv6 extension headers.
 fn dressed(mut frame: Vec<u8>, tags: usize, extensions: &[u8]) -> Vec<u8> {
@@ -153,12 +147,11 @@ fn the_compiled_table_decides_as_the_rules_do() {
                         r.action == action && r.names_sender() == by_sender && question.concerns(r)
                     })
                 };
-                let is_attempt = !accepted && proto.has_ports();
                 let expected = match () {
                     () if any(Action::Allow, false) => Pass,
                     () if any(Action::Deny, false) && !any(Action::Allow, true) => Drop,
                     () if any(Action::Deny, false) || any(Action::Deny, true) => Hold,
-                    () if is_attempt && any(Action::Allow, true) => Hold,
+                    () if !accepted && any(Action::Allow, true) => Hold,
                     () => Pass,
                 };
                 if accepted {
@@ -189,4 +182,95 @@ fn many_rules_and_deep_nesting_are_all_enforced() {
         [fate("10.1.78.31", 80), fate("10.1.78.31", 8), fate("10.1.78.32", 80)],
         [Drop, Drop, Pass]
     );
+}
+
+#[test]
+fn the_twin_reports_what_the_programs_do() {
+    let (rig, needs) = (Rig::new(""), Needs { ports: vec![53], ..Needs::default() });
+    rig.provide(&needs);
+    let proto =
+        prop::sample::select(vec![Proto::TCP, Proto::TCP, Proto::TCP, Proto::UDP, Proto::ICMP]);
+    let flags = prop::sample::select(vec![SYN, SYN | ACK, ACK, FIN | ACK, RST, RST | ACK, FIN]);
+    let steps = prop::collection::vec((any::<bool>(), flags), 0..14);
+    let next_port = std::cell::Cell::new(0_u16);
+    let check = |(proto, port, steps): (Proto, u16, Vec<(bool, u8)>)| {
+        let mut twin = Twin::default();
+        next_port.set(next_port.get() + 1);
+        let flow = Flow { src_port: next_port.get(), ..flow(proto, "192.0.2.1", port) };
+        rig.datapath.control.beat(Duration::MAX);
+        for (is_sent, flags) in steps {
+            let bytes = frame(&if is_sent { flow } else { back(&flow) }, flags);
+            let frame = Frame::new(Duration::ZERO, &bytes, bytes.len());
+            rig.review();
+            if is_sent {
+                twin.sent(&frame, &needs, &Watch::default());
+                prop_assert_eq!(rig.send(&bytes), Pass);
+            } else {
+                twin.received(&frame, &needs);
+                rig.datapath.dry_run(Direction::ToGuest, &bytes, 1).unwrap();
+            }
+        }
+        // Volumes add up over all the cases.
+        let told = rig.datapath.observations.take().filter(|it| it.flow.src == flow.src);
+        let timeless = told.map(|it| Observation { time: Duration::ZERO, ..it });
+        prop_assert_eq!(timeless.collect::<Vec<_>>(), twin.observations);
+        Ok(())
+    };
+    runner(3000).run(&(proto, 53..55_u16, steps), check).unwrap();
+}
+
+#[test]
+fn the_twin_reads_each_field_as_the_programs_do() {
+    let rig = Rig::new("");
+    let proto = prop::sample::select(vec![Proto::TCP, Proto::UDP, Proto::ICMP]);
+    let dst = prop::sample::select(vec!["192.0.2.1", "2001:db8::1"]);
+    let flags = prop::sample::select(vec![SYN, SYN | ACK, ACK, RST]);
+    let options = prop::collection::vec(prop::sample::select(vec![0, 1, 1, 2, 4, 8, 10, 77]), 20);
+    let damage = || prop::collection::vec((14..100_usize, any::<u8>()), 0..3);
+    let shape = (proto, dst, flags, options, 0..3_usize, prop::collection::vec(Just(60), 0..2));
+    let cases = (shape, damage(), prop::sample::select(vec![2, 10, 256, 1024]));
+    type Shape<'a> = (Proto, &'a str, u8, Vec<u8>, usize, Vec<u8>);
+    let next_port = std::cell::Cell::new(0_u16);
+    let check = |(shape, damage, bins): (Shape<'_>, Vec<(usize, u8)>, u32)| {
+        let (proto, dst, flags, options, tags, extensions) = shape;
+        next_port.set(next_port.get() + 1);
+        let mut flow = flow(proto, dst, next_port.get());
+        // Damage must not turn it into an earlier case's, which the programs remember.
+        let own = u32::from(next_port.get()).wrapping_mul(0x9e37_79b1);
+        flow.dst = match flow.dst {
+            IpAddr::V4(_) => Ipv4Addr::from_bits(own).into(),
+            IpAddr::V6(v6) => Ipv6Addr::from_bits(v6.to_bits() + u128::from(own)).into(),
+        };
+        let mut bytes = frame(&flow, flags);
+        if proto == Proto::TCP {
+            let at = bytes.len() - 8;
+            bytes[at] = 10 << 4;
+        }
+        bytes.extend(options);
+        bytes[if flow.dst.is_ipv4() { 17 } else { 19 }] += 20;
+        let mut frames = vec![dressed(bytes, tags, &extensions); 2];
+        for (at, value) in damage {
+            frames[1].get_mut(at).into_iter().for_each(|byte| *byte = value);
+        }
+        let needs = Needs { fields: Field::ALL.into(), bins, ..Needs::default() };
+        rig.provide(&needs);
+        let mut twin = Twin::default();
+        for bytes in &frames {
+            rig.review();
+            prop_assert_eq!(rig.send(bytes), Pass);
+            twin.sent(&Frame::new(Duration::ZERO, bytes, bytes.len()), &needs, &Watch::default());
+        }
+        let sparse = |counts: Vec<(Field, Histogram)>| {
+            let filled = |it: Histogram| it.bins.into_iter().enumerate().filter(|it| it.1 > 0);
+            let sparse =
+                counts.into_iter().map(|(field, it)| (field, it.changes, filled(it).collect()));
+            sparse.collect::<Vec<(_, _, Vec<_>)>>()
+        };
+        prop_assert_eq!(
+            sparse(rig.datapath.histograms.take(&needs)),
+            sparse(twin.take_histograms(&needs))
+        );
+        Ok(())
+    };
+    runner(1500).run(&cases, check).unwrap();
 }

@@ -3,8 +3,8 @@ mod rig;
 use std::time::Duration;
 
 use rig::{Fate::*, *};
-use xfilter_datapath::{Denials, Direction, Lifetime, Parsed, Pattern, Ruling, Stance, parse};
-use xfilter_detectors::{Aim, Happening, Symptom};
+use xfilter_datapath::{Denials, Direction, Lifetime, Parsed, Ruling, Stance, parse};
+use xfilter_detectors::{Happening, Needs, Symptom, Watch};
 use xfilter_rules::{Flow, Proto};
 
 fn tcp(port: u16) -> Flow {
@@ -154,10 +154,11 @@ fn a_scan_cannot_outrun_the_agent() {
 #[test]
 fn only_attempts_that_fit_a_symptom_are_held() {
     let rig = Rig::new("");
-    let symptom = |proto, aim| Pattern::from(Symptom { proto, aim });
-    rig.datapath
-        .control
-        .watch(&[symptom(Proto::TCP, Aim::Host(tcp(1).dst)), symptom(Proto::UDP, Aim::Port(7))]);
+    let attempts = vec![
+        Symptom::at(Proto::TCP, Some(tcp(1).dst), None),
+        Symptom::at(Proto::UDP, None, Some(7)),
+    ];
+    rig.datapath.watch(&Watch { attempts, ..Watch::default() });
     let other_host = flow(Proto::TCP, "192.0.2.2", 7);
     let fates = [tcp(1), udp(7), udp(8), other_host].map(|flow| rig.send(&frame(&flow, SYN)));
     assert_eq!(fates, [Hold, Hold, Pass, Pass]);
@@ -186,7 +187,8 @@ fn an_answer_is_seen_even_after_a_flood_from_outside() {
 fn failing_closed_drops_only_new_flows_that_need_a_sender() {
     let rig = Rig::new("deny port 1-99 uid 5");
     rig.datapath.control.set_stance(Stance { fail_closed: true, ..Stance::default() });
-    rig.datapath.control.watch(&[Symptom { proto: Proto::TCP, aim: Aim::Anywhere }.into()]);
+    let attempts = vec![Symptom::at(Proto::TCP, None, None)];
+    rig.datapath.watch(&Watch { attempts, ..Watch::default() });
     rule_on(&rig, &frame(&tcp(80), SYN), None, Lifetime::Flow);
     rig.set("deny port 1-99 uid 6");
     rig.datapath.control.beat(Duration::ZERO);
@@ -233,7 +235,7 @@ fn observing_passes_everything_and_copies_what_would_be_held() {
 fn ignored_destinations_are_not_reported_but_rules_still_apply_to_them() {
     let rig = Rig::new("");
     let ignored = numbered("deny ip 192.0.2.0/24")[0].1.target;
-    rig.datapath.set_rules(&numbered("deny port 1"), &[ignored]).unwrap();
+    rig.datapath.set_rules(&numbered("deny port 1"), &[ignored], &Needs::default()).unwrap();
     assert_eq!(rig.send(&frame(&tcp(1), SYN)), Drop);
     assert!((2..500).all(|port| rig.send(&frame(&tcp(port), SYN)) == Pass));
     let outside = flow(Proto::TCP, "198.51.100.1", 2);
@@ -264,7 +266,10 @@ fn a_flood_is_shed_before_anything_else() {
         rig.reply(&tcp(8080), SYN | ACK);
         rig.set("deny uid 5");
         let mut denials = Denials::default();
-        let attacked = (1000..2000).filter_map(|n| denials.note(flood(n))).last().unwrap();
+        let attacked = (1000..2000)
+            .filter_map(|n| denials.note(flood(n), frame(&flood(n), SYN).len() - 14))
+            .last()
+            .unwrap();
         rig.datapath.control.set_attacked(&attacked);
 
         let send = |flow: Flow, flags| rig.send_unserved(&frame(&flow, flags));
@@ -287,7 +292,9 @@ fn a_flood_of_familiar_destinations_leaves_room_for_others() {
     }
     rig.set("deny uid 5");
     let mut denials = Denials::default();
-    rig.datapath.control.set_attacked(&(0..64).find_map(|n| denials.note(flood(n))).unwrap());
+    rig.datapath.control.set_attacked(
+        &(0..64).find_map(|n| denials.note(flood(n), frame(&flood(n), SYN).len() - 14)).unwrap(),
+    );
     let send = |flow| rig.send_unserved(&frame(&flow, SYN));
     assert_eq!((100..2000).filter(|n| send(flood(*n)) == Hold).count(), 256);
     assert_eq!([send(tcp(443)), send(flood(5000)), send(flood(5000))], [Hold, Drop, Hold]);
@@ -322,4 +329,17 @@ fn a_datagram_flow_that_goes_on_is_journalled_now_and_then() {
     assert_eq!([starts(), starts()], [1, 0]);
     (0..60).for_each(|_| rig.datapath.control.beat(Duration::MAX));
     assert_eq!([starts(), starts()], [1, 0]);
+}
+
+#[test]
+fn every_attempt_on_a_listed_destination_is_held_or_follows_on_failure() {
+    let rig = Rig::new("");
+    let listed = vec![numbered("deny port 445")[0].1.target];
+    rig.provide(&Needs { listed, ..Needs::default() });
+    assert!((0..200).all(|_| rig.send(&frame(&tcp(445), SYN)) == Hold));
+    rig.datapath.control.beat(Duration::ZERO);
+    for (fail_closed, fate) in [(false, Pass), (true, Drop)] {
+        rig.datapath.control.set_stance(Stance { fail_closed, ..Stance::default() });
+        assert_eq!([445, 446].map(|port| rig.send(&frame(&tcp(port), SYN))), [fate, Pass]);
+    }
 }

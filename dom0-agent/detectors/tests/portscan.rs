@@ -1,76 +1,9 @@
-use std::net::{IpAddr, Ipv4Addr};
-use std::time::Duration;
+mod guest;
 
-use xfilter_detectors::Happening::{Answered, Attempt, Refused};
-use xfilter_detectors::*;
+use guest::*;
+use xfilter_detectors::Happening::{Answered, Refused};
+use xfilter_detectors::Outcome::{Cleared, Suspected, Unconfirmed};
 use xfilter_rules::{Culprit, Flow, Process, Proto, Sender};
-
-fn flow(host: u32, port: u16) -> Flow {
-    let address = |n| IpAddr::V4(Ipv4Addr::from(0xc633_0000_u32 + n));
-    Flow {
-        proto: Proto::TCP,
-        src: address(0),
-        dst: address(host),
-        src_port: 40_000,
-        dst_port: port,
-    }
-}
-
-fn process(pid: u32, uid: u32) -> Sender {
-    Sender::Process(Process { pid, uid, ..Process::default() })
-}
-
-/// Drives the detector as the agent does.
-struct Guest {
-    detector: PortScan,
-    now: Duration,
-    outcomes: Vec<Outcome>,
-    sent: usize,
-}
-
-impl Guest {
-    fn new() -> Self {
-        Self {
-            detector: PortScan::new(Thresholds::default()),
-            now: Duration::ZERO,
-            outcomes: Vec::new(),
-            sent: 0,
-        }
-    }
-
-    fn wait(&mut self, millis: u64) {
-        self.now += Duration::from_millis(millis);
-        self.outcomes
-            .extend(self.detector.advance(self.now).into_iter().map(|finding| finding.outcome));
-    }
-
-    fn see(&mut self, flow: Flow, happening: Happening, sender: Option<&Sender>) {
-        self.detector.observe(&Observation { time: self.now, flow, happening }, sender);
-        self.wait(0);
-    }
-
-    fn send(&mut self, flow: Flow, sender: &Sender, reply: Option<Happening>) {
-        while self.detector.should_wait(&flow, Some(sender)) {
-            self.wait(100);
-        }
-        if self.culprit().is_none() {
-            self.sent += 1;
-            self.see(flow, Attempt, self.detector.wants_sender(&flow).then_some(sender));
-            reply.into_iter().for_each(|reply| self.see(flow, reply, None));
-        }
-    }
-
-    fn culprit(&self) -> Option<&Culprit> {
-        self.outcomes.iter().find_map(|outcome| match outcome {
-            Outcome::Confirmed { culprit, .. } => Some(culprit),
-            _ => None,
-        })
-    }
-
-    fn blames(&self, pid: u32) -> bool {
-        matches!(self.culprit(), Some(Culprit::Process(process)) if process.pid == pid)
-    }
-}
 
 #[test]
 fn a_scan_is_confirmed_early_whether_refused_or_ignored() {
@@ -140,8 +73,8 @@ fn ordinary_clients_show_no_symptom() {
 }
 
 #[test]
-fn failures_spread_over_time_show_no_symptom() {
-    let mut guest = Guest::new();
+fn failures_spread_over_time_are_left_to_the_detector_of_slow_scans() {
+    let mut guest = Guest::with_only("portscan");
     for port in 1..200 {
         guest.send(flow(1, port), &process(7, 501), Some(Refused));
         guest.wait(4000);
@@ -153,11 +86,11 @@ fn failures_spread_over_time_show_no_symptom() {
 fn a_burst_to_a_slow_peer_is_cleared() {
     let mut guest = Guest::new();
     (1..=40).for_each(|port| guest.send(flow(1, port), &process(7, 501), None));
-    assert!(guest.detector.should_wait(&flow(1, 41), Some(&process(7, 501))));
-    assert!(!guest.detector.should_wait(&flow(1, 41), Some(&process(8, 501))));
+    assert!(guest.detectors.should_wait(&flow(1, 41), Some(&process(7, 501))));
+    assert!(!guest.detectors.should_wait(&flow(1, 41), Some(&process(8, 501))));
     guest.wait(800);
     (1..=40).for_each(|port| guest.see(flow(1, port), Answered, None));
-    assert_eq!(guest.outcomes, [Outcome::Suspected { silent: 20, needed: 20 }, Outcome::Cleared]);
+    assert!(matches!(guest.outcomes[..], [Suspected { count: 20, needed: 20, .. }, Cleared(_)]));
 }
 
 #[test]
@@ -166,21 +99,21 @@ fn a_scan_that_stops_is_unconfirmed_and_does_not_taint_the_next_sender() {
     (1..=22).for_each(|port| guest.send(flow(1, port), &process(7, 501), Some(Refused)));
     guest.wait(20_000);
     (30..45).for_each(|port| guest.send(flow(1, port), &process(8, 502), Some(Refused)));
-    assert_eq!(
-        guest.outcomes,
-        [Outcome::Suspected { silent: 20, needed: 20 }, Outcome::Unconfirmed]
-    );
+    assert!(matches!(
+        guest.outcomes[..],
+        [Suspected { count: 20, needed: 20, .. }, Unconfirmed(_)]
+    ));
 }
 
 #[test]
 fn memory_is_bounded_and_noise_does_not_hide_a_scan() {
-    let mut guest = Guest::new();
+    let mut guest = Guest::with_only("portscan");
     for n in 1..60_000 {
         guest.send(flow(n.into(), n), &process(8, 502), Some(Answered));
         if n > 50_000 && n % 100 == 0 {
             guest.send(flow(1, n), &process(7, 501), Some(Refused));
         }
-        assert!(guest.detector.remembered() <= 6144);
+        assert!(guest.detectors.remembered() <= 6144);
     }
     assert!(guest.blames(7));
 }
@@ -215,12 +148,65 @@ fn decoys_do_not_hide_a_scan() {
 
 #[test]
 fn a_regular_client_is_not_convicted_by_an_outage_but_is_by_a_scan() {
-    let mut guest = Guest::new();
+    let mut guest = Guest::with_only("portscan");
     (1..50).for_each(|host| guest.send(flow(host, 25), &process(7, 8), Some(Answered)));
     (50..2000).for_each(|host| guest.send(flow(host, 25), &process(7, 8), None));
-    assert!(guest.culprit().is_none() && guest.outcomes.contains(&Outcome::Unconfirmed));
+    assert!(guest.culprit().is_none() && guest.is_unconfirmed());
     (2000..3000).for_each(|host| {
         guest.send(flow(host, 25), &process(7, 8), (host % 10 == 0).then_some(Refused))
     });
     assert!(guest.blames(7));
+}
+
+#[test]
+fn a_slow_scan_is_confirmed_down_to_three_ports_a_minute() {
+    for (pause, is_found) in [(4000, true), (15_000, true), (20_000, true), (30_000, false)] {
+        let mut guest = Guest::new();
+        for port in 1..200 {
+            guest.send(flow(1, 5000), &process(8, 501), Some(Refused));
+            guest.send(flow(1, port), &process(7, 501), None);
+            guest.wait(pause);
+        }
+        assert_eq!((guest.blames(7), guest.sent <= 104), (is_found, is_found), "{pause}");
+    }
+}
+
+#[test]
+fn polling_the_same_closed_ports_is_no_slow_scan() {
+    let mut guest = Guest::new();
+    for n in 0..2000 {
+        guest.send(flow(1, n % 45), &process(7, 501), Some(Refused));
+        guest.wait(5000);
+    }
+    assert_eq!(guest.culprit(), None);
+}
+
+#[test]
+fn room_given_for_port_scans_holds_for_slow_ones_too() {
+    let mut settings = xfilter_detectors::Settings::default();
+    let raised = xfilter_detectors::Value::Threshold { suspect: Some(200), confirm: None };
+    settings.set("portscan.ports-on-a-host", raised);
+    let mut guest = Guest::with(&settings);
+    for port in 0..300 {
+        guest.send(flow(1, port), &process(7, 501), Some(Refused));
+        guest.wait(1000);
+    }
+    assert_eq!(guest.outcomes, []);
+}
+
+#[test]
+fn a_ping_sweep_is_confirmed_and_a_monitor_is_not_even_in_an_outage() {
+    let ping = |host| Flow { proto: Proto::ICMP, ..flow(host, 0) };
+    let mut guest = Guest::new();
+    (1..1000).for_each(|n| guest.send(ping(n), &process(7, 0), (n % 8 == 0).then_some(Answered)));
+    assert!(guest.blames(7) && guest.sent < 200);
+
+    let mut guest = Guest::new();
+    for is_up in [true, true, false, false, true] {
+        for n in 1..400 {
+            guest.send(ping(n), &process(7, 0), (is_up && n % 10 != 0).then_some(Answered));
+        }
+        guest.wait(300_000);
+    }
+    assert!(guest.culprit().is_none() && guest.is_unconfirmed());
 }

@@ -15,13 +15,15 @@ use xfilter_detectors::{Field, Happening, Histogram, Needs, Observation, Watch};
 use xfilter_rules::{Flow, Proto};
 
 use self::survey::Survey;
-use crate::packet::bytes;
+use crate::packet::{bytes, word};
 use crate::shared::{
-    XF_ATTEMPTS_PER_EPOCH, XF_FLOWS, XF_SIGNS_UNASKED, XF_VOLUME_EVERY_MS, XF_VOLUME_STEP,
+    XF_ATTEMPTS_PER_EPOCH, XF_FLOWS, XF_FRAGMENT_BYTES, XF_SIGNS_UNASKED, XF_VOLUME_EVERY_MS,
+    XF_VOLUME_STEP,
 };
 use crate::{Kind, Packet, Parsed, parse};
 
 const MAX_DESTINATIONS: u32 = 1024;
+const MAX_PENDING: u32 = 2048;
 const FIN: u8 = 0x01;
 const ACK: u8 = 0x10;
 
@@ -62,6 +64,15 @@ impl<'a> Frame<'a> {
         }
     }
 
+    /// How many the wire gets for it. Only a first fragment's UDP length reaches beyond the packet.
+    fn packets(&self, packet: &Packet) -> u32 {
+        let stated = word(self.bytes, packet.transport_offset + 4).filter(|stated| {
+            packet.flow.proto == Proto::UDP
+                && packet.transport_offset + usize::from(*stated) > self.length
+        });
+        u32::from(stated.unwrap_or(0)) / XF_FRAGMENT_BYTES + 1
+    }
+
     fn has_flag(&self, packet: &Packet, flag: u8) -> bool {
         let flags = self.bytes.get(packet.transport_offset + 13);
         packet.flow.proto == Proto::TCP && flags.is_some_and(|flags| flags & flag != 0)
@@ -90,6 +101,8 @@ struct Volume {
 
 pub struct Twin {
     flows: LruCache<Flow, State>,
+    /// The attempts that were told and have no outcome. They outlast their flows.
+    pending: LruCache<Flow, ()>,
     /// By destination: an epoch, and the attempts in it.
     attempts: LruCache<(Proto, IpAddr, u16), (u64, u32)>,
     volumes: LruCache<(Proto, IpAddr), Volume>,
@@ -111,6 +124,7 @@ impl Default for Twin {
     fn default() -> Self {
         Self {
             flows: LruCache::unbounded(),
+            pending: LruCache::unbounded(),
             attempts: LruCache::unbounded(),
             volumes: LruCache::unbounded(),
             survey: Survey::new(),
@@ -123,7 +137,11 @@ impl Default for Twin {
 
 impl Twin {
     pub fn remembered(&self) -> usize {
-        self.flows.len() + self.attempts.len() + self.volumes.len() + self.survey.remembered()
+        self.flows.len()
+            + self.pending.len()
+            + self.attempts.len()
+            + self.volumes.len()
+            + self.survey.remembered()
     }
 
     pub fn take_histograms(&mut self, needs: &Needs) -> Vec<(Field, Histogram)> {
@@ -188,7 +206,7 @@ impl Twin {
             _ => {}
         }
         if is_unasked {
-            self.count_sent(frame, flow, watch);
+            self.count_sent(frame, packet, watch);
         }
     }
 
@@ -201,19 +219,21 @@ impl Twin {
         let state = State { by_guest: true, awaits_answer: true, is_quiet, ..State::default() };
         put(&mut self.flows, XF_FLOWS, flow, state);
         if !is_quiet {
+            put(&mut self.pending, MAX_PENDING, flow, ());
             self.tell(frame, flow, Happening::Attempt);
         }
     }
 
-    fn count_sent(&mut self, frame: &Frame<'_>, flow: Flow, watch: &Watch) {
+    fn count_sent(&mut self, frame: &Frame<'_>, packet: &Packet, watch: &Watch) {
+        let (flow, packets) = (packet.flow, frame.packets(packet));
         let key = (flow.proto, flow.dst);
         if !self.volumes.contains(&key) {
             put(&mut self.volumes, MAX_DESTINATIONS, key, Volume::default());
         }
         let Some(volume) = self.volumes.get_mut(&key) else { return };
-        volume.sent = volume.sent.wrapping_add(1);
+        volume.sent = volume.sent.wrapping_add(packets);
         let every = Duration::from_millis(XF_VOLUME_EVERY_MS.into());
-        if volume.sent.is_multiple_of(XF_VOLUME_STEP)
+        if volume.sent % XF_VOLUME_STEP < packets
             && volume.reported.is_none_or(|last| frame.time >= last + every)
         {
             let reported = Some(frame.time);
@@ -221,8 +241,10 @@ impl Twin {
                 std::mem::replace(volume, Volume { reported, ..Volume::default() });
             self.tell(frame, flow, Happening::Volume { sent, heard });
         }
-        let one_in = watch.floods_one_in;
-        if watch.floods.iter().any(|it| it.target.matches(&flow)) && self.is_picked(one_in) {
+        let one_in = watch.floods_one_in.max(packets);
+        if watch.floods.iter().any(|it| it.target.matches(&flow))
+            && self.is_picked(one_in / packets)
+        {
             self.tell(frame, flow, Happening::Sample { one_in });
         }
     }
@@ -239,7 +261,10 @@ impl Twin {
                 && !(it.is_quiet || it.guest_fin || it.peer_fin)
                 && it.awaits_answer == (packet.kind == Kind::SynAck)
         };
-        if !needs.ports.contains(&flow.dst_port) || !self.flows.peek(&flow).is_some_and(is_due) {
+        let is_late = || packet.kind == Kind::SynAck && self.pending.contains(&flow);
+        if !needs.ports.contains(&flow.dst_port)
+            || !self.flows.peek(&flow).map_or_else(is_late, is_due)
+        {
             return;
         }
         let number =
@@ -272,8 +297,10 @@ impl Twin {
         } else if is_udp && !state.by_guest {
             self.count_heard(&flow, XF_SIGNS_UNASKED);
         }
-        if std::mem::take(&mut state.awaits_answer) {
+        let is_late = known.is_none() && kind != Kind::Opening && self.pending.contains(&flow);
+        if std::mem::take(&mut state.awaits_answer) || is_late {
             if !state.is_quiet {
+                self.pending.pop(&flow);
                 let outcome =
                     if kind == Kind::Reset { Happening::Refused } else { Happening::Answered };
                 self.tell(frame, flow, outcome);

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use etherparse::{PacketBuilder, PacketBuilderStep};
 use nix::sched::{CloneFlags, unshare};
+use proptest::test_runner::{Config, RngSeed, TestRunner};
 use xfilter_datapath::{Datapath, Direction, Hook, now};
+use xfilter_detectors::Needs;
 use xfilter_rules::{Flow, Proto, Rule, RuleId, parse_file};
 
 pub const FIN: u8 = 0x01;
@@ -41,7 +43,11 @@ impl Rig {
     }
 
     pub fn set(&self, rules: &str) {
-        self.datapath.set_rules(&numbered(rules), &[]).unwrap();
+        self.datapath.set_rules(&numbered(rules), &[], &Needs::default()).unwrap();
+    }
+
+    pub fn provide(&self, needs: &Needs) {
+        self.datapath.set_rules(&[], &[], needs).unwrap();
     }
 
     /// Plays an agent that keeps up with held packets.
@@ -61,15 +67,8 @@ impl Rig {
 
     /// Delivers the peer's packet on `flow`.
     pub fn reply(&self, flow: &Flow, flags: u8) {
-        let back = Flow {
-            src: flow.dst,
-            dst: flow.src,
-            src_port: flow.dst_port,
-            dst_port: flow.src_port,
-            ..*flow
-        };
         assert_eq!(
-            self.datapath.dry_run(Direction::ToGuest, &frame(&back, flags), 1).unwrap().0,
+            self.datapath.dry_run(Direction::ToGuest, &frame(&back(flow), flags), 1).unwrap().0,
             -1
         );
     }
@@ -84,6 +83,15 @@ pub fn flow(proto: Proto, dst: &str, dst_port: u16) -> Flow {
     let dst: IpAddr = dst.parse().unwrap();
     let src = if dst.is_ipv4() { "192.0.2.200" } else { "2001:db8::200" }.parse().unwrap();
     Flow { proto, src, dst, src_port: 40_000, dst_port }
+}
+
+pub fn back(flow: &Flow) -> Flow {
+    Flow { src: flow.dst, dst: flow.src, src_port: flow.dst_port, dst_port: flow.src_port, ..*flow }
+}
+
+pub fn runner(cases: u32) -> TestRunner {
+    let rng_seed = RngSeed::Fixed(1);
+    TestRunner::new(Config { cases, rng_seed, failure_persistence: None, ..Default::default() })
 }
 
 pub fn frame(flow: &Flow, flags: u8) -> Vec<u8> {

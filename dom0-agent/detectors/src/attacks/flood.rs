@@ -117,18 +117,18 @@ impl Inquiry {
         let all: Vec<_> = self.samples.iter().map(|it| &it.sender).enumerate().collect();
         let (unknown, named) = (nameless(&all), largest(&all, Sender::uid));
         let excused = all.iter().filter(|(_, sender)| **sender == Sender::Kernel).count();
-        let (culprit, own, needed) = match named.filter(|(_, own)| own.len() > unknown.len()) {
-            Some((uid, own)) => (narrowest(uid, &own), own, threshold.confirm),
+        let (culprit, needed) = match named.filter(|(_, own)| own.len() > unknown.len()) {
+            Some((uid, own)) => (narrowest(uid, &own), threshold.confirm),
             // A header-only rule hits bystanders too, so it takes the first phase's rate.
-            None => (Culprit::Unattributed, unknown, threshold.suspect),
+            None => (Culprit::Unattributed, threshold.suspect),
         };
-        let samples = || own.iter().map(|(index, _)| &self.samples[*index]);
-        let packets = samples().map(|sample| u64::from(sample.one_in)).sum();
+        let own: Vec<_> = self.samples.iter().filter(|it| culprit.includes(&it.sender)).collect();
+        let packets = own.iter().map(|sample| u64::from(sample.one_in)).sum();
         let count = per_second(packets, now.saturating_sub(self.sampled_since));
         // Beside another sender's larger stream, the lower threshold says nothing of this one.
         let needed = if own.len() < excused { threshold.suspect } else { needed };
         if own.len() >= MIN_SAMPLES && count >= needed {
-            let target = common_target(&samples().next()?.flow, samples().map(|it| &it.flow));
+            let target = common_target(&own[0].flow, own.iter().map(|it| &it.flow));
             return Some(Conviction { culprit, count, needed }.of(target));
         }
         (2 * excused > all.len().max(MIN_SAMPLES))

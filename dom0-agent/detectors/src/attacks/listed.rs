@@ -9,6 +9,7 @@ use xfilter_rules::{Culprit, Flow, Sender, Target};
 use crate::blame::{Conviction, narrowest};
 use crate::detector::Detector;
 use crate::docket::Docket;
+use crate::symptom::common_target;
 use crate::{Action, Happening, Key, Kind, Observation, Outcome, Registration, Settings, Wording};
 
 /// A sender that no rule can be made against is not reported for each packet.
@@ -72,15 +73,20 @@ impl Detector for Listed {
         let Some(target) = self.entry(&flow) else { return };
         let culprit =
             sender.uid().map_or(Culprit::Unattributed, |uid| narrowest(uid, &[((), sender)]));
+        // A header-only rule stops every sender, so it takes no more than this one destination.
+        let stopped = match culprit {
+            Culprit::Unattributed => common_target(&flow, [].into_iter()),
+            _ => target,
+        };
         self.reported.retain(|(.., then)| time < *then + REPORT_EVERY);
-        let is_new = self.reported.iter().all(|(its, who, _)| (its, who) != (&target, &culprit));
+        let is_new = self.reported.iter().all(|(its, who, _)| (its, who) != (&stopped, &culprit));
         if is_new && self.reported.len() < MAX_REPORTED && docket.may_open(&target.into(), time) {
-            self.reported.push_back((target, culprit.clone(), time));
+            self.reported.push_back((stopped, culprit.clone(), time));
             let suspicion =
                 Outcome::Suspected { count: 1, needed: 1, confirm: 1, earlier: Vec::new() };
             docket.report(target.into(), suspicion);
             docket.cited.push(target.into());
-            docket.report(target.into(), Conviction { culprit, count: 1, needed: 1 }.of(target));
+            docket.report(target.into(), Conviction { culprit, count: 1, needed: 1 }.of(stopped));
         }
     }
 

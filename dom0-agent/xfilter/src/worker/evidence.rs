@@ -37,17 +37,8 @@ pub struct Dossier {
 impl Dossier {
     /// The times of the culprit's attempts, and the first of its packets. A bystander's are left out.
     pub fn against(&self, culprit: Option<&Culprit>) -> (Vec<Timestamp>, Vec<history::Packet>) {
-        let own = self.attempts.iter().filter(|(_, sender)| match culprit {
-            Some(Culprit::Process(Process { pid, start_ns, .. })) => {
-                sender.process().is_some_and(|own| (own.pid, own.start_ns) == (*pid, *start_ns))
-            }
-            Some(Culprit::User { uid, cgroup }) => {
-                sender.uid() == Some(*uid)
-                    && (cgroup.is_none() || sender.cgroup() == cgroup.as_deref())
-            }
-            Some(Culprit::Unattributed) => *sender == Sender::Unknown,
-            None => true,
-        });
+        let own =
+            self.attempts.iter().filter(|(_, sender)| culprit.is_none_or(|it| it.includes(sender)));
         let times = self.earlier.iter().copied().chain(own.clone().map(|(packet, _)| packet.time));
         let packets = own.take(MAX_PACKETS - STOPPED_PACKETS).map(|(packet, _)| packet.clone());
         (times.collect(), packets.collect())

@@ -1,6 +1,7 @@
 //! Feeds the detectors, and acts on what they find.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use xfilter_datapath::{Packet, Sample, now};
@@ -13,8 +14,7 @@ use crate::worker::senders::{self, Attribution};
 use crate::worker::sight::Sight;
 
 const MAX_EARLY_OUTCOMES: usize = 2048;
-/// Samples are random, so those that a slow guest leaves no time for can be skipped.
-const MAX_SAMPLES: usize = 32;
+const SAMPLE_BATCH: usize = 8;
 
 impl Judge {
     pub fn forget_evidence(&mut self) {
@@ -73,30 +73,40 @@ impl Judge {
         outcome.is_none()
     }
 
-    pub(super) fn inspect_samples(&mut self, sight: &mut Sight) {
+    /// Samples are random, so those that a slow guest leaves no time for can be skipped.
+    pub(super) fn inspect_samples(&mut self, sight: &mut Sight, deadline: Duration) {
         let samples: Vec<Sample> = self.datapath.samples.take().flatten().collect();
-        let stride = samples.len().div_ceil(MAX_SAMPLES).max(1);
-        let mut left: Vec<_> = samples.iter().step_by(stride).collect();
-        self.lookups.note_held(left.first().map(|sample| sample.observation.time));
-        while !left.is_empty() {
-            let known = |it: &Sample| self.datapath.flows.known(&it.packet, &self.datapath.control);
+        self.lookups.note_held(samples.first().map(|sample| sample.observation.time));
+        let mut found = Vec::new();
+        while found.len() < samples.len() && (found.is_empty() || now() < deadline) {
             let query = |it: &Sample| {
+                let known = self.datapath.flows.known(&it.packet, &self.datapath.control);
                 let is_offloaded = it.packet.has_unfinished_checksum(&it.headers, it.frame_bytes);
-                (it.packet.flow, senders::query(&it.packet, &known(it), is_offloaded))
+                (it.packet.flow, senders::query(&it.packet, &known, is_offloaded))
             };
-            let (flows, queries): (Vec<_>, Vec<_>) = left.iter().copied().map(query).unzip();
-            let found = self.lookups.find(&self.vm, sight, (&flows, &queries), None);
-            for (sample, attribution) in left.drain(..found.len()).zip(found) {
-                self.weigh(sample, &attribution, stride);
-            }
+            let batch = samples[found.len()..].iter().take(if sight.is_remote() {
+                SAMPLE_BATCH
+            } else {
+                1
+            });
+            let (flows, queries): (Vec<_>, Vec<_>) = batch.map(query).unzip();
+            found.extend(self.lookups.find(&self.vm, sight, (&flows, &queries), None));
+        }
+        for (sample, attribution) in samples.iter().zip(&found) {
+            self.weigh(sample, attribution, (found.len(), samples.len()));
         }
     }
 
-    /// The sample stands for `stride` of them.
-    fn weigh(&mut self, sample: &Sample, attribution: &Attribution, stride: usize) {
+    /// It is one of `inspected` samples, which stand for `taken`.
+    fn weigh(
+        &mut self,
+        sample: &Sample,
+        attribution: &Attribution,
+        (inspected, taken): (usize, usize),
+    ) {
         let Sample { mut observation, ref packet, ref headers, frame_bytes } = *sample;
         if let Happening::Sample { one_in } = &mut observation.happening {
-            *one_in = one_in.saturating_mul(stride.try_into().unwrap_or(1));
+            *one_in = (*one_in as usize * taken / inspected).try_into().unwrap_or(u32::MAX);
         }
         let known = self.datapath.flows.known(packet, &self.datapath.control);
         let is_covered = self.ruleset.ignores(&packet.flow)

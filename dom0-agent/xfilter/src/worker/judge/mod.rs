@@ -196,7 +196,7 @@ impl Judge {
         let (unanswered, deadline) = (self.datapath.control.unanswered(), now() + SLICE);
         self.catch_up(sight)?;
         self.datapath.control.reviewed(unanswered);
-        self.inspect_samples(sight);
+        self.inspect_samples(sight, deadline);
 
         let mut drained = false;
         if self.pending.is_empty() {
