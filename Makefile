@@ -156,6 +156,8 @@ bench: lab
 	@$(CARGO) bench --quiet --locked --bench per_packet
 	@$(call lab,6.1) tests/bench.py
 	@$(call lab,6.1) tests/bench_journal.py
+	@scripts/install-packages $(TEST_PACKAGES)
+	@$(call lab,6.1) tests/bench_detectors.py
 
 bench-xen: lab xen
 	@scripts/install-packages $(TEST_PACKAGES)

@@ -1,5 +1,6 @@
 """Each kind of attack but scans and covert channels is stopped at its sender."""
 
+import itertools
 import json
 import socket
 import subprocess
@@ -170,8 +171,9 @@ SWEEPS = {
 
 
 @pytest.mark.parametrize("tool", one_quick(*SWEEPS))
-def test_a_ping_sweep_is_stopped_and_a_ping_beside_it_is_answered(agent, guest, network, tool):
-    guest.provide("fping", tool)
+def test_a_ping_sweep_is_stopped_and_a_ping_beside_it_goes_on(agent, guest, network, tool):
+    guest.provide("fping")
+    guest.run("mkdir -p /etc; printf 'icmp 1\\nipv6-icmp 58\\n' >/etc/protocols")
     command, uid = SWEEPS[tool]
     with bystanders(guest, uid):
         pinger = guest.spawn(f"fping -q -l -p 100 -t 100 -r 0 {HOST}", 502)
@@ -179,8 +181,10 @@ def test_a_ping_sweep_is_stopped_and_a_ping_beside_it_is_answered(agent, guest, 
         rule = agent.await_rule()
         assert rule["text"] == f"deny ip * port * proto icmp vm web pid {sweeper.pid} uid {uid}"
         assert_nothing_more_arrives(agent, network, lambda it: it.dst.startswith(EMPTY_NETWORK), 5)
-        sent, answered = map(int, pinger.stop("INT").split("= ")[1].split("/")[:2])
-    assert answered >= sent - 1 > 5
+        sent = int(pinger.stop("INT").split("= ")[1].split("/")[0])
+    assert (
+        sum((it.dst, it.proto) == (HOST, socket.IPPROTO_ICMP) for it in network.seen()) >= sent > 5
+    )
     assert 130 <= len({it.dst for it in network.seen() if it.dst.startswith(EMPTY_NETWORK)}) <= 165
     only_incident(agent, "pingsweep")
 
@@ -245,18 +249,17 @@ def test_a_million_destinations_leave_the_agents_memory_bounded(agent, native):
     names = ["portscan", "slowscan", "pingsweep"]
     agent.configure("[policy]\n" + "".join(f'{name}.action = "alert"\n' for name in names))
     with native.inside():
-        sender = socket.socket(socket.AF_INET6, socket.SOCK_DGRAM)
+        sender, numbers = socket.socket(socket.AF_INET6, socket.SOCK_DGRAM), itertools.count()
 
-    def send(numbers):
-        for first in numbers[::500]:
-            before = agent_packets()
-            for number in range(first, first + 500):
-                sender.sendto(
-                    b"x", (f"2001:db8:1::{number >> 16:x}:{number & 0xFFFF:x}", 9 + number % 999)
-                )
-            wait_for(
-                lambda before=before: agent_packets() >= before + 500, "the packets", 10, 0.001
-            )
+    def send_until(passed):
+        """The kernel sheds what the agent has no time for, so it takes more than that many."""
+        while agent.counters()["passed"] < passed:
+            for _ in range(100):
+                before = agent_packets()
+                for n in itertools.islice(numbers, 500):
+                    sender.sendto(b"x", (f"2001:db8:1::{n >> 16:x}:{n & 0xFFFF:x}", 9 + n % 999))
+                wait_for(lambda n=before + 500: agent_packets() >= n, "the packets", 10, 0.001)
+            assert agent_packets() < 20_000_000
         return agent.resident_bytes()
 
     def agent_packets():
@@ -266,8 +269,8 @@ def test_a_million_destinations_leave_the_agents_memory_bounded(agent, native):
     # The target has no use for them, and its sniffer no room.
     native.run(f"ip neighbour replace 2001:db8::1 lladdr 02:00:00:00:00:01 dev {native.inner}")
     subprocess.run(["ip", "link", "set", native.tap, "nomaster"], check=True)
-    early, late = send(range(100_000)), send(range(100_000, 1_000_000))
+    early, late = send_until(100_000), send_until(1_000_000)
     counters = agent.counters()
     print(f"{early} and {late} bytes; {counters}")
-    assert counters["passed"] - counters["lost_observations"] > 900_000
+    assert counters["lost_observations"] == 0
     assert late < early + (1 << 20) and late < 30 << 20

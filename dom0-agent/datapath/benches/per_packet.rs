@@ -15,6 +15,7 @@ use libbpf_rs::ProgramInput;
 use libbpf_rs::skel::{OpenSkel, SkelBuilder};
 use rig::*;
 use xfilter_datapath::{Direction, Lifetime, Parsed, Ruling, parse};
+use xfilter_detectors::{Field, Needs};
 use xfilter_rules::Proto;
 
 const REPEAT: i32 = 200_000;
@@ -25,6 +26,8 @@ fn main() {
     let mut storage = MaybeUninit::uninit();
     let floor = floor::FloorSkelBuilder::default().open(&mut storage).unwrap().load().unwrap();
     let (idle, ruled) = (Rig::new(""), Rig::new("deny uid 501"));
+    let counting = Rig::new("");
+    counting.provide(&Needs { fields: Field::ALL.into(), bins: 256, ..Needs::default() });
     let [tcp, udp] =
         [Proto::TCP, Proto::UDP].map(|proto| frame(&flow(proto, "192.0.2.1", 80), ACK));
     for bytes in [&tcp, &udp] {
@@ -55,6 +58,7 @@ fn main() {
         ("idle, UDP", &idle, Direction::FromGuest, &udp),
         ("cache hit, TCP", &ruled, Direction::FromGuest, &tcp),
         ("cache hit, UDP", &ruled, Direction::FromGuest, &udp),
+        ("every histogram, TCP", &counting, Direction::FromGuest, &tcp),
         ("to the guest, TCP", &ruled, Direction::ToGuest, &tcp),
     ] {
         let round = |_| {

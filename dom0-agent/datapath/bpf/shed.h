@@ -20,7 +20,6 @@
  * are likelier to fit a wide pattern. */
 #define EXACT_EVERY_NS 1000000
 #define WIDE_EVERY_NS 100000
-#define BARE_TCP_BYTES 24
 #define BURST_NS (ROOM_FOR_ATTACKED * EXACT_EVERY_NS)
 
 static __noinline void remember_answer(const struct xf_key *key)
@@ -44,6 +43,16 @@ __noinline int xf_take_ration(__u32 is_retry, __u32 attacked)
         return false;
     *due = (*due > now ? *due : now) + (attacked == EXACT ? EXACT_EVERY_NS : WIDE_EVERY_NS);
     return true;
+}
+
+/* It has more options than the segment size. Every process's connect() makes the same SYN, so a
+ * ration would cost bystanders theirs. */
+static __always_inline bool may_be_connect(struct __sk_buff *skb, const struct packet *packet)
+{
+    __u8 words;
+
+    return packet->key.proto == IPPROTO_TCP &&
+           !bpf_skb_load_bytes(skb, packet->transport_offset + 12, &words, 1) && words >> 4 > 6;
 }
 
 /* Whether the same packet was shed before. A flood moves on, and a real client tries again. */
@@ -89,10 +98,8 @@ static __noinline bool has_room(struct __sk_buff *skb, const struct xf_control *
         return backlog < (is_familiar ? ROOM_FOR_FAMILIAR : ROOM_FOR_OTHERS);
     if (attacked == WIDE && is_familiar && backlog < ROOM_FOR_FAMILIAR_ATTACKED)
         return true;
-    /* Every process's connect() makes the same SYN, so a ration would cost bystanders theirs. */
-    if (backlog < ROOM_FOR_ATTACKED && ((packet->key.proto == IPPROTO_TCP &&
-                                         skb->len > packet->transport_offset + BARE_TCP_BYTES) ||
-                                        xf_take_ration(false, attacked)))
+    if (backlog < ROOM_FOR_ATTACKED &&
+        (may_be_connect(skb, packet) || xf_take_ration(false, attacked)))
         return true;
     return is_retry(skb, packet, memory) && backlog < ROOM_FOR_RETRY && xf_take_ration(true, WIDE);
 }

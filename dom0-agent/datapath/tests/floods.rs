@@ -118,7 +118,13 @@ fn a_blocked_flood_is_rationed_and_packets_of_another_length_are_not() {
 
     let attacked = (0..64).find_map(|n| denials.note(to(Proto::TCP, n), 60)).unwrap();
     rig.datapath.control.set_attacked(&attacked);
-    assert!((0..1000).all(|n| rig.send(&longer(n, 20)) == Hold), "what connect() makes");
+    let with_options = |n| {
+        let mut bytes = longer(n, 20);
+        bytes[46] = 10 << 4;
+        bytes
+    };
+    assert!((0..1000).any(|n| rig.send(&longer(n, 20)) == Drop), "a payload");
+    assert!((0..1000).all(|n| rig.send(&with_options(n)) == Hold), "what connect() makes");
 }
 
 #[test]

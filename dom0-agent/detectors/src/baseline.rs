@@ -9,6 +9,8 @@ use crate::{Field, Histogram};
 
 /// Counts are halved at this many packets, so that old habits fade.
 const MAX_PACKETS: u64 = 1 << 32;
+/// A smaller baseline counts as this large, so that a few odd packets do not make a habit.
+const MIN_PACKETS: u64 = 1000;
 /// Traffic is unusual at this many times its share of the baseline.
 const UNUSUAL: u128 = 10;
 
@@ -37,13 +39,13 @@ impl Baseline {
 
     /// Takes a count in `recent` and the same one here, and says whether the first is unusual.
     fn comparer(&self, recent: &Histogram) -> impl Fn(u64, u64) -> bool + use<> {
-        let [of_recent, of_usual] =
-            [recent, &self.counts].map(|counts| u128::from(counts.packets().max(1)));
+        let of_recent = u128::from(recent.packets());
+        let of_usual = u128::from(self.counts.packets().max(MIN_PACKETS));
         move |count, usual| u128::from(count) * of_usual / UNUSUAL > u128::from(usual) * of_recent
     }
 
     pub(crate) fn has_fewer_changes_than(&self, recent: &Histogram) -> bool {
-        self.counts.changes == 0 || self.comparer(recent)(recent.changes, self.counts.changes)
+        self.comparer(recent)(recent.changes, self.counts.changes)
     }
 
     pub(crate) fn unusual_bins(&self, recent: &Histogram) -> Vec<bool> {
