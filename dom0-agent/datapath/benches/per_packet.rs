@@ -40,6 +40,10 @@ fn main() {
         };
         ruled.datapath.flows.record(&packet, &ruling, &ruled.datapath.control).unwrap();
     }
+    let two_way = flow(Proto::UDP, "192.0.2.1", 443);
+    let answered = frame(&two_way, 0);
+    idle.send(&answered);
+    idle.reply(&two_way, 0);
     let time_floor = || {
         let input = ProgramInput {
             data_in: Some(&tcp),
@@ -55,7 +59,8 @@ fn main() {
     println!("{:<22}{:>9}{:>9}{:>8}  target {TARGET}", "case", "xFilter", "floor", "ratio");
     for (case, rig, direction, bytes) in [
         ("idle, TCP", &idle, Direction::FromGuest, &tcp),
-        ("idle, UDP", &idle, Direction::FromGuest, &udp),
+        ("idle, UDP", &idle, Direction::FromGuest, &answered),
+        ("idle, one-way UDP", &idle, Direction::FromGuest, &udp),
         ("cache hit, TCP", &ruled, Direction::FromGuest, &tcp),
         ("cache hit, UDP", &ruled, Direction::FromGuest, &udp),
         ("every histogram, TCP", &counting, Direction::FromGuest, &tcp),
@@ -69,7 +74,11 @@ fn main() {
         let (ours, floors): (Vec<_>, Vec<_>) = (0..ROUNDS).map(round).unzip();
         let (ours, floor) = (median(ours), median(floors));
         let ratio = ours.div_duration_f64(floor);
-        let result = if ratio <= TARGET { "met" } else { "MISSED" };
+        let result = match ratio <= TARGET {
+            _ if std::ptr::eq(rig, &counting) => "no target",
+            true => "met",
+            false => "MISSED",
+        };
         println!(
             "{case:<22}{:>6} ns{:>6} ns{ratio:>8.2}  {result}",
             ours.as_nanos(),

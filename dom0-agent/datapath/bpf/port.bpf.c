@@ -456,7 +456,8 @@ static __noinline void note_milestone(const struct port *port, const struct xf_k
 }
 
 /* What is held counts too, as a flood may come faster than the agent lets it out. */
-static __noinline void count_sent(const struct port *port, const struct packet *packet, int action)
+static __always_inline void count_sent(const struct port *port, const struct packet *packet,
+                                       int action)
 {
     const struct xf_key *key = &packet->key;
 

@@ -21,6 +21,19 @@ const SHORTEST_TURN: Duration = Duration::from_millis(100);
 /// This makes up for anything that is missed.
 const REVIEW_EVERY: Duration = Duration::from_secs(60);
 
+/// Every domain, as Xen listed them at one time.
+struct Roll {
+    xen: &'static Xen,
+    asked: Instant,
+    all: Vec<Summary>,
+}
+
+impl Roll {
+    fn call(xen: &'static Xen) -> Result<Self> {
+        Ok(Self { xen, asked: Instant::now(), all: xen.summaries()? })
+    }
+}
+
 struct Follower {
     xen: &'static Xen,
     watch: Watch,
@@ -36,7 +49,8 @@ impl Follower {
 
     fn turn(&mut self, host: &Host) -> Result<()> {
         let has_news = self.watch.wait(POLL_EVERY);
-        let now: HashSet<_> = self.xen.summaries()?.into_iter().collect();
+        let roll = Roll::call(self.xen)?;
+        let now: HashSet<_> = roll.all.iter().cloned().collect();
         let last = std::mem::replace(&mut self.last, now.clone());
         if Instant::now() >= self.next_review {
             self.next_review = Instant::now() + REVIEW_EVERY;
@@ -45,15 +59,15 @@ impl Follower {
         let with_news = now.iter().filter(|summary| has_news(summary));
         let changed = last.symmetric_difference(&now).chain(with_news);
         let uuids: HashSet<_> = changed.map(|summary| summary.uuid).collect();
-        all_of(uuids.into_iter().map(|uuid| self.hear(host, uuid)))
+        all_of(uuids.into_iter().map(|uuid| Self::hear(host, &roll, uuid)))
     }
 
-    fn hear(&self, host: &Host, uuid: Uuid) -> Result<()> {
+    fn hear(host: &Host, roll: &Roll, uuid: Uuid) -> Result<()> {
         let with_ports =
             |handle: &Handle| handle.vm.report().filter(|report| !report.nics.is_empty());
         let known = host.handle_where(|vm| vm.id.uuid == Some(uuid));
         let before = known.and_then(|handle| with_ports(&handle)?.number);
-        if let Some(handle) = host.review_xen_domain(self.xen, uuid)?
+        if let Some(handle) = host.review_xen_domain(roll, uuid)?
             && let Some(report) =
                 with_ports(&handle).filter(|report| report.state == State::Running)
             && ![before, Some(handle.vm.announced.load(Relaxed))].contains(&report.number)
@@ -97,30 +111,29 @@ impl Host {
 
     /// Known domains come last, so that one which has been created anew hands over its rules.
     pub(super) fn review_xen(&self) -> Result<()> {
-        let xen = Xen::connect()?;
-        let live = xen.summaries()?.into_iter().map(|summary| summary.uuid);
+        let roll = Roll::call(Xen::connect()?)?;
+        let live = roll.all.iter().map(|summary| summary.uuid);
         let known = self.handles().into_iter().filter(|handle| handle.vm.machine == Machine::Xen);
         let mut seen = HashSet::new();
         let uuids = live.chain(known.filter_map(|handle| handle.vm.id.uuid));
         let uuids = uuids.filter(|uuid| seen.insert(*uuid));
-        all_of(uuids.map(|uuid| self.review_xen_domain(xen, uuid).map(drop)))
+        all_of(uuids.map(|uuid| self.review_xen_domain(&roll, uuid).map(drop)))
     }
 
-    fn review_xen_domain(&self, xen: &Xen, uuid: Uuid) -> Result<Option<Arc<Handle>>> {
-        let asked = Instant::now();
+    fn review_xen_domain(&self, roll: &Roll, uuid: Uuid) -> Result<Option<Arc<Handle>>> {
+        let Roll { xen, asked, ref all } = *roll;
         let review = || {
-            let all = xen.summaries()?;
             let follow = |uuid, domain: Option<Domain>| {
                 self.follow(&self.roster(), &Machine::Xen, uuid, domain.as_ref(), asked)
             };
-            let domain = xen.domain(uuid, &all)?;
+            let domain = xen.domain(uuid, all)?;
             // A domain that bore the name may still run under another, and then keeps its rules.
             let name = domain.as_ref().map(|domain| domain.name.clone());
             let namesake =
                 self.handle_where(|vm| vm.machine == Machine::Xen && vm.record().domain == name);
             if let Some(other) =
                 namesake.and_then(|it| it.vm.id.uuid).filter(|other| *other != uuid)
-                && let Some(renamed) = xen.domain(other, &all)?
+                && let Some(renamed) = xen.domain(other, all)?
             {
                 follow(other, Some(renamed))?;
             }
@@ -136,8 +149,9 @@ impl Host {
         }
         let xen = Xen::connect()?;
         let number = xen.owner(domain)?;
-        let summary = xen.summaries()?.into_iter().find(|summary| summary.number == number);
-        let review = |summary: Summary| self.review_xen_domain(xen, summary.uuid);
+        let roll = Roll::call(xen)?;
+        let summary = roll.all.iter().find(|summary| summary.number == number);
+        let review = |summary: &Summary| self.review_xen_domain(&roll, summary.uuid);
         let handle = summary.map(review).transpose()?.flatten();
         Ok(handle.inspect(|handle| handle.vm.announced.store(number.into(), Relaxed)).is_some())
     }
