@@ -14,7 +14,9 @@ from lab.waiting import wait_for
 from lab.workloads import WORKLOADS
 
 ROUNDS, SECONDS = 3, 3
-PAUSES = [1, 2, 3, 4, 5, 6, 7, 8, 10]
+PAUSES = range(1, 11)
+# At the very limit, it depends on which bits fall into which window.
+MARGIN = 0.8
 
 
 def flood_cost(agent, native, pace):
@@ -56,7 +58,7 @@ def floods(network):
 def longest_pause(agent, guest, field):
     """The guest's real packets are replayed with longer and longer pauses between them."""
     channel, recorded, paced = CHANNELS[field], agent.folder / "recorded", agent.folder / "paced"
-    with capturing(guest.tap, recorded, "-Q in ip or ip6"):
+    with capturing(guest.tap, recorded, "-Q in ip6 or icmp or udp or tcp[13] = 2"):
         guest.run(f"ping -c 5 -A {channel.host}")
         guest.run(channel.command(2000, 400), channel.uid)
 
@@ -75,7 +77,9 @@ def channels(agent, guest):
     watch_fields(agent)
     start, pids = time.time(), {}
     for field, channel in CHANNELS.items():
-        pids[field] = guest.spawn(channel.command(pauses[field] * 1_000_000, 400), channel.uid).pid
+        pids[field] = guest.spawn(
+            channel.command(int(pauses[field] * MARGIN * 1e6), 400), channel.uid
+        ).pid
     took = {}
 
     def all_are_found():
@@ -86,7 +90,7 @@ def channels(agent, guest):
 
     wait_for(all_are_found, "every channel", timeout=900, every=2)
     for field, pause in pauses.items():
-        print(f"{field:<20}{pause:>3} s; live, its sender is named after {took[field]:.0f} s")
+        print(f"{field:<20}{pause:>3} s; live at {pause * MARGIN:.1f} s, after {took[field]:.0f} s")
     guest.end_jobs()
 
 

@@ -14,7 +14,7 @@ XML = f"<domain type='qemu'><name>other</name><uuid>{UUID}</uuid></domain>"
 
 
 def test_every_route_answers_as_described(agent, guest):
-    agent.configure("[journal]\nenabled = true")
+    agent.configure('[journal]\nenabled = true\n[policy]\ncovert.fields = "all"')
     assert_scan_is_stopped(agent, guest)
     protect = {"name": "web", "qmp": str(guest.qmp), "tap": guest.tap}
     bodies = {
@@ -30,7 +30,8 @@ def test_every_route_answers_as_described(agent, guest):
     routes = [(method, path) for path, its in api.DOCUMENT["paths"].items() for method in its]
     # What erases comes last.
     for method, path in sorted(routes, key=lambda r: (r[0] == "delete", "forget" in r[1])):
-        filled = path.format(name="web", id=2 if "rules" in path else 1) + queries.get(path, "")
+        filled = path.format(name="web", field="ipv4-ttl", id=2 if "rules" in path else 1)
+        filled += queries.get(path, "")
         body = bodies.get(path) if method == "post" else None
         status, reply = api.request(agent, method.upper(), filled, body)
         assert status == 200, (method, path, reply)

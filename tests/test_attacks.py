@@ -164,6 +164,7 @@ def test_hydra_against_a_real_ssh_server_is_stopped_at_its_user(
     only_incident(agent, "bruteforce")
 
 
+UNREVIEWED = 20
 SWEEPS = {
     "nmap": (f"nmap -n -sn -PE --min-rate 200 {EMPTY_NETWORK}.0/24", 0),
     "fping": (f"fping -q -r 3 -g {EMPTY_NETWORK}.0/24", 501),
@@ -185,7 +186,9 @@ def test_a_ping_sweep_is_stopped_and_a_ping_beside_it_goes_on(agent, guest, netw
     assert (
         sum((it.dst, it.proto) == (HOST, socket.IPPROTO_ICMP) for it in network.seen()) >= sent > 5
     )
-    assert 130 <= len({it.dst for it in network.seen() if it.dst.startswith(EMPTY_NETWORK)}) <= 165
+    # The first phase's 100, twice 30 unsettled, and one more as each of the first 30 fails.
+    swept = {it.dst for it in network.seen() if it.dst.startswith(EMPTY_NETWORK)}
+    assert 130 <= len(swept) <= 100 + UNREVIEWED + 3 * 30
     only_incident(agent, "pingsweep")
 
 

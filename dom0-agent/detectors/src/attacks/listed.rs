@@ -10,7 +10,9 @@ use crate::blame::{Conviction, narrowest};
 use crate::detector::Detector;
 use crate::docket::Docket;
 use crate::symptom::common_target;
-use crate::{Action, Happening, Key, Kind, Observation, Outcome, Registration, Settings, Wording};
+use crate::{
+    Action, Happening, Key, Kind, Observation, Outcome, Registration, Settings, Symptom, Wording,
+};
 
 /// A sender that no rule can be made against is not reported for each packet.
 const REPORT_EVERY: Duration = Duration::from_secs(10);
@@ -40,6 +42,7 @@ pub static DETECTOR: Registration = Registration {
 
 #[derive(Default)]
 struct Listed {
+    blocks: bool,
     by_network: HashMap<Option<IpNet>, Vec<Target>>,
     prefix_lengths: BTreeSet<u8>,
     reported: VecDeque<(Target, Culprit, Duration)>,
@@ -60,7 +63,7 @@ impl Listed {
 
 impl Detector for Listed {
     fn configure(&mut self, settings: &Settings) {
-        *self = Self::default();
+        *self = Self { blocks: settings.action(&DETECTOR) == Action::Block, ..Self::default() };
         for target in settings.destinations(&DESTINATIONS) {
             self.by_network.entry(target.ip.map(|net| net.trunc())).or_default().push(*target);
             self.prefix_lengths.extend(target.ip.map(|net| net.prefix_len()));
@@ -85,7 +88,8 @@ impl Detector for Listed {
             let suspicion =
                 Outcome::Suspected { count: 1, needed: 1, confirm: 1, earlier: Vec::new() };
             docket.report(target.into(), suspicion);
-            docket.cited.push(target.into());
+            // One that its own rule stops is on record as such, and not as one that passed.
+            docket.cited.extend((!self.blocks).then_some(Symptom::from(target)));
             docket.report(target.into(), Conviction { culprit, count: 1, needed: 1 }.of(stopped));
         }
     }
