@@ -5,6 +5,7 @@ CARGO := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="env $(SUDO)" cargo
 CARGO_FLAGS := --release --locked
 VENV := target/lint-venv
 PROMTOOL := target/promtool/promtool
+NGINX := target/nginx/nginx
 
 PACKAGING := dom0-agent/packaging
 PREFIX := /usr/local
@@ -20,6 +21,7 @@ LAB_PACKAGES := bpftool $(if $(wildcard /bin/busybox),,busybox) cpio debian-arch
 TEST_PACKAGES := apache2-utils aria2 curl dnsmasq-base dnsperf dropbear-bin dwarves e2fsprogs ethtool \
 	fping hping3 hydra iperf3 libvirt-clients libvirt-daemon lz4 mmdebstrap openssl tcpdump tmux \
 	traceroute tshark wget zstd
+BENCH_PACKAGES := libpcap-dev python3-matplotlib python3-statsmodels
 XEN_PACKAGES := bison build-essential debian-archive-keyring flex python3
 LINT_PACKAGES := clang-format python3-venv shellcheck
 
@@ -29,12 +31,14 @@ ALL_KERNELS := 6.1+debian+xen,5.10,6.12,backport
 PYTHON := /usr/bin/python3 -B
 lab = $(SUDO) env PATH="$$PATH:/usr/sbin:/sbin" PYTHONPATH=tests CI="$(CI)" $(PYTHON) -m lab $(1) $(PYTHON)
 
-C_FILES := $(wildcard inspector/*/*.[ch] dom0-agent/datapath/bpf/* tests/guest/*.[ch] tests/xen/*.c)
+C_FILES := $(wildcard inspector/*/*.[ch] dom0-agent/datapath/bpf/* tests/guest/*.[ch] tests/xen/*.c \
+	tests/bench/programs/*.c)
 SHELL_FILES := .ci/run $(wildcard scripts/* $(PACKAGING)/debian/p*) $(PACKAGING)/libvirt-hook \
 	$(PACKAGING)/xen-hook tests/guest/init tests/guest/dom0
 
 .PHONY: all toolchain helper xen install deb lab demo lint format openapi test-builds check test \
-	test-dwarf test-git test-xen test-all fuzz bench bench-xen clean
+	test-dwarf test-git test-xen test-all fuzz bench-tools bench bench-quick bench-xen \
+	bench-publish clean
 .NOTPARALLEL:
 
 all: toolchain
@@ -144,7 +148,7 @@ test-xen: lab xen
 	@scripts/install-packages $(TEST_PACKAGES)
 	$(call lab,6.1+xen) -m pytest --matrix -m xen $(PYTEST_FLAGS)
 
-test-all: check deb xen test-dwarf test-git $(PROMTOOL)
+test-all: check deb xen test-dwarf test-git bench-quick $(PROMTOOL)
 	$(call lab,$(ALL_KERNELS)) -m pytest --matrix $(PYTEST_FLAGS)
 
 FUZZ_FLAGS := -max_total_time=300
@@ -152,16 +156,26 @@ fuzz: toolchain
 	@scripts/install-packages libclang-rt-dev
 	scripts/fuzz $(FUZZ_FLAGS)
 
-bench: lab
-	@$(CARGO) bench --quiet --locked --bench per_packet
-	@$(call lab,6.1) tests/bench.py
-	@$(call lab,6.1) tests/bench_journal.py
-	@scripts/install-packages $(TEST_PACKAGES)
-	@$(call lab,6.1) tests/bench_detectors.py
+# Unpacked, because installing it would start a server.
+$(NGINX):
+	mkdir -p $(@D) && cd $(@D) && apt-get download nginx
+	dpkg-deb --fsys-tarfile $(@D)/*.deb | tar -xmC $(@D) --strip-components 3 ./usr/sbin/nginx
+	rm $(@D)/*.deb
 
-bench-xen: lab xen
-	@scripts/install-packages $(TEST_PACKAGES)
-	@$(call lab,6.1+xen) tests/bench_xen.py
+bench-tools: lab $(NGINX)
+	@scripts/install-packages $(TEST_PACKAGES) $(BENCH_PACKAGES)
+
+bench: bench-tools
+	@$(call lab,6.1) -m bench $(BENCH_FLAGS)
+
+bench-quick: bench-tools
+	@$(call lab,6.1) -m bench --quick $(BENCH_FLAGS)
+
+bench-xen: bench-tools xen
+	@$(call lab,6.1+xen) -m bench xen
+
+bench-publish:
+	PYTHONPATH=tests $(PYTHON) -m bench.publish
 
 clean:
 	rm -rf target

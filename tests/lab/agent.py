@@ -102,6 +102,12 @@ class Agent:
     def add_rule(self, text):
         return self.json("rule", "add", text)["id"]
 
+    def replace_rules(self, lines):
+        for rule in self.rules():
+            self("rule", "del", rule["id"])
+        (self.folder / "rules").write_text("\n".join(lines))
+        self("rule", "import", self.folder / "rules")
+
     def events(self, kind=None):
         events = map(json.loads, self("events", "--json").splitlines())
         return [event for event in events if kind in (None, event["kind"])]

@@ -52,6 +52,10 @@ class Console:
     def run(self, command, uid=0, check=True, timeout=120):
         """Runs a shell command to its end, and returns its output."""
         self.send(f"as {uid} sh -c {shlex.quote(command)}" if uid else command)
+        return self.result(command, check, timeout)
+
+    def result(self, command="the command", check=True, timeout=120):
+        """The output of what was sent."""
         output, last = self._read_until(b"@done", timeout)
         assert not check or last.split()[1] == b"0", f"{command} failed: {output}"
         return output

@@ -109,7 +109,8 @@ class Namespace:
 
 
 class Network:
-    def __init__(self):
+    def __init__(self, sniffs=True):
+        """The sniffer, which `seen` reads, costs time for each packet."""
         if "XFILTER_LAB_KERNELS" not in os.environ or socket.if_nameindex() != [(1, "lo")]:
             raise RuntimeError("this is not the lab's own network namespace; run make test")
         self._target = Namespace()
@@ -130,7 +131,7 @@ class Network:
             self._udp = socket.socket(socket.AF_INET6, socket.SOCK_DGRAM)
         self._sniffer.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 512 << 20)
         self._sniffer.setsockopt(SOL_PACKET, PACKET_IGNORE_OUTGOING, 1)
-        self._sniffer.bind(("target0", ETH_P_ALL))
+        self._sniffer.bind(("target0", ETH_P_ALL if sniffs else 0))
         self._sniffer.setblocking(False)
         self._udp.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 16 << 20)
         self._udp.bind(("", OPEN_PORT))

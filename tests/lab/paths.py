@@ -6,6 +6,8 @@ from pathlib import Path
 REPO = Path(__file__).resolve().parents[2]
 XFILTER = REPO / "target/release/xfilter"
 LOOKUPS = REPO / "target/release/examples/lookups"
+PER_PACKET = REPO / "target/release/examples/per_packet"
+NGINX = REPO / "target/nginx/nginx"
 FILL = REPO / "target/release/examples/fill"
 PROMTOOL = REPO / "target/promtool/promtool"
 HELPER = REPO / "target/release/xfilter-helper"
@@ -13,5 +15,7 @@ PATCHED_XEN = REPO / "target/xen/xen.gz"
 # Locked while scripts/beside builds.
 BUILDING = REPO / "target/beside.lock"
 CACHE = Path(os.environ.get("XFILTER_LAB_CACHE", "/var/cache/xfilter-lab"))
+# The benchmarks' latest tables and plots.
+FIGURES = CACHE / "figures"
 # A tmpfs inside the lab, and an empty folder outside it.
 SCRATCH = CACHE / "scratch"

@@ -2,7 +2,6 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::time::Duration;
 use std::{fs, io};
 
 use bytemuck::{bytes_of, cast_slice, pod_read_unaligned};
@@ -279,13 +278,8 @@ impl Datapath {
         Ok(bytemuck::cast(total))
     }
 
-    /// Runs a program over a frame without sending it. Returns the tc action and the mean time per run.
-    pub fn dry_run(
-        &self,
-        direction: Direction,
-        frame: &[u8],
-        repeat: i32,
-    ) -> Result<(i32, Duration), Error> {
+    /// Runs a program over a frame without sending it. Returns the last tc action.
+    pub fn dry_run(&self, direction: Direction, frame: &[u8], repeat: i32) -> Result<i32, Error> {
         self.test_run(direction, &mut frame.to_vec(), repeat)
     }
 
@@ -295,12 +289,7 @@ impl Datapath {
         self.test_run(Direction::FromGuest, &mut frame, 1).map(|_| frame)
     }
 
-    fn test_run(
-        &self,
-        direction: Direction,
-        frame: &mut [u8],
-        repeat: i32,
-    ) -> Result<(i32, Duration), Error> {
+    fn test_run(&self, direction: Direction, frame: &mut [u8], repeat: i32) -> Result<i32, Error> {
         let (data, size) = (
             frame.as_mut_ptr().cast::<libc::c_void>(),
             frame.len().try_into().doing("run a program")?,
@@ -321,6 +310,6 @@ impl Datapath {
         // SAFETY: the options point only at `frame`, with its length.
         let status = unsafe { sys::bpf_prog_test_run_opts(program.as_raw_fd(), &raw mut options) };
         nix::errno::Errno::result(status.max(-1)).doing("run a program")?;
-        Ok((options.retval.cast_signed(), Duration::from_nanos(options.duration.into())))
+        Ok(options.retval.cast_signed())
     }
 }

@@ -23,6 +23,17 @@ pub enum Fate {
     Hold,
 }
 
+impl Fate {
+    pub fn of(action: i32) -> Self {
+        match action {
+            -1 => Self::Pass,
+            2 => Self::Drop,
+            7 => Self::Hold,
+            _ => panic!("unexpected action {action}"),
+        }
+    }
+}
+
 pub struct Rig {
     pub datapath: Datapath,
 }
@@ -57,18 +68,13 @@ impl Rig {
     }
 
     pub fn send_unserved(&self, frame: &[u8]) -> Fate {
-        match self.datapath.dry_run(Direction::FromGuest, frame, 1).unwrap().0 {
-            -1 => Fate::Pass,
-            2 => Fate::Drop,
-            7 => Fate::Hold,
-            action => panic!("unexpected action {action}"),
-        }
+        Fate::of(self.datapath.dry_run(Direction::FromGuest, frame, 1).unwrap())
     }
 
     /// Delivers the peer's packet on `flow`.
     pub fn reply(&self, flow: &Flow, flags: u8) {
         assert_eq!(
-            self.datapath.dry_run(Direction::ToGuest, &frame(&back(flow), flags), 1).unwrap().0,
+            self.datapath.dry_run(Direction::ToGuest, &frame(&back(flow), flags), 1).unwrap(),
             -1
         );
     }

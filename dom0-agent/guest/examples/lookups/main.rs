@@ -1,20 +1,22 @@
 //! Sender lookups on live guests, for the lab.
 //!
 //! `lookups agree QMP` looks up every socket that has a port, by each method, and prints who is named.
-//! `lookups time CASES` takes a JSON list of cases, and prints each one's median time per verdict.
-//! In a dom0, `lookups compare DOMAIN PID` times each way to find that sender, and
-//! `lookups profile DOMAIN` writes the `struct xf_profile` that fits the domain.
+//! `lookups time CASES ROUNDS` takes a JSON list of cases, and prints their µs per verdict in each round.
+//! `lookups placed QMP` writes the `struct xf_profile` that fits the guest.
+//! In a dom0, `lookups profile DOMAIN` does that, and `lookups compare DOMAIN PID` times each way to
+//! find that sender.
 
 mod xen;
 
 use std::error::Error;
 use std::hint::black_box;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use xfilter_guest::{Guest, Qemu, Sources, recognise};
+use xfilter_guest::{Guest, Qemu, Reader, Sources, recognise};
 use xfilter_inspector::{Filter, Found, Method, Origin, Query, Socket, SocketKind, Who};
 use xfilter_rules::{
     Flow, Process, Proto, Question, Rule, Sender, Situation, Verdict, decide, parse_rule,
@@ -22,21 +24,20 @@ use xfilter_rules::{
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-const ROUNDS: usize = 41;
 const ROUND: Duration = Duration::from_millis(5);
 
 fn main() -> Result<()> {
     let result = match &std::env::args().collect::<Vec<_>>()[1..] {
         [command, qmp] if command == "agree" => agree(Path::new(qmp))?,
-        [command, cases] if command == "time" => time(serde_json::from_str(cases)?)?,
-        [command, domain, pid] if command == "compare" => xen::compare(domain, pid.parse()?)?,
-        [command, domain] if command == "profile" => return xen::write_profile(domain),
-        _ => {
-            return Err(
-                "usage: lookups agree QMP | time CASES | compare DOMAIN PID | profile DOMAIN"
-                    .into(),
-            );
+        [command, cases, rounds] if command == "time" => {
+            time(serde_json::from_str(cases)?, rounds.parse()?)?
         }
+        [command, qmp] if command == "placed" => return write_profile(&open(Path::new(qmp))?.0),
+        [command, domain, pid] if command == "compare" => xen::compare(domain, pid.parse()?)?,
+        [command, domain] if command == "profile" => {
+            return write_profile(&xen::open(domain, Reader::Own)?);
+        }
+        _ => return Err("unknown command; the first lines of the source list them".into()),
     };
     println!("{result}");
     Ok(())
@@ -45,6 +46,15 @@ fn main() -> Result<()> {
 fn open(qmp: &Path) -> Result<(Guest, Vec<(Socket, Query)>)> {
     let mut guest = recognise(&mut Qemu::connect(qmp)?, &Sources::default())?;
     connected(&mut guest).map(|sockets| (guest, sockets))
+}
+
+fn write_profile(guest: &Guest) -> Result<()> {
+    let profile = guest.placed();
+    // SAFETY: the bytes are those of a live value, and only copied.
+    let bytes = unsafe {
+        std::slice::from_raw_parts(std::ptr::from_ref(profile).cast(), size_of_val(profile))
+    };
+    Ok(std::io::stdout().write_all(bytes)?)
 }
 
 /// Oldest first.
@@ -87,7 +97,7 @@ struct Case {
     qmp: PathBuf,
     /// `tables`, `full` or `optimized`.
     method: String,
-    rule: String,
+    rules: Vec<String>,
     sender: u32,
     /// Go round all of the sender's sockets, instead of using its newest.
     every_socket: bool,
@@ -97,7 +107,7 @@ struct Case {
 struct Run {
     case: Case,
     guest: Guest,
-    rule: Rule,
+    rules: Vec<Rule>,
     filter: Filter,
     queries: Vec<Query>,
     turn: usize,
@@ -114,12 +124,15 @@ impl Run {
         if queries.is_empty() {
             return Err(format!("process {} has no connected socket", case.sender).into());
         }
-        let rule = parse_rule(&case.rule)?;
+        let mut rules = Vec::new();
+        for rule in &case.rules {
+            rules.push(parse_rule(rule)?);
+        }
         let filter = Filter {
-            pids: rule.sender.pid.into_iter().collect(),
-            uids: rule.sender.uid.into_iter().collect(),
+            pids: rules.iter().filter_map(|rule| rule.sender.pid).collect(),
+            uids: rules.iter().filter_map(|rule| rule.sender.uid).collect(),
         };
-        Ok(Self { case, guest, rule, filter, queries, turn: 0 })
+        Ok(Self { case, guest, rules, filter, queries, turn: 0 })
     }
 
     fn verdict(&mut self) -> Verdict {
@@ -150,7 +163,7 @@ impl Run {
             dst_port: dst.port(),
         };
         decide(
-            [(1, &self.rule)],
+            (1..).zip(&self.rules),
             &Question {
                 flow,
                 situation: Situation::Initiated,
@@ -173,15 +186,14 @@ impl Run {
     }
 }
 
-/// The cases take turns, so that they all see the same noise.
-fn time(cases: Vec<Case>) -> Result<Value> {
+/// The cases take turns in random order, so that they all see the same noise.
+fn time(cases: Vec<Case>, rounds: usize) -> Result<Value> {
     let mut runs = cases.into_iter().map(Run::new).collect::<Result<Vec<_>>>()?;
     let mut times = vec![Vec::new(); runs.len()];
-    for _ in 0..ROUNDS {
-        runs.iter_mut().zip(&mut times).for_each(|(run, times)| times.push(run.round()));
+    let mut order: Vec<_> = (0..runs.len()).collect();
+    for _ in 0..rounds {
+        fastrand::shuffle(&mut order);
+        order.iter().for_each(|at| times[*at].push(runs[*at].round().as_secs_f64() * 1e6));
     }
-    Ok(times
-        .iter_mut()
-        .map(|times| json!(times.select_nth_unstable(ROUNDS / 2).1.as_secs_f64() * 1e6))
-        .collect())
+    Ok(json!(times))
 }

@@ -1,7 +1,6 @@
 //! The ways in which dom0 can find a sender.
 
 use std::convert::Infallible;
-use std::io::Write;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -15,19 +14,11 @@ const ROUNDS: usize = 7;
 const ROUND: Duration = Duration::from_millis(200);
 const BATCH: usize = 32;
 
-fn open(name: &str, reader: Reader) -> Result<Guest> {
+pub fn open(name: &str, reader: Reader) -> Result<Guest> {
     let xen = Xen::connect()?;
     let domain = xen.find(name, &xen.summaries()?)?.ok_or("there is no such domain")?;
     let mut machine = xen.machine(domain.number.unwrap_or(0), domain.uuid)?;
     Ok(recognise(&mut machine, &Sources { reader, ..Sources::default() })?)
-}
-
-pub fn write_profile(name: &str) -> Result<()> {
-    let profile = *open(name, Reader::Own)?.placed();
-    // SAFETY: the bytes are those of a live value, and only copied.
-    let bytes =
-        unsafe { std::slice::from_raw_parts((&raw const profile).cast(), size_of_val(&profile)) };
-    Ok(std::io::stdout().write_all(bytes)?)
 }
 
 #[derive(Clone, Copy, Debug)]

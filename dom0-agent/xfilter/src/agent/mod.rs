@@ -45,7 +45,7 @@ pub use self::host::{Host, Refusal};
 use self::libvirt::Link;
 pub use self::rule_requests::shown;
 pub use self::rules::Rules;
-pub use self::settings::{Lookup, Settings};
+pub use self::settings::{Lookup, Optimization, Settings};
 pub use self::store::RuleTable;
 use self::store::Store;
 pub use self::vm::{Machine, Nic, Record, Report, StoredVm, Vm, ifindex_of, no_such_tap};

@@ -27,6 +27,9 @@ pub struct Settings {
     /// How senders are found in guest memory
     #[arg(long, value_enum, default_value_t = Lookup::Tables)]
     pub lookup: Lookup,
+    /// Switch an optimization off, to measure what it gains
+    #[arg(long, value_enum, value_name = "OPTIMIZATION")]
+    without: Vec<Optimization>,
     /// Use stored profiles only, never a guest's own kallsyms and BTF
     #[arg(long)]
     pub no_discovery: bool,
@@ -47,6 +50,14 @@ pub enum Lookup {
     Tables,
     /// By visiting the sockets of its processes
     Traversal,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Optimization {
+    /// Without it, the sender of every packet is looked up
+    DecisionCache,
+    /// Without it, a traversal visits processes that no rule names too
+    OptimizedTraversal,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -71,6 +82,10 @@ impl Settings {
     /// The agent needs no file, unless it was given one.
     pub fn first_config(&self) -> Result<Config> {
         Ok(Config::find(self.config.as_deref())?.with_flags(self.flags()))
+    }
+
+    pub fn uses(&self, optimization: Optimization) -> bool {
+        !self.without.contains(&optimization)
     }
 
     pub fn hook(&self) -> Hook {

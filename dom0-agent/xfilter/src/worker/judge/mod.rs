@@ -24,7 +24,7 @@ use super::lookups::Lookups;
 use super::ruleset::{self, Duty, Ruleset};
 use super::senders::{self, Attribution};
 use super::sight::Sight;
-use crate::agent::{Lookup, Vm};
+use crate::agent::{Lookup, Optimization, Vm};
 use crate::api::model::Counters;
 use crate::config::{Policy, Preset};
 
@@ -297,7 +297,9 @@ impl Judge {
                 known.situation.is_some() && !self.detectors.wants_sender(&packet.flow)
             })
         };
-        let filter = (by_traversal && for_rules_alone()).then(|| {
+        let may_skip =
+            by_traversal && self.vm.shared.settings.uses(Optimization::OptimizedTraversal);
+        let filter = (may_skip && for_rules_alone()).then(|| {
             let questions: Vec<_> = wanted
                 .iter()
                 .map(|(packet, known, _)| {
@@ -349,7 +351,11 @@ impl Judge {
         let ruling = Ruling {
             denied_by: if let Verdict::Deny(id) = verdict { Some(id) } else { None },
             accepted: attribution.is_some_and(|attribution| attribution.accepted),
-            lifetime: attribution.map_or(Lifetime::Flow, |attribution| attribution.lifetime),
+            lifetime: match attribution {
+                _ if !self.vm.shared.settings.uses(Optimization::DecisionCache) => Lifetime::Packet,
+                Some(attribution) => attribution.lifetime,
+                None => Lifetime::Flow,
+            },
             await_answer,
         };
         let recorded = self.datapath.flows.record(&packet, &ruling, &self.datapath.control);

@@ -1,4 +1,4 @@
-"""`xfilter lookup` over ten million flows, and the journal's size. `make bench` runs this."""
+"""`xfilter lookup` over ten million flows, and the journal's size."""
 
 import os
 import statistics
@@ -6,10 +6,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from bench import judged
 from lab.agent import Agent
 from lab.kernels import output
 from lab.paths import CACHE, FILL
+
+from .targets import judged
 
 FLOWS = 10_000_000
 SEARCHES = [
@@ -78,7 +79,7 @@ def size_limit(folder):
     print(f"  {judged(most <= limit)}")
 
 
-if __name__ == "__main__":
+def run(*_):
     # The lab's own scratch folder is in memory.
     for measure in (searches, size_limit):
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:

@@ -1,14 +1,15 @@
-"""The ways to find a sender under Xen, side by side. `make bench-xen` runs this in the lab."""
+"""The ways to find a sender under Xen, side by side."""
 
 import json
 import re
 import statistics
 import time
 
-from bench import judged
-from lab.network import HOST, Network
+from lab.network import HOST
 from lab.scans import connections
 from lab.xen import Dom0, Dom0Agent, Domain
+
+from .targets import judged
 
 PROCESSES, SOCKETS = 100, 200
 WAYS = {
@@ -81,8 +82,8 @@ def live(domain):
     agent("detach")
 
 
-def main():
-    dom0 = Dom0(Network(), "6.1", patched=True)
+def run(network, _):
+    dom0 = Dom0(network, "6.1", patched=True)
     for kind in ["pv", "pvh"]:
         print(f"\n{kind.upper()} guest, {PROCESSES} processes and {SOCKETS} sockets", flush=True)
         domain = Domain(dom0, kind).create().await_shell()
@@ -93,7 +94,3 @@ def main():
         live(domain)
         domain.destroy()
     dom0.stop()
-
-
-if __name__ == "__main__":
-    main()

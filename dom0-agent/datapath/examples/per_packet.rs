@@ -1,0 +1,124 @@
+//! `per_packet ROUNDS` prints, as JSON, each case's nanoseconds per packet in each round. Needs root.
+
+#[path = "../tests/rig/mod.rs"]
+mod rig;
+
+#[allow(clippy::all, clippy::undocumented_unsafe_blocks, clippy::cast_possible_truncation)]
+mod floor {
+    include!(concat!(env!("OUT_DIR"), "/floor.skel.rs"));
+}
+
+use std::mem::MaybeUninit;
+use std::time::{Duration, Instant};
+
+use libbpf_rs::ProgramInput;
+use libbpf_rs::skel::{OpenSkel, SkelBuilder};
+use rig::*;
+use serde_json::json;
+use xfilter_datapath::{Direction, Lifetime, Parsed, Ruling, parse};
+use xfilter_detectors::{Field, Needs};
+use xfilter_rules::{Flow, Proto};
+
+const REPEAT: u16 = 20_000;
+
+type Case<'a> = (String, Box<dyn Fn() + 'a>);
+
+fn case<'a>(
+    name: &str,
+    rig: &'a Rig,
+    direction: Direction,
+    frame: Vec<u8>,
+    fate: Fate,
+) -> Case<'a> {
+    let run = move || {
+        let action = rig.datapath.dry_run(direction, &frame, REPEAT.into()).unwrap();
+        assert_eq!(Fate::of(action), fate);
+    };
+    (name.into(), Box::new(run))
+}
+
+fn sent<'a>(name: &str, rig: &'a Rig, flow: &Flow) -> Case<'a> {
+    case(name, rig, Direction::FromGuest, frame(flow, ACK), Fate::Pass)
+}
+
+/// As the agent does when it has found that no rule denies the sender.
+fn cache(rig: &Rig, flow: &Flow, flags: u8) {
+    let Parsed::Packet(packet) = parse(&frame(flow, flags)) else { panic!("not a packet") };
+    let ruling =
+        Ruling { denied_by: None, accepted: false, lifetime: Lifetime::Flow, await_answer: false };
+    rig.datapath.flows.record(&packet, &ruling, &rig.datapath.control).unwrap();
+}
+
+/// Hosts and networks by turns, scattered at random, each with a port. The first is the same in all.
+fn with_rules(count: u16) -> Rig {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut rule = |index: u16| {
+        let [a, b, c, d] = random.u32(..198 << 24).to_be_bytes();
+        let network = if index.is_multiple_of(2) { format!("{d}/32") } else { "0/24".into() };
+        format!("deny ip {a}.{b}.{c}.{network} port {}\n", 1000 + index)
+    };
+    let others: String = (1..count).map(&mut rule).collect();
+    Rig::new(&format!("deny ip 100.64.0.1 port 1000\n{others}"))
+}
+
+fn main() {
+    let rounds: usize = std::env::args().nth(1).and_then(|it| it.parse().ok()).expect("ROUNDS");
+    let mut storage = MaybeUninit::uninit();
+    let floor = floor::FloorSkelBuilder::default().open(&mut storage).unwrap().load().unwrap();
+    let [idle, ruled, counting] = ["", "deny uid 501", ""].map(Rig::new);
+    counting.provide(&Needs { fields: Field::ALL.into(), bins: 256, ..Needs::default() });
+    let [tcp, udp] = [Proto::TCP, Proto::UDP].map(|proto| flow(proto, "192.0.2.1", 80));
+    let (tcp6, answered) = (flow(Proto::TCP, "2001:db8::1", 80), Flow { dst_port: 443, ..udp });
+    for flow in [&tcp, &tcp6, &udp] {
+        cache(&ruled, flow, ACK);
+    }
+    idle.send(&frame(&answered, 0));
+    idle.reply(&answered, 0);
+
+    let floor_frame = frame(&tcp, ACK);
+    let run_floor = || {
+        let (data_in, repeat) = (Some(&floor_frame[..]), REPEAT.into());
+        floor
+            .progs
+            .floor_program
+            .test_run(ProgramInput { data_in, repeat, ..Default::default() })
+            .unwrap();
+    };
+    let sizes = [("1 rule", with_rules(1)), ("10,000 rules", with_rules(10_000))];
+    let mut cases: Vec<Case<'_>> = vec![
+        ("the floor program".into(), Box::new(run_floor)),
+        sent("idle, TCP", &idle, &tcp),
+        sent("idle, UDP", &idle, &answered),
+        sent("idle, one-way UDP", &idle, &udp),
+        sent("cache hit, TCP", &ruled, &tcp),
+        sent("cache hit, TCP over IPv6", &ruled, &tcp6),
+        sent("cache hit, UDP", &ruled, &udp),
+        case("to the guest, TCP", &ruled, Direction::ToGuest, frame(&back(&tcp), ACK), Fate::Pass),
+        sent("idle, TCP, every histogram", &counting, &tcp),
+    ];
+    for (size, rig) in &sizes {
+        let syn = |name, flow, fate| {
+            case(&format!("{name}, {size}"), rig, Direction::FromGuest, frame(&flow, SYN), fate)
+        };
+        cases.extend([
+            sent(&format!("open flow, {size}"), rig, &tcp),
+            syn("SYN that passes", flow(Proto::TCP, "100.64.0.1", 80), Fate::Pass),
+            syn("SYN that is denied", flow(Proto::TCP, "100.64.0.1", 1000), Fate::Drop),
+        ]);
+    }
+
+    let time = |(_, run): &Case<'_>| {
+        // Attempts are never answered here, and would be held.
+        sizes.iter().for_each(|(_, rig)| rig.review());
+        let start = Instant::now();
+        run();
+        start.elapsed().div_duration_f64(Duration::from_nanos(REPEAT.into()))
+    };
+    let mut times = vec![Vec::new(); cases.len()];
+    let mut order: Vec<_> = (0..cases.len()).collect();
+    for _ in 0..rounds {
+        fastrand::shuffle(&mut order);
+        order.iter().for_each(|at| times[*at].push(time(&cases[*at])));
+    }
+    println!("{}", json!(cases.iter().map(|(name, _)| name).zip(times).collect::<Vec<_>>()));
+}

@@ -1,0 +1,41 @@
+"""What xFilter is meant to cost, and how a measurement compares."""
+
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    measure: str
+    bound: float
+    unit: str
+    digits: int
+    is_minimum: bool = False
+
+    def __str__(self):
+        return f"{'at least' if self.is_minimum else 'at most'} {self.bound:g}{self.unit}"
+
+    def verdict(self, estimate):
+        """Either takes the whole interval."""
+        ends = (estimate.low, estimate.high)
+        meets = [end >= self.bound if self.is_minimum else end <= self.bound for end in ends]
+        return "met" if all(meets) else "within the noise" if any(meets) else "**missed**"
+
+
+TIMES = " times"
+TARGETS = {
+    "web": Target("web throughput lost, no attack", 1, "%", 1),
+    "web-rules": Target("the same under 100 rules, 500 processes, 500 sockets", 2, "%", 1),
+    "web-inspection": Target("the same in the inspection phase", 3, "%", 1),
+    "connections": Target("new connections, each held, over unfiltered", 90, "%", 1, True),
+    "packet": Target("cost per packet over the floor's, worst case", 1.5, TIMES, 2),
+    "rules": Target("cost per packet, 10,000 rules over 1, worst case", 1.2, TIMES, 2),
+    "drops": Target("drops per CPU second over nftables, worst case", 1, TIMES, 2, True),
+    "libvmi": Target("full traversal, speed over LibVMI's", 20, TIMES, 1, True),
+    "histograms": Target("CPU for histograms over libpcap's, worst case", 0.333, TIMES, 2),
+    "memory-base": Target("agent memory with no VM", 30, " MB", 1),
+    "memory-vm": Target("agent memory for each VM", 2, " MB", 2),
+    "idle": Target("idle agent with 200 ports, of a core", 1, "%", 2),
+}
+
+
+def judged(met):
+    return "met" if met else "**missed**"

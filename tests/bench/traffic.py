@@ -1,0 +1,148 @@
+"""Connections, small packets and bulk data that a guest or a native sender starts."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import time
+from typing import NamedTuple
+
+from lab.agent import Agent
+from lab.initramfs import compile_program
+from lab.native import Native
+from lab.network import HOST
+from lab.paths import REPO, SCRATCH
+from lab.services import await_listener, running
+
+from . import costs, stats
+from .lanes import CONTROL, DETECTING, UNFILTERED, Treatment, guest_with_lanes
+from .wire import NO_FLOOD
+
+HELD = Treatment("each flow held", has_rules=True, policy=NO_FLOOD)
+TREATMENTS = [UNFILTERED, CONTROL, Treatment(DETECTING.name, policy=NO_FLOOD), HELD]
+RULE = "deny uid 666"
+PORT, IPERF_PORT = 7000, 5201
+CONNECTIONS = 300
+
+
+class Run(NamedTuple):
+    """Units of work, as the receiver counts them."""
+
+    units: float
+    seconds: float
+
+
+def connections(listener, start, host):
+    """One after the other, so that each waits for the whole of a hold."""
+    finish = start(f"client {host} {PORT} {CONNECTIONS + 1} 0")
+    listener.accept()[0].close()
+    first = time.monotonic()
+    for _ in range(CONNECTIONS):
+        listener.accept()[0].close()
+    seconds = time.monotonic() - first
+    assert json.loads(finish())["opened"] == CONNECTIONS + 1
+    return Run(CONNECTIONS, seconds)
+
+
+def iperf(start, host, flags, bytes_a_unit):
+    result = json.loads(start(f"iperf3 -J -c {host} {flags}")())["end"]["sum_received"]
+    return Run(result["bytes"] / bytes_a_unit, result["seconds"])
+
+
+def workloads(listener):
+    return {
+        "connections": lambda start, host: connections(listener, start, host),
+        "small packets": lambda start, host: iperf(start, host, "-u -l 18 -b 0 -k 2000", 18),
+        "megabytes": lambda start, host: iperf(start, host, "-n 40M", 1e6),
+    }
+
+
+def compare(report, sender, treatments, work, cpu_seconds):
+    """Returns rows, and by workload the held treatment's share of the unfiltered rate."""
+    rows, shares = [], {}
+    for name, rounds in [("connections", 60), ("small packets", 12), ("megabytes", 12)]:
+
+        def measure(treatment, name=name):
+            cpu = cpu_seconds(treatment)
+            units, seconds = work(name, treatment)
+            return units / seconds, 1e6 * (cpu_seconds(treatment) - cpu) / units
+
+        stats.in_random_order(treatments, 1, measure)
+        runs = stats.in_random_order(treatments, report.rounds(rounds, rounds // 6), measure)
+        rates, cpu = ({it: [run[at] for run in runs[it]] for it in runs} for at in (0, 1))
+        cells = [f"{sender}: {name}", f"{stats.mean(rates[UNFILTERED]).value:,.0f}"]
+        for it in treatments[1:]:
+            share = stats.ratio(rates[it], rates[UNFILTERED]).map(lambda ratio: 100 * ratio)
+            used = f"{stats.mean(cpu[it]).value:.3g} µs"
+            cells.append(f"{share:.0f}" + f", {used}" * it.is_protected)
+        rows.append(cells)
+        shares[name] = share, used
+    return rows, shares
+
+
+def from_guest(network, report, works):
+    with guest_with_lanes(network, TREATMENTS) as (guest, lanes):
+        guest.provide("iperf3")
+        lanes[HELD].set_rules([RULE])
+
+        def start(command):
+            guest.send(command)
+            return guest.result
+
+        measured = compare(
+            report,
+            "guest",
+            TREATMENTS,
+            lambda name, it: works[name](start, lanes[it].peer),
+            lambda it: lanes[it].cpu_seconds(),
+        )
+        counters = lanes[HELD].agent.counters()
+        assert counters["lookups"] - counters["unknown_senders"] > 10 * CONNECTIONS, counters
+    return measured
+
+
+def from_native(network, report, works):
+    """Its flows are held and released like a guest's, but it has no kernel to look them up in."""
+    senders = {treatment: Native(network) for treatment in TREATMENTS}
+    agents = {treatment: Agent().start() for treatment in TREATMENTS if treatment.is_protected}
+    for treatment, agent in agents.items():
+        agent.configure(f"[policy]\n{treatment.policy}")
+        agent.protect(senders[treatment])
+    agents[HELD].add_rule(RULE)
+    compile_program(SCRATCH / "native/client", REPO / "tests/guest/client.c")
+
+    def work(name, treatment):
+        def start(command):
+            words = command.replace("client", f"{SCRATCH}/native/client").split()
+            with senders[treatment].inside():
+                process = subprocess.Popen(words, stdout=subprocess.PIPE)
+            return lambda: process.communicate(timeout=60)[0]
+
+        return works[name](start, HOST)
+
+    def cpu_seconds(treatment):
+        return costs.cpu_seconds(agents[treatment]) if treatment in agents else 0
+
+    with costs.timing_programs():
+        measured = compare(report, "native", TREATMENTS, work, cpu_seconds)
+    assert agents[HELD].counters()["released"] > 10 * CONNECTIONS
+    for agent in agents.values():
+        agent.close()
+    for sender in senders.values():
+        sender.stop()
+    return measured
+
+
+def run(network, report):
+    with contextlib.ExitStack() as stack:
+        with network.at_target():
+            listener = stack.enter_context(socket.create_server(("", PORT), backlog=4096))
+        listener.settimeout(30)
+        stack.enter_context(running(network.at_target, "iperf3 -s", stdout=subprocess.DEVNULL))
+        await_listener(network.at_target, IPERF_PORT)
+        rows, shares = from_guest(network, report, workloads(listener))
+        rows += from_native(network, report, workloads(listener))[0]
+    head = ["", "unfiltered, a second", *(it.name for it in TREATMENTS[1:])]
+    report.table("traffic", "% of the unfiltered rate, and xFilter's CPU for each", head, rows)
+    share, cpu = shares["connections"]
+    report.target("connections", share, f"{cpu} of CPU a connection")
