@@ -1,10 +1,11 @@
-"""The datapath on the kernels that hosts run, with a guest standing in for the host."""
+"""The datapath on the kernels that hosts run, for which a guest stands in, and their compilers."""
 
 import os
 import re
 
 import pytest
 from lab.guest import Shape
+from lab.kernels import output
 from lab.paths import REPO
 
 
@@ -23,3 +24,19 @@ def test_the_programs_load_and_decide_on_each_kernel(shared_guest, kernel, chose
     host.install("verdicts", tests)
     report = host.run(f"verdicts --test-threads 1 {chosen}", timeout=600)
     assert re.search(r"test result: ok\. [1-9]", report)
+
+
+@pytest.mark.slow
+def test_the_programs_load_as_debian_13s_compiler_makes_them(tmp_path):
+    headers = next(REPO.glob("target/release/build/libbpf-sys-*/out/include"))
+    flags = ["-target", "bpf", "-mcpu=v3", "-O2", "-g", "-Wall", "-Wextra", "-Werror"]
+    flags += [f"-I{headers}", "-I/usr/include/x86_64-linux-gnu"]
+    built, pins = tmp_path / "port.o", tmp_path / "pins"
+    output("clang-19", *flags, "-c", REPO / "dom0-agent/datapath/bpf/port.bpf.c", "-o", built)
+    pins.mkdir()
+    output("mount", "-t", "bpf", "pins", pins)
+    try:
+        output("bpftool", "prog", "loadall", built, pins / "all")
+        assert (pins / "all/xf_from_guest").exists()
+    finally:
+        output("umount", pins)

@@ -1,16 +1,60 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Searches the table that src/classifier.rs compiles from a guest's rules. */
+/* Searches the table that src/classifier compiles from a guest's rules. */
 #pragma once
 
+#include <stdbool.h>
 #include <bpf/bpf_endian.h>
 
 #include "maps.h"
 
+static __always_inline bool starts_by(const struct xf_cell *cell, __u64 high, __u64 low)
+{
+    return cell->start_high < high || (cell->start_high == high && cell->start_low <= low);
+}
+
+/* A key outside the slots belongs to the nearest. Slots that are narrower than the low half of a
+ * key all lie within one high half. */
+static __always_inline __u32 slot_of(const struct xf_cell *guide, __u64 high, __u64 low)
+{
+    __u64 bits = guide->outcome - XF_GUIDE, last = guide->next_count - 1, slot = last;
+
+    if (!starts_by(guide, high, low))
+        return 0;
+    if (bits >= 64)
+        slot = (high - guide->start_high) >> (bits - 64);
+    else if (high == guide->start_high)
+        slot = (low - guide->start_low) >> bits;
+    return slot < last ? slot : last;
+}
+
+/* The part of a long list that covers the key. */
+static __always_inline const struct xf_cell *narrow(void *cells, const struct xf_cell *list,
+                                                    __u64 high, __u64 low)
+{
+    __u32 at = list->next_first + list->next_count;
+
+    REPEAT (level, XF_GUIDE_LEVELS + 1) {
+        const struct xf_cell *cell = bpf_map_lookup_elem(cells, &at);
+
+        if (!cell || !cell->outcome)
+            return cell;
+        at = cell->next_first + slot_of(cell, high, low);
+    }
+    return NULL;
+}
+
 static __noinline const struct xf_cell *search(void *cells, const struct xf_cell *list, __u64 high,
                                                __u64 low)
 {
-    __u32 first = list->next_first, count = list->next_count;
+    const struct xf_cell *found;
+    __u32 first, count;
 
+    if (list->next_count > XF_SHORT_LIST && !(list = narrow(cells, list, high, low)))
+        return NULL;
+    /* Not NULL, which would double the verifier's work. */
+    found = list;
+    first = list->next_first;
+    count = list->next_count;
     REPEAT (i, XF_SEARCH_STEPS) {
         __u32 half = count / 2, middle = first + half;
         const struct xf_cell *cell;
@@ -20,11 +64,13 @@ static __noinline const struct xf_cell *search(void *cells, const struct xf_cell
         cell = bpf_map_lookup_elem(cells, &middle);
         if (!cell)
             return NULL;
-        if (cell->start_high < high || (cell->start_high == high && cell->start_low <= low))
+        if (starts_by(cell, high, low)) {
             first += half;
+            found = cell;
+        }
         count -= half;
     }
-    return bpf_map_lookup_elem(cells, &first);
+    return found == list ? bpf_map_lookup_elem(cells, &first) : found;
 }
 
 /* Not static, so that the verifier checks it once and not at every call. */

@@ -1,6 +1,8 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /* Counts the values of header fields, and how often they change where Linux keeps them the same.
- * src/twin/fields.rs reads the same values, and a property test holds the two together. */
+ * src/twin/fields.rs reads the same values, and a property test holds the two together.
+ *
+ * No count is atomic, as that would double the cost. Two queues that race lose one. */
 #pragma once
 
 #include "hash.h"
@@ -10,80 +12,85 @@
 #define TCP_OPTION_STEPS 8
 #define TCP_OPTION_NOP 1
 #define TCP_OPTION_TIMESTAMP 8
+/* Two NOPs and the start of a timestamp, as after any handshake. */
+#define USUAL_TCP_OPTIONS 0x0101080a
 
 /* A slot holds a tag, whether the value's bin was marked, and a digest of the value. */
 #define LAST_TAG 0xffff0000
 #define LAST_MARKED 0x8000
 #define LAST_DIGEST 0x7fff
 
-/* Of a field's description: it is compared within its flow, or with its destination's last. */
-#define IN_FLOW (1 << 16)
-#define BY_DESTINATION (1 << 17)
-
-/* `steady` is the part of the value that should not change within the lane. */
-__noinline int xf_count_field(struct __sk_buff *skb, __u32 description, __u32 value, __u32 steady,
-                              __u32 lane)
-{
-    struct xf_histograms *all = only_entry(&xf_histograms);
-    const struct xf_control *control = only_entry(&xf_control);
-    __u64 field = description & 0xff, bits = description >> 8 & 0x3f, bin;
-    __u32 *slot, last, next;
-
-    if (!all || !control)
-        return 0;
-    bin = control->bins >> bits && bits < 32 ? value : (__u64)value * control->bins >> bits;
-    barrier_var(bin);
-    barrier_var(field);
-    if (field >= XF_FIELDS || bin >= XF_MAX_BINS)
-        return 0;
-    __sync_fetch_and_add(&all->of[field].bins[bin], 1);
-    if (!(description & (IN_FLOW | BY_DESTINATION)))
-        return 0;
-
-    lane = mix(mix(lane, control->seed), field);
-    slot = &all->last[lane % XF_LAST_VALUES];
-    next = ((lane | 1 << 16) & LAST_TAG) | ((steady ^ steady >> 15 ^ steady >> 30) & LAST_DIGEST) |
-           (all->of[field].marks[bin] ? LAST_MARKED : 0);
-    last = *slot;
-    if (last == next)
-        return 0;
-    *slot = next;
-    if ((last ^ next) & LAST_TAG || !((last ^ next) & LAST_DIGEST))
-        return 0;
-    __sync_fetch_and_add(&all->of[field].changes, 1);
-    if ((last | next) & LAST_MARKED && is_picked(control->changes_one_in))
-        xf_take_sample(skb, field, steady, !!(description & IN_FLOW));
-    return 0;
-}
+/* What a field's value is compared with: the last in its flow, or the last to its destination. */
+enum lane {
+    NO_LANE,
+    IN_FLOW,
+    BY_DESTINATION,
+};
 
 struct survey {
     struct __sk_buff *skb;
-    __u32 fields;
-    /* How most fields are compared, and the lane for that. */
-    __u32 how, lane;
+    struct xf_histograms *all;
+    __u32 fields, bins;
+    /* For most fields. */
+    enum lane lane;
+    __u32 flow_hash, destination_hash;
 };
 
-/* A macro, so that nothing is computed for a field that is off. */
-#define COUNT(survey, field, bits, value, how, steady, lane)                                       \
-    do {                                                                                           \
-        if ((survey).fields & 1 << (field))                                                        \
-            xf_count_field((survey).skb, (field) | (bits) << 8 | (how), value, steady, lane);      \
-    } while (0)
-#define COUNT_ANY(survey, field, bits, value) COUNT(survey, field, bits, value, 0, 0, 0)
-#define COUNT_STEADY(survey, field, bits, value, steady)                                           \
-    COUNT(survey, field, bits, value, (survey).how, steady, (survey).lane)
-
-static __always_inline struct survey begin(struct __sk_buff *skb, __u32 fields, __u32 kind,
-                                           __u64 lanes)
+/* Not static, so that the verifier checks it once. */
+__noinline int xf_count_change(struct __sk_buff *skb, __u64 field, __u32 steady, __u32 is_marked,
+                               __u32 lane)
 {
-    struct survey survey = {.skb = skb, .fields = fields};
+    struct xf_histograms *all = only_entry(&xf_histograms);
+    const struct xf_control *control = only_entry(&xf_control);
 
-    /* A raw sender takes a new port for each packet, so where it can, the destination counts. */
-    if (kind == OPENING || kind == DATAGRAM)
-        survey.how = BY_DESTINATION, survey.lane = lanes;
-    else if (kind == STREAM)
-        survey.how = IN_FLOW, survey.lane = lanes >> 32;
-    return survey;
+    if (!all || !control || field >= XF_FIELDS)
+        return 0;
+    all->of[field].changes++;
+    if (is_marked && is_picked(control->changes_one_in))
+        xf_take_sample(skb, field, steady, lane == IN_FLOW);
+    return 0;
+}
+
+/* `steady` is the part of the value that should not change within the lane. */
+static __always_inline void count_in(const struct survey *survey, enum xf_field field, __u32 bits,
+                                     __u32 value, enum lane lane, __u32 steady)
+{
+    struct xf_histogram *histogram = &survey->all->of[field];
+    __u32 hash, *slot, last, next;
+    __u64 bin;
+
+    if (!(survey->fields & 1 << field))
+        return;
+    bin = (bits < 32 && survey->bins >> bits ? value : (__u64)value * survey->bins >> bits);
+    /* The verifier must see the bound on the very register that indexes. */
+    barrier_var(bin);
+    bin %= XF_MAX_BINS;
+    histogram->bins[bin]++;
+    if (lane == NO_LANE)
+        return;
+
+    hash = mix(lane == IN_FLOW ? survey->flow_hash : survey->destination_hash, field);
+    slot = &survey->all->last[hash % XF_LAST_VALUES];
+    next = ((hash | 1 << 16) & LAST_TAG) | ((steady ^ steady >> 15 ^ steady >> 30) & LAST_DIGEST) |
+           (histogram->marks[bin] & 1) * LAST_MARKED;
+    last = *slot;
+    if (__builtin_expect(last == next, true))
+        return;
+    *slot = next;
+    if (!((last ^ next) & LAST_TAG) && (last ^ next) & LAST_DIGEST)
+        xf_count_change(survey->skb, field, steady, (last | next) & LAST_MARKED, lane);
+}
+
+static __always_inline void count_any(const struct survey *survey, enum xf_field field, __u32 bits,
+                                      __u32 value)
+{
+    count_in(survey, field, bits, value, NO_LANE, 0);
+}
+
+static __always_inline void count_steady(const struct survey *survey, enum xf_field field,
+                                         __u32 bits, __u32 value, __u32 steady)
+{
+    count_in(survey, field, bits, value, survey->lane, steady);
 }
 
 /* traceroute counts up through the low ones. */
@@ -93,44 +100,34 @@ static __always_inline __u32 steady_hops(__u32 hops)
 }
 
 /* TCP sets its ECN bits packet by packet. */
-static __always_inline __u32 steady_class(__u32 class, __u32 kind)
+static __always_inline __u32 steady_class(__u32 class, enum kind kind)
 {
     return kind == DATAGRAM ? class : class & 0xfc;
 }
 
-__noinline int xf_survey_ipv4(struct __sk_buff *skb, __u32 fields, __u32 kind, __u64 lanes,
-                              __u32 offset)
+static __always_inline void survey_ipv4(const struct survey *survey, const struct iphdr *header,
+                                        enum kind kind)
 {
-    struct survey survey = begin(skb, fields, kind, lanes);
-    struct iphdr ip;
+    __u32 tos = header->tos, ttl = header->ttl;
 
-    if (bpf_skb_load_bytes(skb, offset, &ip, 12))
-        return 0;
-    COUNT_STEADY(survey, XF_IPV4_TOS, 8, ip.tos, steady_class(ip.tos, kind));
-    COUNT_STEADY(survey, XF_IPV4_TTL, 8, ip.ttl, steady_hops(ip.ttl));
-    COUNT_ANY(survey, XF_IPV4_ID, 16, bpf_ntohs(ip.id));
-    COUNT_ANY(survey, XF_IPV4_FRAGMENT_OFFSET, 13, bpf_ntohs(ip.frag_off) & 0x1fff);
-    return 0;
+    count_any(survey, XF_IPV4_ID, 16, bpf_ntohs(header->id));
+    count_any(survey, XF_IPV4_FRAGMENT_OFFSET, 13, bpf_ntohs(header->frag_off) & 0x1fff);
+    count_steady(survey, XF_IPV4_TOS, 8, tos, steady_class(tos, kind));
+    count_steady(survey, XF_IPV4_TTL, 8, ttl, steady_hops(ttl));
 }
 
-__noinline int xf_survey_ipv6(struct __sk_buff *skb, __u32 fields, __u32 kind, __u64 lanes,
-                              __u32 offset)
+static __always_inline void survey_ipv6(const struct survey *survey, const struct ipv6hdr *header,
+                                        enum kind kind)
 {
-    struct survey survey = begin(skb, fields, kind, lanes);
-    __u32 words[2], class, label, rest;
+    __u32 first_word = bpf_ntohl(*(const __be32 *)header), hops = header->hop_limit;
+    __u32 class = first_word >> 20 & 0xff, label = first_word & 0xfffff;
 
-    if (bpf_skb_load_bytes(skb, offset, words, sizeof(words)))
-        return 0;
-    class = bpf_ntohl(words[0]) >> 20 & 0xff;
-    label = bpf_ntohl(words[0]) & 0xfffff;
-    rest = bpf_ntohl(words[1]);
-    COUNT_STEADY(survey, XF_IPV6_TRAFFIC_CLASS, 8, class, steady_class(class, kind));
+    count_any(survey, XF_IPV6_NEXT_HEADER, 8, header->nexthdr);
+    count_any(survey, XF_IPV6_PAYLOAD_LENGTH, 16, bpf_ntohs(header->payload_len));
+    count_steady(survey, XF_IPV6_TRAFFIC_CLASS, 8, class, steady_class(class, kind));
+    count_steady(survey, XF_IPV6_HOP_LIMIT, 8, hops, steady_hops(hops));
     /* Each flow draws a label of its own. */
-    COUNT(survey, XF_IPV6_FLOW_LABEL, 20, label, survey.how ? IN_FLOW : 0, label, lanes >> 32);
-    COUNT_STEADY(survey, XF_IPV6_HOP_LIMIT, 8, rest & 0xff, steady_hops(rest & 0xff));
-    COUNT_ANY(survey, XF_IPV6_NEXT_HEADER, 8, rest >> 8 & 0xff);
-    COUNT_ANY(survey, XF_IPV6_PAYLOAD_LENGTH, 16, rest >> 16);
-    return 0;
+    count_in(survey, XF_IPV6_FLOW_LABEL, 20, label, survey->lane ? IN_FLOW : NO_LANE, label);
 }
 
 /* The lowest byte of the sender's clock, or -1. */
@@ -149,60 +146,107 @@ __noinline int xf_tcp_timestamp(struct __sk_buff *skb, __u32 offset, __u32 end)
     return -1;
 }
 
-__noinline int xf_survey_tcp(struct __sk_buff *skb, __u32 fields, __u32 kind, __u64 lanes,
-                             __u32 offset)
+static __always_inline int tcp_timestamp(struct __sk_buff *skb, __u32 offset, __u32 header_bytes)
 {
-    struct survey survey = begin(skb, fields, kind, lanes);
-    __u32 words[2], ack, reserved;
+    const __u8 *options = header_bytes >= 32 ? bytes_at(skb, offset + 20, 8) : NULL;
+
+    if (options && *(const __be32 *)options == bpf_htonl(USUAL_TCP_OPTIONS))
+        return options[7];
+    return header_bytes > 20 ? xf_tcp_timestamp(skb, offset + 20, offset + header_bytes) : -1;
+}
+
+static __always_inline void survey_tcp(const struct survey *survey, __u32 offset, enum kind kind)
+{
+    const __u8 *header = bytes_at(survey->skb, offset, 14);
+    __u32 ack, words, reserved;
     int clock;
 
-    if (bpf_skb_load_bytes(skb, offset + 8, words, 6))
-        return 0;
-    ack = bpf_ntohl(words[0]);
-    reserved = *(__u8 *)&words[1] & 0xf;
+    if (!header)
+        return;
+    ack = bpf_ntohl(*(const __be32 *)&header[8]);
+    words = header[12] >> 4;
+    reserved = header[12] & 0xf;
     /* Before the handshake there is nothing to acknowledge. */
-    COUNT(survey, XF_TCP_ACK, 32, ack, kind == OPENING ? survey.how : 0, ack, survey.lane);
+    count_in(survey, XF_TCP_ACK, 32, ack, kind == OPENING ? BY_DESTINATION : NO_LANE, ack);
     /* The lowest bit is part of accurate ECN's counter. */
-    COUNT_STEADY(survey, XF_TCP_RESERVED, 4, reserved, reserved >> 1);
-    if (!(fields & 1 << XF_TCP_TIMESTAMP))
-        return 0;
-    clock = xf_tcp_timestamp(skb, offset + 20, offset + (*(__u8 *)&words[1] >> 4) * 4);
+    count_steady(survey, XF_TCP_RESERVED, 4, reserved, reserved >> 1);
+    if (!(survey->fields & 1 << XF_TCP_TIMESTAMP))
+        return;
+    clock = tcp_timestamp(survey->skb, offset, 4 * words);
     if (clock >= 0)
-        COUNT_ANY(survey, XF_TCP_TIMESTAMP, 8, clock);
+        count_any(survey, XF_TCP_TIMESTAMP, 8, clock);
+}
+
+static __always_inline bool begin(struct survey *survey, struct __sk_buff *skb, enum kind kind,
+                                  __u64 hashes)
+{
+    const struct xf_control *control = only_entry(&xf_control);
+    struct xf_histograms *all = only_entry(&xf_histograms);
+    /* A raw sender takes a new port for each packet, so where it can, the destination counts. */
+    enum lane lane = kind == OPENING || kind == DATAGRAM ? BY_DESTINATION
+                     : kind == STREAM                    ? IN_FLOW
+                                                         : NO_LANE;
+
+    if (!control || !all)
+        return false;
+    *survey = (struct survey){skb, all, control->fields, control->bins, lane, hashes >> 32, hashes};
+    return true;
+}
+
+__noinline int xf_survey_network(struct __sk_buff *skb, __u32 kind, __u64 hashes, __u32 offset,
+                                 __u32 is_ipv4)
+{
+    const void *header = bytes_at(skb, offset, sizeof(struct iphdr));
+    struct survey survey;
+
+    if (!header || !begin(&survey, skb, kind, hashes))
+        return 0;
+    if (is_ipv4)
+        survey_ipv4(&survey, header, kind);
+    else
+        survey_ipv6(&survey, header, kind);
+    return 0;
+}
+
+/* For ICMP, `offset` is that of the payload's last byte. */
+__noinline int xf_survey_transport(struct __sk_buff *skb, __u32 kind, __u64 hashes, __u32 offset,
+                                   __u32 proto)
+{
+    struct survey survey;
+    const __be16 *checksum;
+    __u8 byte;
+
+    if (!begin(&survey, skb, kind, hashes))
+        return 0;
+    if (proto == IPPROTO_TCP)
+        survey_tcp(&survey, offset, kind);
+    /* A channel can only switch it off and on, as a wrong one is dropped on the way. */
+    else if (proto == IPPROTO_UDP && (checksum = bytes_at(skb, offset + 6, sizeof(*checksum))))
+        count_steady(&survey, XF_UDP_CHECKSUM, 16, bpf_ntohs(*checksum), !*checksum);
+    else if (proto == IPPROTO_ICMP && !bpf_skb_load_bytes(skb, offset, &byte, 1))
+        count_steady(&survey, XF_ICMP_PAYLOAD, 8, byte, byte);
     return 0;
 }
 
 #define FIELDS(first, last) ((2U << (last)) - (1U << (first)))
 
-static __noinline void survey(struct __sk_buff *skb, __u32 fields, const struct packet *packet,
-                              enum kind kind)
+static __noinline void survey(struct __sk_buff *skb, const struct xf_control *control,
+                              const struct packet *packet, enum kind kind)
 {
     const struct xf_key *key = &packet->key;
-    __u32 destination = destination_hash(key), offset = packet->transport_offset;
-    __u64 lanes = (__u64)mix(mix(destination, key->src[3]), key->src_port) << 32 | destination;
-    struct survey survey = begin(skb, fields, kind, lanes);
-    __be16 checksum;
-    __u8 byte;
+    __u32 destination = mix(destination_hash(key), control->seed);
+    __u32 offset = packet->transport_offset;
+    __u64 hashes = (__u64)mix(mix(destination, key->src[3]), key->src_port) << 32 | destination;
 
-    if (is_mapped(key->dst)) {
-        if (fields & FIELDS(XF_IPV4_TOS, XF_IPV4_FRAGMENT_OFFSET))
-            xf_survey_ipv4(skb, fields, kind, lanes, packet->network_offset);
-    } else if (fields & FIELDS(XF_IPV6_TRAFFIC_CLASS, XF_IPV6_PAYLOAD_LENGTH)) {
-        xf_survey_ipv6(skb, fields, kind, lanes, packet->network_offset);
-    }
-    if (kind == LATER_FRAGMENT)
+    if (control->fields & FIELDS(XF_IPV4_TOS, XF_IPV6_PAYLOAD_LENGTH))
+        xf_survey_network(skb, kind, hashes, packet->network_offset, is_mapped(key->dst));
+    if (kind == LATER_FRAGMENT || !(control->fields & FIELDS(XF_TCP_TIMESTAMP, XF_ICMP_PAYLOAD)))
         return;
-    if (key->proto == IPPROTO_TCP) {
-        if (fields & FIELDS(XF_TCP_TIMESTAMP, XF_TCP_RESERVED))
-            xf_survey_tcp(skb, fields, kind, lanes, offset);
-    } else if (key->proto == IPPROTO_UDP) {
-        /* A channel can only switch it off and on, as a wrong one is dropped on the way. */
-        if (fields & 1 << XF_UDP_CHECKSUM && !bpf_skb_load_bytes(skb, offset + 6, &checksum, 2))
-            COUNT_STEADY(survey, XF_UDP_CHECKSUM, 16, bpf_ntohs(checksum), !checksum);
-    } else if (key->proto == IPPROTO_ICMP && kind == DATAGRAM && !key->dst_port) {
+    if (key->proto == IPPROTO_ICMP) {
         /* An echo reply only repeats what the peer has sent. */
-        if (fields & 1 << XF_ICMP_PAYLOAD && packet->end > offset + 8 &&
-            !bpf_skb_load_bytes(skb, packet->end - 1, &byte, 1))
-            COUNT_STEADY(survey, XF_ICMP_PAYLOAD, 8, byte, byte);
+        if (kind != DATAGRAM || key->dst_port || packet->end <= offset + 8)
+            return;
+        offset = packet->end - 1;
     }
+    xf_survey_transport(skb, kind, hashes, offset, key->proto);
 }

@@ -31,6 +31,27 @@ struct {
     __type(value, struct xf_flow);
 } xf_flows SEC(".maps");
 
+#define TICKETS 256
+
+struct xf_ticket {
+    _Alignas(__u64) struct xf_key key;
+    __u64 stamp;
+    __u32 packets_left;
+    __u32 is_unasked;
+};
+
+/* For express.h. A newer one takes an older one's place. */
+struct xf_tickets {
+    struct xf_ticket of[TICKETS];
+};
+
+struct {
+    __uint(type, BPF_MAP_TYPE_ARRAY);
+    __uint(max_entries, 1);
+    __type(key, __u32);
+    __type(value, struct xf_tickets);
+} tickets SEC(".maps");
+
 /* The guest's latest attempts, again. A flood from outside can flush xf_flows, and the guest would
  * pass for a scanner if the answers that it gets were then missed. */
 struct {

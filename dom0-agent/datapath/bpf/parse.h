@@ -8,12 +8,8 @@
 #include <linux/if_ether.h>
 #include <linux/in.h>
 #include <linux/in6.h>
-#include <linux/ip.h>
-#include <linux/ipv6.h>
-#include <bpf/bpf_endian.h>
-#include <bpf/bpf_helpers.h>
 
-#include "shared.h"
+#include "key.h"
 #include "unroll.h"
 
 enum kind {
@@ -32,7 +28,7 @@ enum kind {
 };
 
 struct packet {
-    struct xf_key key;
+    _Alignas(__u64) struct xf_key key;
     __u32 fragment_id;
     __u32 network_offset;
     __u32 transport_offset;
@@ -51,26 +47,44 @@ struct cursor {
     __u32 end;
 };
 
+#define TCP_FLAGS_AT 13
 #define TCP_FIN 0x01
 #define TCP_SYN 0x02
 #define TCP_RST 0x04
 #define TCP_ACK 0x10
 
-/* Copies from the linear area if it holds the bytes, and through the helper if not. */
-static __always_inline bool peek(const struct cursor *at, void *to, const __u32 size)
+static __always_inline const void *linear_bytes(const struct __sk_buff *skb, __u64 offset,
+                                                const __u32 size)
+{
+    const void *bytes = (void *)(long)skb->data + offset;
+
+    /* Or the compiler may add it up anew, and the verifier would not know that sum to be checked.
+     */
+    barrier_var(bytes);
+    return bytes + size <= (void *)(long)skb->data_end ? bytes : NULL;
+}
+
+/* The bytes at the cursor, in place. A Xen guest's may first have to be pulled from its pages, so
+ * the result holds only until the next call. */
+static __always_inline const void *peek(const struct cursor *at, const __u32 size)
 {
     __u64 offset = at->offset;
-    void *from;
+    const void *bytes;
 
     /* The verifier wants a bound on the offset that it adds to a packet pointer. */
     barrier_var(offset);
     if (offset > 0x7fff || offset + size > at->end)
-        return false;
-    from = (void *)(long)at->skb->data + offset;
-    if (from + size > (void *)(long)at->skb->data_end)
-        return bpf_skb_load_bytes(at->skb, offset, to, size) == 0;
-    __builtin_memcpy(to, __builtin_assume_aligned(from, 2), size);
-    return true;
+        return NULL;
+    bytes = linear_bytes(at->skb, offset, size);
+    if (__builtin_expect(!!bytes, true))
+        return bytes;
+    bpf_skb_pull_data(at->skb, offset + size);
+    return linear_bytes(at->skb, offset, size);
+}
+
+static __always_inline const void *bytes_at(struct __sk_buff *skb, __u32 offset, const __u32 size)
+{
+    return peek(&(struct cursor){skb, offset, skb->len}, size);
 }
 
 /* The verifier cannot tell that these two reads cancel, so it forgets what it knows of a value that
@@ -95,16 +109,8 @@ static __always_inline void limit(struct cursor *at, __u32 stated, __u32 header_
         at->end = at->offset + header_size + stated;
 }
 
-static __always_inline enum kind parse_tcp(struct cursor *at, struct packet *packet)
+static __always_inline enum kind tcp_kind(struct packet *packet, __u8 flags)
 {
-    __u8 flags_word[2] __attribute__((aligned(2)));
-    __u8 flags;
-
-    at->offset += 12;
-    /* A header cut off before its flags, as in a tiny first fragment, is taken for a probe. */
-    if (!peek(at, flags_word, sizeof(flags_word)))
-        return OPENING;
-    flags = flags_word[1];
     if (flags & TCP_RST) {
         packet->aborts = flags & TCP_ACK;
         return RESET;
@@ -115,26 +121,34 @@ static __always_inline enum kind parse_tcp(struct cursor *at, struct packet *pac
     return flags & TCP_SYN ? SYN_ACK : STREAM;
 }
 
+static __always_inline enum kind udp_kind(const struct xf_key *key, bool v6)
+{
+    if (v6 ? key->src_port == 546 && key->dst_port == 547
+           : key->src_port == 68 && key->dst_port == 67)
+        return DHCP;
+    return DATAGRAM;
+}
+
 static __always_inline enum kind parse_icmp(struct cursor *at, struct packet *packet, bool v6)
 {
-    struct {
+    const struct {
         __u8 type, code;
         __be16 checksum, id;
-    } icmp;
+    } *icmp = peek(at, sizeof(*icmp));
 
     packet->key.proto = IPPROTO_ICMP;
     packet->end = at->end;
-    if (!peek(at, &icmp, sizeof(icmp)))
+    if (!icmp)
         return MALFORMED;
-    if (icmp.type == (v6 ? 128 : 8))
-        packet->key.src_port = bpf_ntohs(icmp.id);
-    else if (icmp.type == (v6 ? 129 : 0))
-        packet->key.dst_port = bpf_ntohs(icmp.id);
-    else if (v6 ? icmp.type < 128
-                : icmp.type == 3 || icmp.type == 5 || icmp.type == 11 || icmp.type == 12)
+    if (icmp->type == (v6 ? 128 : 8))
+        packet->key.src_port = bpf_ntohs(icmp->id);
+    else if (icmp->type == (v6 ? 129 : 0))
+        packet->key.dst_port = bpf_ntohs(icmp->id);
+    else if (v6 ? icmp->type < 128
+                : icmp->type == 3 || icmp->type == 5 || icmp->type == 11 || icmp->type == 12)
         return ICMP_ERROR;
     /* Listener reports count too: a snooping switch delivers no solicitations without them. */
-    else if (v6 && ((icmp.type >= 130 && icmp.type <= 137) || icmp.type == 143))
+    else if (v6 && ((icmp->type >= 130 && icmp->type <= 137) || icmp->type == 143))
         return NEIGHBOUR_DISCOVERY;
     return DATAGRAM;
 }
@@ -142,7 +156,8 @@ static __always_inline enum kind parse_icmp(struct cursor *at, struct packet *pa
 static __always_inline enum kind parse_transport(struct cursor *at, struct packet *packet, bool v6)
 {
     struct xf_key *key = &packet->key;
-    __be16 ports[2];
+    const __be16 *ports;
+    const __u8 *tcp;
 
     packet->transport_offset = at->offset;
     if (key->proto != IPPROTO_TCP && key->proto != IPPROTO_UDP) {
@@ -151,44 +166,35 @@ static __always_inline enum kind parse_transport(struct cursor *at, struct packe
         /* Rules know one ICMP, so the other family's must not slip by under its own number. */
         return key->proto == IPPROTO_ICMP || key->proto == IPPROTO_ICMPV6 ? MALFORMED : DATAGRAM;
     }
-    if (!peek(at, ports, sizeof(ports)))
+    ports = peek(at, 2 * sizeof(*ports));
+    if (!ports)
         return MALFORMED;
-    key->src_port = bpf_ntohs(ports[0]);
-    key->dst_port = bpf_ntohs(ports[1]);
-    if (key->proto == IPPROTO_TCP)
-        return parse_tcp(at, packet);
-    if (v6 ? key->src_port == 546 && key->dst_port == 547
-           : key->src_port == 68 && key->dst_port == 67)
-        return DHCP;
-    return DATAGRAM;
+    take_ports(key, ports);
+    if (key->proto == IPPROTO_UDP)
+        return udp_kind(key, v6);
+    tcp = peek(at, TCP_FLAGS_AT + 1);
+    /* A header cut off before its flags, as in a tiny first fragment, is taken for a probe. */
+    return tcp ? tcp_kind(packet, tcp[TCP_FLAGS_AT]) : OPENING;
 }
 
 static __always_inline enum kind parse_ipv4(struct cursor *at, struct packet *packet)
 {
-    struct iphdr ip;
+    const struct iphdr *ip = peek(at, sizeof(*ip));
 
-    if (!peek(at, &ip, sizeof(ip)) || ip.version != 4 || ip.ihl < 5)
+    if (!ip || ip->version != 4 || ip->ihl < 5)
         return MALFORMED;
-    limit(at, bpf_ntohs(ip.tot_len), 0);
-    at->offset += ip.ihl * 4;
+    limit(at, bpf_ntohs(ip->tot_len), 0);
+    at->offset += ip->ihl * 4;
     if (at->offset > at->end)
         return MALFORMED;
-    packet->key.src[2] = packet->key.dst[2] = bpf_htonl(0xffff);
-    packet->key.src[3] = ip.saddr;
-    packet->key.dst[3] = ip.daddr;
-    packet->key.proto = ip.protocol;
-    if (ip.frag_off & bpf_htons(0x3fff)) {
+    take_ipv4(&packet->key, ip);
+    if (ip->frag_off & bpf_htons(0x3fff)) {
         packet->fragmented = true;
-        packet->fragment_id = (__u32)ip.protocol << 16 | ip.id;
-        if (ip.frag_off & bpf_htons(0x1fff))
+        packet->fragment_id = (__u32)ip->protocol << 16 | ip->id;
+        if (ip->frag_off & bpf_htons(0x1fff))
             return LATER_FRAGMENT;
     }
     return parse_transport(at, packet, false);
-}
-
-static __always_inline bool is_mapped(const __u32 address[4])
-{
-    return !(address[0] | address[1]) && address[2] == bpf_htonl(0xffff);
 }
 
 static __always_inline bool is_extension(__u32 proto)
@@ -200,41 +206,39 @@ static __always_inline bool is_extension(__u32 proto)
 static __always_inline enum kind parse_ipv6(struct cursor *at, struct packet *packet)
 {
     struct xf_key *key = &packet->key;
-    struct ipv6hdr ip;
+    const struct ipv6hdr *ip = peek(at, sizeof(*ip));
 
-    if (!peek(at, &ip, sizeof(ip)) || ip.version != 6)
+    if (!ip || ip->version != 6)
         return MALFORMED;
-    limit(at, bpf_ntohs(ip.payload_len), sizeof(ip));
-    at->offset += sizeof(ip);
-    __builtin_memcpy(key->src, &ip.saddr, sizeof(key->src));
-    __builtin_memcpy(key->dst, &ip.daddr, sizeof(key->dst));
-    if (is_mapped(key->src) || is_mapped(key->dst))
+    limit(at, bpf_ntohs(ip->payload_len), sizeof(*ip));
+    at->offset += sizeof(*ip);
+    if (!take_ipv6(key, ip))
         return MALFORMED;
-    key->proto = ip.nexthdr;
 
     REPEAT (i, XF_MAX_EXTENSION_HEADERS) {
-        struct {
+        const struct {
             __u8 next, length;
             __be16 fragment_offset;
             __u32 fragment_id;
-        } header;
+        } * header;
 
         if (!is_extension(key->proto))
             break;
-        if (!peek(at, &header, sizeof(header)))
+        header = peek(at, sizeof(*header));
+        if (!header)
             return MALFORMED;
         if (key->proto == IPPROTO_FRAGMENT) {
             if (packet->fragmented)
                 return MALFORMED;
             packet->fragmented = true;
-            packet->fragment_id = header.fragment_id;
-            if (header.fragment_offset & bpf_htons(0xfff8))
+            packet->fragment_id = header->fragment_id;
+            if (header->fragment_offset & bpf_htons(0xfff8))
                 return LATER_FRAGMENT;
-            skip(at, sizeof(header));
+            skip(at, sizeof(*header));
         } else {
-            skip(at, 8 + header.length * (key->proto == IPPROTO_AH ? 4 : 8));
+            skip(at, 8 + header->length * (key->proto == IPPROTO_AH ? 4 : 8));
         }
-        key->proto = header.next;
+        key->proto = header->next;
     }
     if (is_extension(key->proto) || at->offset > at->end)
         return MALFORMED;
@@ -264,40 +268,39 @@ static __always_inline __u32 ip_bytes(const struct __sk_buff *skb, const struct 
 static __always_inline enum kind parse_ethernet(struct __sk_buff *skb, struct packet *packet)
 {
     struct cursor at = {.skb = skb, .offset = 2 * ETH_ALEN, .end = skb->len};
-    __be16 type;
+    const __be16 *type = peek(&at, sizeof(*type));
 
-    if (!peek(&at, &type, sizeof(type)))
-        return MALFORMED;
     REPEAT (i, XF_MAX_VLAN_TAGS) {
-        if (!is_vlan(type))
+        if (!type || !is_vlan(*type))
             break;
         skip(&at, 4);
-        if (!peek(&at, &type, sizeof(type)))
-            return MALFORMED;
+        type = peek(&at, sizeof(*type));
     }
-    at.offset += sizeof(type);
+    if (!type)
+        return MALFORMED;
+    at.offset += sizeof(*type);
     packet->network_offset = at.offset;
-    if (type == bpf_htons(ETH_P_IP))
+    if (*type == bpf_htons(ETH_P_IP))
         return parse_ipv4(&at, packet);
-    if (type == bpf_htons(ETH_P_IPV6))
+    if (*type == bpf_htons(ETH_P_IPV6))
         return parse_ipv6(&at, packet);
-    return is_vlan(type) ? MALFORMED : NOT_IP;
+    return is_vlan(*type) ? MALFORMED : NOT_IP;
 }
 
-/* `packet` must be zeroed. */
-static __always_inline enum kind parse(struct __sk_buff *skb, struct packet *packet)
+/* Makes the verifier forget what it knows of a packet, which it would check each use for. */
+static __always_inline enum kind blur(const struct __sk_buff *skb, struct packet *packet,
+                                      enum kind kind)
 {
-    enum kind kind = parse_ethernet(skb, packet);
     __u64 zero = opaque_zero(skb);
 
-    packet->key.proto += zero;
-    packet->key.dst[2] += zero;
-    packet->key.src_port += zero;
-    packet->key.dst_port += zero;
-    packet->network_offset += zero;
-    packet->transport_offset += zero;
-    packet->fragmented += zero;
-    packet->fin += zero;
-    packet->aborts += zero;
+    REPEAT (i, sizeof(*packet) / sizeof(zero))
+        WORDS(packet)[i] += zero;
     return kind + zero;
+}
+
+/* Not inlined, or each of its many exits would cost the usual frames a few stores. */
+static __noinline enum kind parse_any(struct __sk_buff *skb, struct packet *packet)
+{
+    *packet = (struct packet){};
+    return blur(skb, packet, parse_ethernet(skb, packet));
 }

@@ -13,6 +13,9 @@
 /* A classifier lookup searches the addresses, then the rules of up to this many nested networks. */
 #define XF_MAX_NESTING 8
 #define XF_SEARCH_STEPS 22
+/* A longer list is followed by a guide, and up to so many guides narrow a search. */
+#define XF_SHORT_LIST 16
+#define XF_GUIDE_LEVELS 3
 #define XF_MAX_PATTERNS 8
 #define XF_MAX_PORTS 64
 #define XF_FLOWS 16384
@@ -164,6 +167,12 @@ struct xf_cell {
     __u32 next_count;
 };
 
+/* A guide is a cell too. It divides the keys from its start on into equal slots, which lie at
+ * `next`. Each slot is another guide, or has no outcome and points at the part of the list that
+ * covers it. The outcome of a guide is XF_GUIDE plus the number of the keys' bits that vary within
+ * a slot. */
+#define XF_GUIDE 128
+
 enum xf_happening {
     XF_ATTEMPT,
     XF_ANSWERED,
@@ -206,7 +215,7 @@ enum xf_field {
 #define XF_MAX_BINS 1024
 #define XF_LAST_VALUES 4096
 
-/* The agent takes the counts away as it reads them. */
+/* The counts only grow, and wrap. The agent takes their differences. */
 struct xf_histogram {
     __u32 changes;
     __u32 bins[XF_MAX_BINS];

@@ -74,6 +74,13 @@ fn main() {
     }
     idle.send(&frame(&answered, 0));
     idle.reply(&answered, 0);
+    let served = Flow { src_port: 53, ..udp };
+    ruled.reply(&served, 0);
+    // The verdict changes its situation when the peer's credit is used up, long before a run ends.
+    for _ in 0..100 {
+        cache(&ruled, &served, 0);
+        ruled.send(&frame(&served, 0));
+    }
 
     let floor_frame = frame(&tcp, ACK);
     let run_floor = || {
@@ -93,7 +100,15 @@ fn main() {
         sent("cache hit, TCP", &ruled, &tcp),
         sent("cache hit, TCP over IPv6", &ruled, &tcp6),
         sent("cache hit, UDP", &ruled, &udp),
+        sent("cache hit, a UDP server's reply", &ruled, &served),
         case("to the guest, TCP", &ruled, Direction::ToGuest, frame(&back(&tcp), ACK), Fate::Pass),
+        case(
+            "to the guest, UDP",
+            &idle,
+            Direction::ToGuest,
+            frame(&back(&answered), 0),
+            Fate::Pass,
+        ),
         sent("idle, TCP, every histogram", &counting, &tcp),
     ];
     for (size, rig) in &sizes {

@@ -167,7 +167,7 @@ fn opens(kind: Kind, state: &xf_flow) -> bool {
         || (kind == Kind::Datagram && u32::from(state.opener) == XF_OPENER_UNKNOWN)
 }
 
-/// Mirrors `situation_of` in `bpf/port.bpf.c`.
+/// Mirrors `situation_of` in `bpf/judge.h`.
 fn situation_of(kind: Kind, state: &xf_flow) -> Option<Situation> {
     match (kind, state.opener.into()) {
         (Kind::Dhcp, _) => Some(Situation::Essential),

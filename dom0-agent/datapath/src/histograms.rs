@@ -1,5 +1,7 @@
 //! The counts of header fields' values, which the agent shares with the programs.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::Relaxed};
 
@@ -22,17 +24,29 @@ struct Shared {
     marks: [AtomicU8; BINS],
 }
 
-pub struct Histograms(MmapRaw);
+/// A field's counts as they were last read.
+#[derive(Default)]
+struct Taken {
+    changes: u32,
+    bins: Vec<u32>,
+}
 
-fn take(count: &AtomicU32) -> u64 {
-    // Most are zero, and a write would take their cache line from the programs.
-    if count.load(Relaxed) == 0 { 0 } else { count.swap(0, Relaxed).into() }
+pub struct Histograms {
+    mapping: MmapRaw,
+    taken: RefCell<BTreeMap<Field, Taken>>,
+}
+
+/// Queues that race can set a count back.
+fn growth((count, taken): (&AtomicU32, &mut u32)) -> u64 {
+    let before = std::mem::replace(taken, count.load(Relaxed));
+    taken.wrapping_sub(before).cast_signed().try_into().unwrap_or(0)
 }
 
 impl Histograms {
     pub(crate) fn map(map: &MapHandle) -> Result<Self, Error> {
         let mapping = MmapOptions::new().len(size_of::<xf_histograms>()).map_raw(&map.as_fd());
-        let histograms = Self(mapping.doing("map the histograms")?);
+        let histograms =
+            Self { mapping: mapping.doing("map the histograms")?, taken: RefCell::default() };
         histograms.mark(&[]);
         Ok(histograms)
     }
@@ -40,15 +54,18 @@ impl Histograms {
     fn of(&self, field: Field) -> &Shared {
         // SAFETY: the mapping begins with an aligned `xf_histogram` for each field, and lives as long
         // as `self`. Any bytes are valid for atomics.
-        unsafe { &*self.0.as_ptr().cast::<Shared>().add(field as usize) }
+        unsafe { &*self.mapping.as_ptr().cast::<Shared>().add(field as usize) }
     }
 
-    /// What has been counted since the last call.
+    /// What has been counted in these fields and bins since they were last taken.
     pub fn take(&self, Needs { fields, bins, .. }: &Needs) -> Vec<(Field, Histogram)> {
+        let mut taken = self.taken.borrow_mut();
         let of = |field: Field| {
-            let shared = self.of(field);
-            let bins = shared.bins[..field.bins(*bins)].iter().map(take).collect();
-            (field, Histogram { bins, changes: take(&shared.changes) })
+            let (shared, taken) = (self.of(field), taken.entry(field).or_default());
+            let used = &shared.bins[..field.bins(*bins)];
+            taken.bins.resize(taken.bins.len().max(used.len()), 0);
+            let bins = used.iter().zip(&mut taken.bins).map(growth).collect();
+            (field, Histogram { bins, changes: growth((&shared.changes, &mut taken.changes)) })
         };
         fields.iter().copied().map(of).collect()
     }

@@ -5,6 +5,7 @@ mod rig;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
+use ipnet::IpNet;
 use proptest::prelude::*;
 use rig::{Fate::*, *};
 use xfilter_datapath::{Direction, Frame, Kind, Packet, Parsed, Twin, parse};
@@ -182,6 +183,48 @@ fn many_rules_and_deep_nesting_are_all_enforced() {
         [fate("10.1.78.31", 80), fate("10.1.78.31", 8), fate("10.1.78.32", 80)],
         [Drop, Drop, Pass]
     );
+}
+
+/// Lists this long are searched through guides, which clusters of every size make several deep.
+#[test]
+fn long_lists_decide_rightly_on_both_sides_of_every_boundary() {
+    let rig = Rig::new("");
+    let cluster = (any::<bool>(), any::<u128>(), 0..128_u32, 1..120_usize);
+    let check = |(clusters, seed): (Vec<(bool, u128, u32, usize)>, u64)| {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut denied: Vec<(IpNet, u16)> = Vec::new();
+        for (is_ipv4, centre, spread, count) in clusters {
+            for _ in 0..count {
+                let bits = centre ^ (random.u128(..) >> spread);
+                let address = match is_ipv4 {
+                    true => IpAddr::from(*bits.to_be_bytes().first_chunk::<4>().unwrap()),
+                    false => Ipv6Addr::from_bits(bits).into(),
+                };
+                let length = IpNet::from(address).prefix_len() - random.u8(..3);
+                let port = random.u16(2..u16::MAX) >> (spread % 8) | 2;
+                denied.push((IpNet::new(address, length).unwrap().trunc(), port));
+            }
+        }
+        let rule = |(network, port): &(IpNet, u16)| format!("deny ip {network} port {port}\n");
+        rig.set(&denied.iter().map(rule).collect::<String>());
+        for (network, port) in &denied {
+            let hosts = [network.network(), network.broadcast()];
+            let beside = |host, step: i8| match host {
+                IpAddr::V4(v4) => IpAddr::V4(v4.to_bits().wrapping_add_signed(step.into()).into()),
+                IpAddr::V6(v6) => IpAddr::V6(v6.to_bits().wrapping_add_signed(step.into()).into()),
+            };
+            let probes = [beside(hosts[0], -1), hosts[0], hosts[1], beside(hosts[1], 1)];
+            let ports = [port - 1, port.wrapping_add(1)].map(|port| (hosts[0], port));
+            for (dst, port) in probes.map(|dst| (dst, *port)).into_iter().chain(ports) {
+                let is_denied = denied.iter().any(|it| it.0.contains(&dst) && it.1 == port);
+                rig.review();
+                let fate = rig.send(&frame(&flow(Proto::TCP, &dst.to_string(), port), SYN));
+                prop_assert_eq!(fate, if is_denied { Drop } else { Pass }, "{} {}", dst, port);
+            }
+        }
+        Ok(())
+    };
+    runner(100).run(&(prop::collection::vec(cluster, 1..8), any::<u64>()), check).unwrap();
 }
 
 #[test]

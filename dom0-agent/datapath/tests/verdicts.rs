@@ -318,6 +318,31 @@ fn the_journal_gets_each_start_that_is_not_held_and_prefers_those_that_pass() {
 }
 
 #[test]
+fn a_flow_in_full_swing_is_stopped_at_once_and_lets_no_other_pass() {
+    let rig = Rig::new("deny uid 1");
+    let swing = |flow: &Flow, lifetime| {
+        rule_on(&rig, &frame(flow, SYN), None, lifetime);
+        (0..3).for_each(|_| assert_eq!(rig.send(&frame(flow, ACK)), Pass));
+    };
+    for flow in [tcp(80), udp(80), flow(Proto::TCP, "2001:db8::1", 80)] {
+        swing(&flow, Lifetime::Flow);
+        let src = if flow.src.is_ipv4() { "192.0.2.201" } else { "2001:db9::200" }.parse().unwrap();
+        let others = (0..2000).map(|src_port| Flow { src_port, ..flow });
+        for other in others.chain([Flow { src, ..flow }]) {
+            assert_eq!(rig.send(&frame(&other, ACK)), Hold, "{other}");
+        }
+        rig.set("deny uid 1");
+        assert_eq!(rig.send(&frame(&flow, ACK)), Hold);
+
+        swing(&flow, Lifetime::Epochs(0));
+        rig.datapath.control.beat(Duration::MAX);
+        assert_eq!(rig.send(&frame(&flow, ACK)), Hold);
+    }
+    swing(&tcp(81), Lifetime::Flow);
+    assert_eq!([RST, ACK].map(|flags| rig.send(&frame(&tcp(81), flags))), [Pass, Hold]);
+}
+
+#[test]
 fn a_datagram_flow_that_goes_on_is_journalled_now_and_then() {
     let rig = Rig::new("");
     let starts = || {

@@ -1,6 +1,6 @@
 //! What the programs would tell the detectors of one guest that has no rules, without a kernel.
 //!
-//! It follows `bpf/port.bpf.c` and `bpf/volume.h`, and property tests hold it to them. Its tables are
+//! It follows `bpf/track.h` and `bpf/volume.h`, and property tests hold it to them. Its tables are
 //! as large as theirs, but lose their oldest entry and not one that happens to share a slot.
 
 mod fields;

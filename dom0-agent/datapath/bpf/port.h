@@ -1,0 +1,27 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* What a program has at hand for one packet, and what it can do with it. */
+#pragma once
+
+#include <linux/pkt_cls.h>
+
+#include "maps.h"
+
+/* "Next", not "OK": the host's other filters must still see the packet. */
+#define PASS TC_ACT_UNSPEC
+#define DROP TC_ACT_SHOT
+#define HOLD TC_ACT_REDIRECT
+/* Dropped for want of room, and not by a verdict. It is never returned to the kernel. */
+#define SHED TC_ACT_STOLEN
+
+struct port {
+    struct xf_control *control;
+    struct xf_counters *counters;
+    struct __sk_buff *skb;
+};
+
+static __always_inline __u32 *hold_device(const struct port *port)
+{
+    __u32 ifindex = port->skb->ifindex;
+
+    return bpf_map_lookup_elem(&xf_hold_devices, &ifindex);
+}

@@ -1,0 +1,144 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* Follows flows as they open, are answered and end, and tells the detectors. */
+#pragma once
+
+#include "express.h"
+#include "port.h"
+#include "shed.h"
+#include "volume.h"
+
+/* The agent is woken when this many attempts are unanswered and unreviewed... */
+#define WAKE_AT 8
+/* ...and at this many, further ones wait for it. That bounds what a scanner gets out however fast
+ * it is, and however busy the host. */
+#define HOLD_AT 20
+
+/* Each datagram from a peer lets the guest send this many replies. */
+#define CREDIT_PER_DATAGRAM 64
+#define MAX_CREDIT 4096
+
+static __always_inline __s64 unreviewed(const struct port *port)
+{
+    return port->control->unanswered - port->control->reviewed;
+}
+
+static __noinline void observe(const struct port *port, const struct xf_key *key,
+                               enum xf_happening happening, __u32 value)
+{
+    struct xf_observation *observation;
+    bool wake;
+
+    if (happening == XF_ATTEMPT || happening == XF_ANSWERED)
+        __sync_fetch_and_add(&port->control->unanswered, happening == XF_ATTEMPT ? 1 : -1);
+    observation = bpf_ringbuf_reserve(&xf_observations, sizeof(*observation), 0);
+    if (!observation) {
+        port->counters->lost_observations++;
+        return;
+    }
+    observation->time_ns = bpf_ktime_get_ns();
+    observation->key = *key;
+    observation->happening = happening;
+    observation->value = value;
+    wake = unreviewed(port) >= WAKE_AT || port->control->watched.count ||
+           bpf_ringbuf_query(&xf_observations, BPF_RB_AVAIL_DATA) > 32 * 1024;
+    bpf_ringbuf_submit(observation, wake ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP);
+}
+
+static __always_inline bool must_await_review(const struct port *port)
+{
+    return !(port->control->stance & (XF_OBSERVE | XF_UNBRAKED)) && unreviewed(port) >= HOLD_AT;
+}
+
+static __always_inline void note_attempt(const struct xf_key *key)
+{
+    bpf_map_update_elem(&xf_attempts, key, &(__u8){0}, BPF_ANY);
+}
+
+/* Tells of the beginning or the end of a connection that the guest has opened, if its port is
+ * wanted. */
+static __noinline void note_milestone(const struct port *port, const struct packet *packet,
+                                      enum kind kind)
+{
+    const struct xf_key *key = &packet->key;
+    __u64 wanted = port->control->ports[key->dst_port / 64 % XF_PORT_WORDS];
+    const struct xf_flow *flow;
+    __be32 numbers[2];
+    bool is_due;
+
+    if (!(wanted >> key->dst_port % 64 & 1))
+        return;
+    flow = bpf_map_lookup_elem(&xf_flows, key);
+    if (flow)
+        is_due = flow->opener == XF_OPENER_GUEST &&
+                 !(flow->is_quiet | flow->guest_fin | flow->peer_fin) &&
+                 flow->awaits_answer == (kind == SYN_ACK);
+    else /* While observing, the answer can come before the agent has made the entry. */
+        is_due = kind == SYN_ACK && bpf_map_lookup_elem(&xf_attempts, key);
+    if (!is_due ||
+        bpf_skb_load_bytes(port->skb, packet->transport_offset + 4, numbers, sizeof(numbers)))
+        return;
+    observe(port, key,
+            kind == SYN_ACK                    ? XF_ESTABLISHED
+            : kind == RESET && !packet->aborts ? XF_CUT
+                                               : XF_CLOSED,
+            bpf_ntohl(numbers[0]) + bpf_ntohl(numbers[1]));
+}
+
+/* Accounts for a packet that leaves the guest. */
+static __always_inline void note_sent(const struct packet *packet, struct xf_flow *flow)
+{
+    if (flow->peer_fin && (packet->fin || flow->guest_fin))
+        bpf_map_delete_elem(&xf_flows, &packet->key);
+    else if (packet->fin)
+        flow->guest_fin = true;
+    else if (flow->credit)
+        flow->credit--;
+}
+
+static __always_inline void note_outcome(const struct port *port, const struct xf_key *key,
+                                         enum kind kind, bool is_quiet)
+{
+    if (!is_quiet) {
+        bpf_map_delete_elem(&xf_attempts, key);
+        observe(port, key, kind == RESET ? XF_REFUSED : XF_ANSWERED, 0);
+    }
+    if (kind != RESET)
+        remember_answer(key);
+}
+
+static __always_inline void note_received(const struct port *port, const struct xf_key *key,
+                                          enum kind kind, bool fin)
+{
+    struct xf_flow *flow = bpf_map_lookup_elem(&xf_flows, key);
+    struct xf_flow accepted = {.opener = XF_OPENER_PEER};
+
+    /* A stream that has been answered counts in no volume, and so speaks for none. */
+    if (fin || (kind == DATAGRAM && key->proto == IPPROTO_UDP &&
+                (!flow || flow->opener != XF_OPENER_GUEST || flow->awaits_answer)))
+        xf_count_heard(DST_HALVES(key), key->proto,
+                       fin || (flow && flow->awaits_answer) ? 1 : XF_SIGNS_UNASKED);
+    if (flow && flow->awaits_answer) {
+        flow->awaits_answer = false;
+        void_ticket(express_of(port->control, key));
+        note_outcome(port, key, kind, flow->is_quiet);
+    } else if (!flow && kind != OPENING && bpf_map_lookup_elem(&xf_attempts, key)) {
+        note_outcome(port, key, kind, false);
+    } else if (kind == OPENING ||
+               (kind == DATAGRAM && (!flow || flow->opener == XF_OPENER_UNKNOWN))) {
+        /* A stray SYN must not turn a flow that the guest has open into an accepted one. */
+        if (flow && flow->opener == XF_OPENER_GUEST && !flow->guest_fin && !flow->peer_fin)
+            return;
+        accepted.credit = kind == DATAGRAM ? CREDIT_PER_DATAGRAM : 0;
+        bpf_map_update_elem(&xf_flows, key, &accepted, BPF_ANY);
+        return;
+    }
+    if (!flow)
+        return;
+    /* Under deny rules the entry stays for the guest's last ACK, which would be held without it. */
+    if (kind == RESET || (fin && flow->guest_fin && !port->control->has_deny))
+        bpf_map_delete_elem(&xf_flows, key);
+    else if (fin)
+        flow->peer_fin = true;
+    else if (kind == DATAGRAM && flow->opener == XF_OPENER_PEER && flow->credit < MAX_CREDIT)
+        flow->credit += CREDIT_PER_DATAGRAM;
+}
