@@ -6,7 +6,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::{fs, io};
 
-use libbpf_rs::query::LinkTypeInfo;
 use libbpf_rs::{Link, TC_CUSTOM, TC_EGRESS, TC_INGRESS, TcHook, libbpf_sys as sys};
 use netlink_packet_route::tc::TcHandle;
 
@@ -20,6 +19,8 @@ const HANDLE: u32 = 0x7866;
 /// Open vSwitch has the first priority for its rate limit, and on a root qdisc libvirt has it for a
 /// filter that matches one firewall mark.
 const SECOND_PRIORITY: u32 = 2;
+/// The kernel takes no more on one side of an interface.
+const MAX_TCX_PROGRAMS: u32 = 64;
 /// These mark, among a port's pins, the qdiscs that were added for the filters.
 const OWN_ROOT: &str = "root";
 const OWN_CLSACT: &str = "clsact";
@@ -35,15 +36,8 @@ pub enum Hook {
 impl Hook {
     /// tcx where the kernel has it, which is from 6.6.
     pub fn best() -> Self {
-        let mut query = sys::bpf_prog_query_opts {
-            sz: size_of::<sys::bpf_prog_query_opts>() as _,
-            ..Default::default()
-        };
-        const LOOPBACK: i32 = 1;
-        // SAFETY: the options are initialised and name no output buffer. The call only counts programs.
-        let status =
-            unsafe { sys::bpf_prog_query_opts(LOOPBACK, sys::BPF_TCX_INGRESS, &raw mut query) };
-        if status == 0 { Self::Tcx } else { Self::Clsact }
+        const LOOPBACK: u32 = 1;
+        if tcx_programs(LOOPBACK, Side::Ingress).is_ok() { Self::Tcx } else { Self::Clsact }
     }
 }
 
@@ -102,10 +96,33 @@ impl Side {
             Self::Egress => "egress",
         }
     }
+
+    fn tcx_point(self) -> sys::bpf_attach_type {
+        match self {
+            Self::Ingress => sys::BPF_TCX_INGRESS,
+            Self::Egress => sys::BPF_TCX_EGRESS,
+        }
+    }
 }
 
 fn checked(status: i32) -> io::Result<i32> {
     if status < 0 { Err(io::Error::from_raw_os_error(-status)) } else { Ok(status) }
+}
+
+/// The ids of the programs on that side, and then zeroes.
+fn tcx_programs(ifindex: u32, side: Side) -> io::Result<[u32; MAX_TCX_PROGRAMS as usize]> {
+    let mut ids = [0; MAX_TCX_PROGRAMS as usize];
+    let mut query = sys::bpf_prog_query_opts {
+        sz: size_of::<sys::bpf_prog_query_opts>() as _,
+        prog_ids: ids.as_mut_ptr(),
+        ..Default::default()
+    };
+    query.__bindgen_anon_1.count = MAX_TCX_PROGRAMS;
+    // SAFETY: the options are initialised, and point only at `ids`, with its length.
+    checked(unsafe {
+        sys::bpf_prog_query_opts(ifindex.cast_signed(), side.tcx_point(), &raw mut query)
+    })?;
+    Ok(ids)
 }
 
 fn tcx_link(program: &Program, ifindex: u32, side: Side) -> Result<OwnedFd, Error> {
@@ -114,16 +131,12 @@ fn tcx_link(program: &Program, ifindex: u32, side: Side) -> Result<OwnedFd, Erro
         flags: sys::BPF_F_BEFORE,
         ..Default::default()
     };
-    let point = match side {
-        Side::Ingress => sys::BPF_TCX_INGRESS,
-        Side::Egress => sys::BPF_TCX_EGRESS,
-    };
     // SAFETY: the options are initialised and outlive the call.
     let status = unsafe {
         sys::bpf_link_create(
             program.fd.as_raw_fd(),
             ifindex.cast_signed(),
-            point,
+            side.tcx_point(),
             &raw const options,
         )
     };
@@ -287,15 +300,12 @@ pub(crate) fn attach(
 
 pub(crate) fn is_attached(placement: Placement, programs: &Programs, port: &PortPins) -> bool {
     programs.sides().into_iter().all(|(side, program)| {
-        let pin = port.folder.join(side.pin_name());
-        if placement != Placement::Tcx {
-            let found = filter(placement, program.fd.as_fd(), port.ifindex, side).query();
-            return pin.is_dir() && found.is_ok_and(|id| id == program.id);
+        // A link that has lost its pin has gone with it.
+        if placement == Placement::Tcx {
+            return tcx_programs(port.ifindex, side).is_ok_and(|ids| ids.contains(&program.id));
         }
-        pinned_link(&pin).and_then(|link| link.info().ok()).is_some_and(|link| {
-            link.prog_id == program.id
-                && matches!(link.info, LinkTypeInfo::Tcx(tcx) if tcx.ifindex == port.ifindex)
-        })
+        let found = filter(placement, program.fd.as_fd(), port.ifindex, side).query();
+        port.folder.join(side.pin_name()).is_dir() && found.is_ok_and(|id| id == program.id)
     })
 }
 

@@ -1,13 +1,12 @@
 //! The tap through which held packets reach the agent and go back.
 
-use std::ffi::CStr;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
-use std::os::unix::net::UnixDatagram;
 
-use crate::{Parsed, parse};
+use crate::interfaces::Request;
+use crate::{Interfaces, Parsed, parse};
 
 /// A guest that outruns the agent by this many packets loses the rest.
 pub const QUEUE_PACKETS: u16 = 1024;
@@ -41,6 +40,7 @@ impl Held {
 /// The device lasts as long as this handle.
 pub(crate) struct HoldDevice {
     tap: File,
+    interfaces: Interfaces,
     pub(crate) ifindex: u32,
     name: String,
     buffer: Vec<u8>,
@@ -53,43 +53,35 @@ impl HoldDevice {
             .write(true)
             .custom_flags(libc::O_NONBLOCK)
             .open("/dev/net/tun")?;
-        // SAFETY: all zeroes is a valid `ifreq`.
-        let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-        for (to, from) in request.ifr_name.iter_mut().zip(b"xfhold%d") {
-            *to = from.cast_signed();
-        }
-        request.ifr_ifru.ifru_flags = flags(libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR);
-        ioctl(&tap, libc::TUNSETIFF, &mut request)?;
+        let mut request = Request::named("xfhold%d").expect("the name is short");
+        request.0.ifr_ifru.ifru_flags = flags(libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR);
+        request.send(&tap, libc::TUNSETIFF)?;
         let offloads = libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_TSO_ECN;
         // SAFETY: this request takes its argument by value.
         nix::errno::Errno::result(unsafe {
             libc::ioctl(tap.as_raw_fd(), libc::TUNSETOFFLOAD, libc::c_ulong::from(offloads))
         })?;
 
-        // SAFETY: TUNSETIFF left the device's NUL-terminated name in the request.
-        let name =
-            unsafe { CStr::from_ptr(request.ifr_name.as_ptr()) }.to_string_lossy().into_owned();
+        let name = request.name();
         // Only tidiness, as the device's own filter drops what the host sends; it fails without IPv6.
         let _ = fs::write(format!("/proc/sys/net/ipv6/conf/{name}/disable_ipv6"), "1");
-        let socket = UnixDatagram::unbound()?;
+        let interfaces = Interfaces::open()?;
         // The kernel's `ifr_qlen` is this member under another name.
-        request.ifr_ifru.ifru_ifindex = QUEUE_PACKETS.into();
-        ioctl(&socket, libc::SIOCSIFTXQLEN, &mut request)?;
-        request.ifr_ifru.ifru_flags = flags(libc::IFF_UP | libc::IFF_NOARP);
-        ioctl(&socket, libc::SIOCSIFFLAGS, &mut request)?;
-        let ifindex = nix::net::if_::if_nametoindex(name.as_str())?;
-        Ok(Self { tap, ifindex, name, buffer: vec![0; MAX_FRAME_BYTES] })
+        request.0.ifr_ifru.ifru_ifindex = QUEUE_PACKETS.into();
+        interfaces.ask(libc::SIOCSIFTXQLEN, &mut request)?;
+        request.0.ifr_ifru.ifru_flags = flags(libc::IFF_UP | libc::IFF_NOARP);
+        interfaces.ask(libc::SIOCSIFFLAGS, &mut request)?;
+        let ifindex = interfaces.index_of(&name).ok_or(io::ErrorKind::NotFound)?;
+        Ok(Self { tap, interfaces, ifindex, name, buffer: vec![0; MAX_FRAME_BYTES] })
     }
 
     /// Someone may have removed the device, or taken it down.
     pub fn is_up(&self) -> bool {
-        // SAFETY: all zeroes is a valid `ifreq`.
-        let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-        let asked = ioctl(&self.tap, libc::TUNGETIFF, &mut request)
-            .and_then(|()| ioctl(&UnixDatagram::unbound()?, libc::SIOCGIFFLAGS, &mut request));
-        match asked {
+        let mut request = Request::default();
+        let named = request.send(&self.tap, libc::TUNGETIFF);
+        match named.and_then(|()| self.interfaces.ask(libc::SIOCGIFFLAGS, &mut request)) {
             // SAFETY: the request has just set this member.
-            Ok(()) => (unsafe { request.ifr_ifru.ifru_flags }) & flags(libc::IFF_UP) != 0,
+            Ok(()) => (unsafe { request.0.ifr_ifru.ifru_flags }) & flags(libc::IFF_UP) != 0,
             Err(error) => error.raw_os_error() != Some(libc::EBADFD),
         }
     }
@@ -130,12 +122,4 @@ impl AsFd for HoldDevice {
 
 fn flags(flags: libc::c_int) -> libc::c_short {
     flags.try_into().expect("these interface flags fit a short")
-}
-
-fn ioctl(fd: &impl AsRawFd, command: libc::Ioctl, request: &mut libc::ifreq) -> io::Result<()> {
-    // SAFETY: each command used here reads or writes one `ifreq` and follows no pointer in it.
-    nix::errno::Errno::result(unsafe {
-        libc::ioctl(fd.as_raw_fd(), command, std::ptr::from_mut(request))
-    })?;
-    Ok(())
 }

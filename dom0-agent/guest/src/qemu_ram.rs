@@ -79,8 +79,10 @@ impl Ram for QemuRam {
 
     /// A mapping outlives QEMU, and would go on showing its last state.
     fn refresh(&self, _: Duration) -> bool {
-        // Nothing is mapped at address 0: a live process gives an error, and a dead one the end of file.
-        !matches!(self.process.read_at(&mut [0], 0), Ok(0))
+        // A dead process gives the end of file. At an unmapped address, the kernel would take a
+        // live one's memory map for writing, and so stall its threads.
+        let mapped = self.banks.first().map_or(0, |bank| bank.host_address);
+        !matches!(self.process.read_at(&mut [0], mapped), Ok(0))
     }
 
     /// They count as the agent's memory too.

@@ -131,11 +131,21 @@ pub fn run(settings: Settings) -> Result<()> {
     ran
 }
 
+/// Loading programs and recognising a kernel take some 10 MB for a moment. Left to itself, glibc
+/// would keep that much for each VM's thread.
+fn return_large_blocks_when_freed() {
+    const LARGE_BYTES: i32 = 128 << 10;
+    // SAFETY: the call takes no pointer.
+    unsafe { nix::libc::mallopt(nix::libc::M_MMAP_THRESHOLD, LARGE_BYTES) };
+}
+
 fn work(settings: Settings, log: Log) -> Result<()> {
     // The socket and the store are root's alone.
     umask(Mode::from_bits_truncate(0o077));
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+
+    return_large_blocks_when_freed();
 
     // A core dump would hold pieces of tenants' memory.
     nix::sys::prctl::set_dumpable(false)?;

@@ -6,6 +6,7 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use xfilter_datapath::Interfaces;
 
 use super::Worker;
 use crate::agent::Vm;
@@ -23,9 +24,10 @@ impl Handle {
         let (tasks, inbox) = channel();
         let bell = Arc::new(EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?);
         let (its_vm, its_bell) = (Arc::clone(&vm), Arc::clone(&bell));
+        let interfaces = Interfaces::open()?;
         thread::Builder::new()
             .name(vm.id.name.clone())
-            .spawn(move || Worker::new(its_vm, its_bell).run(&inbox))?;
+            .spawn(move || Worker::new(its_vm, its_bell, interfaces).run(&inbox))?;
         Ok(Self { vm, tasks, bell })
     }
 

@@ -24,11 +24,10 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use nix::net::if_::if_indextoname;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::EventFd;
 use serde_json::json;
-use xfilter_datapath::{Datapath, now};
+use xfilter_datapath::{Datapath, Interfaces, now};
 use xfilter_guest::{Guest, State};
 use xfilter_journal::Loss;
 
@@ -39,7 +38,7 @@ use self::judge::Judge;
 use self::ports::Ports;
 pub use self::sight::INTROSPECTION_OFF;
 use self::sight::{Means, Sight};
-use crate::agent::{Machine, Nic, Record, Report, Vm, ifindex_of};
+use crate::agent::{Machine, Nic, Record, Report, Vm};
 use crate::config::{Config, Policy};
 
 /// The length of an epoch while verdicts depend on senders, and otherwise.
@@ -56,6 +55,12 @@ fn set_niceness(niceness: i32) {
     unsafe { nix::libc::setpriority(nix::libc::PRIO_PROCESS, 0, niceness) };
 }
 
+/// All VMs tick together, so that only the first finds the CPU asleep and its caches cold.
+fn next_multiple(after: Duration, period: Duration) -> Duration {
+    let late_nanos = u64::try_from(after.as_nanos() % period.as_nanos()).unwrap_or_default();
+    after + period - Duration::from_nanos(late_nanos)
+}
+
 pub struct Worker {
     vm: Arc<Vm>,
     bell: Arc<EventFd>,
@@ -65,6 +70,7 @@ pub struct Worker {
     /// The domain's state and number, as last acted on.
     run: Option<(State, Option<u32>)>,
     sight: Sight,
+    interfaces: Interfaces,
     ports: Ports,
     /// There is one while the VM has ports.
     judge: Option<Judge>,
@@ -77,7 +83,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    fn new(vm: Arc<Vm>, bell: Arc<EventFd>) -> Self {
+    fn new(vm: Arc<Vm>, bell: Arc<EventFd>, interfaces: Interfaces) -> Self {
         let basis = (vm.shared.config(), vm.record());
         let policy = Arc::new(vm.policy());
         Self {
@@ -87,6 +93,7 @@ impl Worker {
             policy,
             basis,
             run: None,
+            interfaces,
             ports: Ports::default(),
             judge: None,
             budget: Budget::default(),
@@ -123,7 +130,6 @@ impl Worker {
 
     fn turn(&mut self, tasks: &Receiver<Task>) -> Result<()> {
         self.sleep()?;
-        let _ = self.bell.read();
         self.sight.collect(Duration::ZERO);
         let ticked = if now() >= self.next_tick() { self.tick() } else { Ok(()) };
         for task in tasks.try_iter() {
@@ -145,7 +151,7 @@ impl Worker {
         let is_idle = self.judge.as_ref().is_none_or(Judge::is_idle)
             && !self.ports.any_is_lost()
             && !(self.is_running() && self.sight.is_looking());
-        self.last_tick + if is_idle { IDLE_TICK } else { BUSY_TICK }
+        next_multiple(self.last_tick, if is_idle { IDLE_TICK } else { BUSY_TICK })
     }
 
     /// A bare QEMU does not say, so it may be.
@@ -168,9 +174,11 @@ impl Worker {
         let timeout =
             PollTimeout::try_from(until.saturating_sub(now()).as_micros().div_ceil(1000))?;
         match poll(&mut sources, timeout) {
-            Ok(_) | Err(nix::errno::Errno::EINTR) => Ok(()),
-            Err(error) => Err(error).context("cannot wait for packets"),
+            Ok(_) if sources[0].any() == Some(true) => _ = self.bell.read(),
+            Ok(_) | Err(nix::errno::Errno::EINTR) => {}
+            Err(error) => return Err(error).context("cannot wait for packets"),
         }
+        Ok(())
     }
 
     fn tick(&mut self) -> Result<()> {
@@ -233,8 +241,7 @@ impl Worker {
 
     fn wanted_ports(&self, report: Option<Report>) -> Vec<Nic> {
         let present = |ifindex: u32| {
-            let name = if_indextoname(ifindex).ok().filter(|name| !name.is_empty())?;
-            Some(Nic { name: name.to_string_lossy().into(), ifindex: Ok(ifindex) })
+            Some(Nic { name: self.interfaces.name_of(ifindex)?, ifindex: Ok(ifindex) })
         };
         match (&self.vm.machine, report) {
             // A tap comes and goes with its QEMU. One that bears the name is filtered again if it
@@ -243,7 +250,12 @@ impl Worker {
                 let is_ours = |ifindex: &u32| {
                     self.sight.tap() == Some(*ifindex) || self.vm.pins.ports().contains(ifindex)
                 };
-                ifindex_of(tap).filter(is_ours).and_then(present).into_iter().collect()
+                self.interfaces
+                    .index_of(tap)
+                    .filter(is_ours)
+                    .and_then(present)
+                    .into_iter()
+                    .collect()
             }
             (_, Some(Report { mut nics, .. })) => {
                 nics.retain(|nic| {

@@ -95,13 +95,9 @@ impl Ports {
 
     /// Returns whether a filter is or was missing, so that answers may have gone unseen.
     pub fn follow(&mut self, vm: &Vm, wanted: Vec<Nic>, datapath: &mut Datapath) -> Result<bool> {
-        let is_wanted = |ifindex: &u32| wanted.iter().any(|nic| nic.ifindex == Ok(*ifindex));
-        let ours = self.0.iter().filter_map(|port| port.nic.ifindex.clone().ok());
-        for ifindex in vm.pins.ports().into_iter().chain(ours).filter(|ifindex| !is_wanted(ifindex))
-        {
-            datapath.detach(ifindex, &vm.pins)?;
+        if !self.0.iter().map(|port| &port.nic).eq(&wanted) {
+            self.keep_only(vm, &wanted, datapath)?;
         }
-        self.0.retain(|port| wanted.contains(&port.nic));
         let mut had_gap = self.any_is_lost();
         for port in &mut self.0 {
             had_gap |= port.check(vm, datapath);
@@ -112,6 +108,18 @@ impl Ports {
             }
         }
         Ok(had_gap || self.any_is_lost())
+    }
+
+    /// An earlier agent's ports go too.
+    fn keep_only(&mut self, vm: &Vm, wanted: &[Nic], datapath: &mut Datapath) -> Result<()> {
+        let is_wanted = |ifindex: &u32| wanted.iter().any(|nic| nic.ifindex == Ok(*ifindex));
+        let ours = self.0.iter().filter_map(|port| port.nic.ifindex.clone().ok());
+        for ifindex in vm.pins.ports().into_iter().chain(ours).filter(|ifindex| !is_wanted(ifindex))
+        {
+            datapath.detach(ifindex, &vm.pins)?;
+        }
+        self.0.retain(|port| wanted.contains(&port.nic));
+        Ok(())
     }
 
     /// Removing a port's hold device makes Open vSwitch try again, and the filter then joins its qdisc.

@@ -11,8 +11,8 @@ use jiff::Timestamp;
 use lru::LruCache;
 use serde_json::json;
 use xfilter_datapath::{
-    Datapath, Denials, FlowStart, Held, Kind, Known, Lifetime, Packet, Parsed, QUEUE_PACKETS,
-    Ruling, now,
+    Counters as KernelCounters, Datapath, Denials, FlowStart, Held, Kind, Known, Lifetime, Packet,
+    Parsed, QUEUE_PACKETS, Ruling, now,
 };
 use xfilter_detectors::{Detectors, Happening, Watch};
 use xfilter_rules::{Flow, Proto, RuleId, Sender, Situation, Verdict};
@@ -69,8 +69,8 @@ pub struct Judge {
     early_outcomes: LruCache<Flow, Happening>,
     denials: Denials,
     flooded_until: Option<Duration>,
-    /// The count of shed packets at the last look, and when that may next raise an alert.
-    overload: (Option<u64>, Duration),
+    at_last_tick: Option<KernelCounters>,
+    next_overload_alert: Duration,
     hits: HashMap<RuleId, u64>,
     counters: Counters,
 }
@@ -93,7 +93,8 @@ impl Judge {
             early_outcomes: LruCache::unbounded(),
             denials: Denials::default(),
             flooded_until: None,
-            overload: (None, Duration::ZERO),
+            at_last_tick: None,
+            next_overload_alert: Duration::ZERO,
             hits: HashMap::new(),
             counters: Counters::default(),
         }
@@ -167,16 +168,19 @@ impl Judge {
         }
         self.review();
         let kernel = self.datapath.counters()?;
-        let shed = kernel.shed.saturating_sub(kernel.rationed);
-        let more = self.overload.0.replace(shed).map_or(0, |before| shed.saturating_sub(before));
-        if more > 0 && !self.is_observing() && now() >= self.overload.1 {
-            self.overload.1 = now() + OVERLOAD_ALERT_EVERY;
+        let before = self.at_last_tick.replace(kernel);
+        let shed = |counters: KernelCounters| counters.shed.saturating_sub(counters.rationed);
+        let more = before.map_or(0, |before| shed(kernel).saturating_sub(shed(before)));
+        if more > 0 && !self.is_observing() && now() >= self.next_overload_alert {
+            self.next_overload_alert = now() + OVERLOAD_ALERT_EVERY;
             let message =
                 "new flows come faster than their senders are found; the excess is dropped";
             self.vm.emit("overloaded", message.into(), json!({"count": more}));
         }
         self.flows.tick();
-        self.report_flows().and(self.report_hits())
+        // Looking through the datapath's hits takes a while, even if there are none.
+        let may_have_hits = before != Some(kernel) || !self.hits.is_empty();
+        self.report_flows().and(if may_have_hits { self.report_hits() } else { Ok(()) })
     }
 
     pub fn report_flows(&mut self) -> Result<()> {

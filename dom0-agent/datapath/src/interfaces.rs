@@ -1,0 +1,65 @@
+//! Questions about network interfaces that are asked every second.
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixDatagram;
+
+/// The C library opens a socket for each question, which costs several times the answer.
+pub struct Interfaces(UnixDatagram);
+
+impl Interfaces {
+    /// Those of the calling thread's network namespace.
+    pub fn open() -> io::Result<Self> {
+        UnixDatagram::unbound().map(Self)
+    }
+
+    pub fn index_of(&self, name: &str) -> Option<u32> {
+        let mut request = Request::named(name)?;
+        self.ask(libc::SIOCGIFINDEX, &mut request).ok()?;
+        // SAFETY: the call has just set this member.
+        Some(unsafe { request.0.ifr_ifru.ifru_ifindex }.cast_unsigned())
+    }
+
+    pub fn name_of(&self, ifindex: u32) -> Option<String> {
+        let mut request = Request::default();
+        request.0.ifr_ifru.ifru_ifindex = ifindex.cast_signed();
+        self.ask(libc::SIOCGIFNAME, &mut request).ok().map(|()| request.name())
+    }
+
+    pub(crate) fn ask(&self, command: libc::Ioctl, request: &mut Request) -> io::Result<()> {
+        request.send(&self.0, command)
+    }
+}
+
+pub(crate) struct Request(pub libc::ifreq);
+
+impl Default for Request {
+    fn default() -> Self {
+        // SAFETY: all zeroes is a valid `ifreq`.
+        Self(unsafe { std::mem::zeroed() })
+    }
+}
+
+impl Request {
+    /// `None` if no interface can have that name.
+    pub fn named(name: &str) -> Option<Self> {
+        let mut request = Self::default();
+        for (to, from) in request.0.ifr_name.iter_mut().zip(name.bytes()) {
+            *to = from.cast_signed();
+        }
+        (name.len() < libc::IFNAMSIZ && !name.contains('\0')).then_some(request)
+    }
+
+    pub fn name(&self) -> String {
+        let name = CStr::from_bytes_until_nul(bytemuck::cast_slice(&self.0.ifr_name));
+        name.unwrap_or_default().to_string_lossy().into()
+    }
+
+    pub fn send(&mut self, fd: &impl AsRawFd, command: libc::Ioctl) -> io::Result<()> {
+        // SAFETY: each command that this crate sends reads or writes one `ifreq`, and follows no
+        // pointer in it.
+        let status = unsafe { libc::ioctl(fd.as_raw_fd(), command, &raw mut self.0) };
+        Ok(nix::errno::Errno::result(status).map(drop)?)
+    }
+}
