@@ -19,9 +19,9 @@ BUILD_PACKAGES := rust build-essential ca-certificates clang libclang-dev libelf
 LAB_PACKAGES := bpftool $(if $(wildcard /bin/busybox),,busybox) cpio debian-archive-keyring iproute2 \
 	kmod netcat-openbsd nftables nmap python3-jsonschema python3-pytest qemu-system-x86 xz-utils
 TEST_PACKAGES := apache2-utils aria2 curl dnsmasq-base dnsperf dropbear-bin dwarves e2fsprogs ethtool \
-	fping hping3 hydra iperf3 libvirt-clients libvirt-daemon lz4 mmdebstrap openssl tcpdump tmux \
-	traceroute tshark wget zstd
-BENCH_PACKAGES := libpcap-dev python3-matplotlib python3-statsmodels
+	fping hping3 hydra iperf3 libvirt-clients libvirt-daemon lz4 mmdebstrap openssl \
+	python3-statsmodels tcpdump tmux traceroute tshark wget zstd
+BENCH_PACKAGES := libpcap-dev python3-matplotlib
 XEN_PACKAGES := bison build-essential debian-archive-keyring flex python3
 LINT_PACKAGES := clang-format python3-venv shellcheck
 
@@ -68,7 +68,7 @@ install: $(XFILTER)
 	[ -e "$(DESTDIR)/etc/xfilter/xfilter.toml" ] || \
 		install -D -m 644 -t "$(DESTDIR)/etc/xfilter" $(PACKAGING)/xfilter.toml
 	install -D -m 644 -t "$(SHARE)/doc/xfilter" README.md
-	install -D -m 644 -t "$(SHARE)/doc/xfilter/docs" docs/*.md docs/*.png docs/openapi.json
+	install -D -m 644 -t "$(SHARE)/doc/xfilter/docs" docs/*.md docs/*.png docs/*.svg docs/openapi.json
 	install -D -m 644 -t "$(SHARE)/doc/xfilter/examples" $(PACKAGING)/prometheus-alerts.yml
 	install -d "$(SHARE)/man/man1" "$(SHARE)/bash-completion/completions" \
 		"$(SHARE)/zsh/vendor-completions" "$(SHARE)/fish/vendor_completions.d"
@@ -149,6 +149,7 @@ test-xen: lab xen
 	$(call lab,6.1+xen) -m pytest --matrix -m xen $(PYTEST_FLAGS)
 
 test-all: check deb xen test-dwarf test-git bench-quick $(PROMTOOL)
+	@scripts/install-packages clang-19
 	$(call lab,$(ALL_KERNELS)) -m pytest --matrix $(PYTEST_FLAGS)
 
 FUZZ_FLAGS := -max_total_time=300

@@ -43,6 +43,16 @@ def test_a_long_flow_costs_one_lookup_and_no_rule_costs_none(agent, guest, netwo
     assert ruled["cache_hits"] > 200
 
 
+def test_without_the_decision_cache_every_packet_is_looked_up(agent, unprotected, network):
+    agent.restart("--without", "decision-cache").protect(unprotected)
+    agent.add_rule("deny vm web uid 666")
+    unprotected.run(f"stream tcp {HOST} {OPEN_PORT} 1000 50 5", 501)
+    wait_for(lambda: network.bytes_received == 50_000, "the whole transfer")
+    counters = agent.counters()
+    assert counters["cache_hits"] == 0 and counters["lookups"] > 10
+    assert not opens(unprotected, 666)
+
+
 @pytest.mark.parametrize("host", [HOST, HOST6])
 def test_large_packets_arrive_whole_when_they_are_held(agent, guest, network, host):
     # Each change of the rules has the next packets held, which here are GSO frames.

@@ -105,6 +105,15 @@ def test_the_optimized_traversal_skips_only_bystanders(agent, unprotected, netwo
     assert wait_for(network.probed, "the bystander's packet") == {(SILENT_HOST, PORT + 1)}
 
 
+@pytest.mark.slow
+def test_without_the_optimized_traversal_bystanders_are_named_too(agent, unprotected):
+    agent.restart("--log-senders", "--lookup", "traversal", "--without", "optimized-traversal")
+    agent.protect(unprotected)
+    agent.add_rule("deny vm web uid 501")
+    pid = send(unprotected, "tcp", 502)
+    assert who(first_lookup(agent)) == ("process", pid, 502)
+
+
 def test_the_uid_is_the_holders_and_not_the_creators(agent, watched):
     pid = send(watched, "setuid_later", 0)
     assert who(first_lookup(agent)) == ("process", pid, 501)

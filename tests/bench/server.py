@@ -20,7 +20,7 @@ http {
 # The owner of the sockets that crowd the guest.
 HOARDER = 501
 # A run has this many requests, unless they would take longer than this.
-REQUESTS, LONGEST_SECONDS = 100, 0.5
+REQUESTS, LONGEST_SECONDS = 40, 0.2
 
 
 def rules(count, first=f"deny uid {HOARDER}"):
@@ -67,6 +67,6 @@ class Client:
             url = f"http://{lane.address}/page.html"
             text = subprocess.check_output([*command.split(), url], text=True)
         cpu = lane.cpu_seconds() - cpu
-        figures = {name: float(value) for name, value in re.findall(r"(.*): +([\d.]+)", text)}
-        assert figures["HTML transferred"] == requests * PAGE_BYTES, text
-        return Run(figures["Requests per second"], 1e6 * cpu / requests)
+        figures = dict(re.findall(r"(.*): +([\d.]+)", text))
+        assert int(figures["HTML transferred"]) == requests * PAGE_BYTES, text
+        return Run(float(figures["Requests per second"]), 1e6 * cpu / requests)

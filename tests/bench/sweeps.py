@@ -25,7 +25,7 @@ def run(network, report):
             for lane in lanes.values():
                 lane.set_rules(server.rules(size["rules"]))
             runs = stats.in_random_order(
-                lanes, report.rounds(8, 3), server.Client(network, lanes).run
+                lanes, report.rounds(15, 3), server.Client(network, lanes).run
             )
             for line, treatment in LINES.items():
                 panels[grown][line][count] = lost_percent(runs, treatment)

@@ -1,6 +1,6 @@
 """Connections, small packets and bulk data that a guest or a native sender starts."""
 
-import contextlib
+import functools
 import json
 import socket
 import subprocess
@@ -44,16 +44,19 @@ def connections(listener, start, host):
     return Run(CONNECTIONS, seconds)
 
 
-def iperf(start, host, flags, bytes_a_unit):
-    result = json.loads(start(f"iperf3 -J -c {host} {flags}")())["end"]["sum_received"]
+def iperf(network, start, host, flags, bytes_a_unit):
+    with running(network.at_target, f"iperf3 -s -B {host} --logfile /dev/null"):
+        await_listener(network.at_target, IPERF_PORT)
+        result = json.loads(start(f"iperf3 -J -c {host} {flags}")())["end"]["sum_received"]
     return Run(result["bytes"] / bytes_a_unit, result["seconds"])
 
 
-def workloads(listener):
+def workloads(network, listener):
+    """Each takes a way to start a command at the sender, and the host to send to."""
     return {
-        "connections": lambda start, host: connections(listener, start, host),
-        "small packets": lambda start, host: iperf(start, host, "-u -l 18 -b 0 -k 2000", 18),
-        "megabytes": lambda start, host: iperf(start, host, "-n 40M", 1e6),
+        "connections": functools.partial(connections, listener),
+        "small packets": lambda *way: iperf(network, *way, "-u -l 18 -b 0 -k 2000", 18),
+        "megabytes": lambda *way: iperf(network, *way, "-n 40M", 1e6),
     }
 
 
@@ -134,14 +137,12 @@ def from_native(network, report, works):
 
 
 def run(network, report):
-    with contextlib.ExitStack() as stack:
-        with network.at_target():
-            listener = stack.enter_context(socket.create_server(("", PORT), backlog=4096))
+    with network.at_target():
+        listener = socket.create_server(("", PORT), backlog=4096)
+    with listener:
         listener.settimeout(30)
-        stack.enter_context(running(network.at_target, "iperf3 -s", stdout=subprocess.DEVNULL))
-        await_listener(network.at_target, IPERF_PORT)
-        rows, shares = from_guest(network, report, workloads(listener))
-        rows += from_native(network, report, workloads(listener))[0]
+        rows, shares = from_guest(network, report, workloads(network, listener))
+        rows += from_native(network, report, workloads(network, listener))[0]
     head = ["", "unfiltered, a second", *(it.name for it in TREATMENTS[1:])]
     report.table("traffic", "% of the unfiltered rate, and xFilter's CPU for each", head, rows)
     share, cpu = shares["connections"]

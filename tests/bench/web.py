@@ -59,9 +59,11 @@ def treatments(network, report):
             return while_inspecting(client) if treatment == INSPECTING else client.run(treatment)
 
         alone, crowded = server.Client(network, lanes), server.Client(network, lanes, 8)
-        runs = stats.in_random_order(compared, report.rounds(100, 6), lambda it: measure(alone, it))
+        runs = stats.in_random_order(
+            compared, report.rounds(250, 15), lambda it: measure(alone, it)
+        )
         busy = stats.in_random_order(
-            compared, report.rounds(30, 3), lambda it: measure(crowded, it)
+            compared, report.rounds(50, 6), lambda it: measure(crowded, it)
         )
     cpu = {it: stats.mean([run.cpu_microseconds for run in runs[it]]) for it in compared}
     rows = [
@@ -90,7 +92,7 @@ def optimizations(network, report):
         for lane in lanes.values():
             lane.set_rules(server.rules(RULES))
         client = server.Client(network, lanes)
-        runs = stats.in_random_order(cases, 10, lambda case: client.run(cases[case]))
+        runs = stats.in_random_order(cases, 20, lambda case: client.run(cases[case]))
     for index, (name, unit) in enumerate([("throughput", "throughput"), ("cpu", "CPU a request")]):
         logarithms = {case: numpy.log([run[index] for run in its]) for case, its in runs.items()}
         report.effects(

@@ -15,7 +15,8 @@ int main(int argc, char **argv)
         errx(2, "usage: hoard PROCESSES SOCKETS");
     processes = atoi(argv[1]);
     pairs = atoi(argv[2]) / 2;
-    MUST(setrlimit(RLIMIT_NOFILE, &(struct rlimit){65536, 65536}));
+    /* Only root may, and others get by with fewer. */
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){65536, 65536});
     listener = MUST(socket(AF_INET, SOCK_STREAM, 0));
     MUST(bind(listener, &at.any, size));
     MUST(listen(listener, 1));
