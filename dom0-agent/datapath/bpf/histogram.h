@@ -69,8 +69,9 @@ static __always_inline void count_in(const struct survey *survey, enum xf_field 
     if (lane == NO_LANE)
         return;
 
-    hash = mix(lane == IN_FLOW ? survey->flow_hash : survey->destination_hash, field);
-    slot = &survey->all->last[hash % XF_LAST_VALUES];
+    hash = lane == IN_FLOW ? survey->flow_hash : survey->destination_hash;
+    /* No two fields of one packet share a slot, where each would wipe out the other. */
+    slot = &survey->all->last[(2 * (hash + field) + (lane == IN_FLOW)) % XF_LAST_VALUES];
     next = ((hash | 1 << 16) & LAST_TAG) | ((steady ^ steady >> 15 ^ steady >> 30) & LAST_DIGEST) |
            (histogram->marks[bin] & 1) * LAST_MARKED;
     last = *slot;

@@ -87,7 +87,7 @@ impl Control {
         // After an upgrade this page is new and the cached verdicts are not, so it does not count from 1.
         let unused = 1 << 31 | now().subsec_nanos();
         let _ = field!(control, AtomicU32, generation).compare_exchange(0, unused, SeqCst, SeqCst);
-        field!(control, AtomicU64, seed).store(RandomState::new().hash_one(0) | 1, SeqCst);
+        control.set_seed(RandomState::new().hash_one(0));
         control.watch(&Watch::default());
         control.set_attacked(&[]);
         control.drained(control.queued());
@@ -96,6 +96,11 @@ impl Control {
 
     fn shared(&self) -> *mut xf_control {
         self.0.as_mut_ptr().cast()
+    }
+
+    /// It decides which flows share a slot in the programs' tables, so a guest must not know it.
+    pub fn set_seed(&self, seed: u64) {
+        field!(self, AtomicU64, seed).store(seed | 1, SeqCst);
     }
 
     pub(crate) fn generation(&self) -> u32 {
