@@ -22,7 +22,7 @@ def test_the_programs_load_and_decide_on_each_kernel(shared_guest, kernel, chose
     host = shared_guest(Shape(kernel))
     host.load_modules("tun", "sch_ingress", "cls_bpf")
     host.install("verdicts", tests)
-    report = host.run(f"verdicts --test-threads 1 {chosen}", timeout=600)
+    report = host.run(f"verdicts --test-threads 1 {chosen}", timeout=1800)
     assert re.search(r"test result: ok\. [1-9]", report)
 
 

@@ -9,6 +9,7 @@ mod handle;
 mod histograms;
 mod judge;
 mod lookups;
+mod overload;
 mod port_reuse;
 mod ports;
 mod ruleset;

@@ -21,6 +21,7 @@ use super::evidence::Evidence;
 use super::flows::{self, Flows};
 use super::histograms::Histograms;
 use super::lookups::Lookups;
+use super::overload::Overload;
 use super::ruleset::{self, Duty, Ruleset};
 use super::senders::{self, Attribution};
 use super::sight::Sight;
@@ -36,7 +37,6 @@ const MAX_WAITING: usize = 1024;
 const MAX_WAITING_FRAME_BYTES: usize = 9216;
 /// A flood's destinations are shed first for this long after its last packets.
 const FLOOD_MEMORY: Duration = Duration::from_secs(5);
-const OVERLOAD_ALERT_EVERY: Duration = Duration::from_secs(300);
 
 struct Case {
     held: Held,
@@ -70,7 +70,7 @@ pub struct Judge {
     denials: Denials,
     flooded_until: Option<Duration>,
     at_last_tick: Option<KernelCounters>,
-    next_overload_alert: Duration,
+    overload: Overload,
     hits: HashMap<RuleId, u64>,
     counters: Counters,
 }
@@ -94,7 +94,7 @@ impl Judge {
             denials: Denials::default(),
             flooded_until: None,
             at_last_tick: None,
-            next_overload_alert: Duration::ZERO,
+            overload: Overload::default(),
             hits: HashMap::new(),
             counters: Counters::default(),
         }
@@ -171,8 +171,8 @@ impl Judge {
         let before = self.at_last_tick.replace(kernel);
         let shed = |counters: KernelCounters| counters.shed.saturating_sub(counters.rationed);
         let more = before.map_or(0, |before| shed(kernel).saturating_sub(shed(before)));
-        if more > 0 && !self.is_observing() && now() >= self.next_overload_alert {
-            self.next_overload_alert = now() + OVERLOAD_ALERT_EVERY;
+        let has_shed = more > 0 && !self.is_observing();
+        if self.overload.is_news(has_shed, self.flooded_until.is_some(), now()) {
             let message =
                 "new flows come faster than their senders are found; the excess is dropped";
             self.vm.emit("overloaded", message.into(), json!({"count": more}));
