@@ -6,11 +6,12 @@
 #include "key.h"
 #include "maps.h"
 
-/* The lookup after so many keeps the flow among the latest in xf_flows. */
 #define EXPRESS_PACKETS 15
+/* No ticket outlasts so many new flows. The lookup that follows keeps its own among the latest. */
+#define NEW_FLOWS_A_TICKET (XF_FLOWS / 16)
 
-/* A flow's place among the tickets, and the stamp that a valid one has now. New rules, a new
- * stance and the next epoch each change that. */
+/* A flow's place among the tickets, and the stamp that a valid one has now. New rules, a new stance
+ * and the next epoch each change that. */
 struct express {
     struct xf_ticket *ticket;
     __u64 stamp;
@@ -21,13 +22,26 @@ static __always_inline struct express express_of(const struct xf_control *contro
 {
     struct xf_tickets *all = only_entry(&tickets);
     const aliasing_u64 *words = WORDS(key);
-    __u64 seed = control->seed;
-    __u64 destination = words[DST_FIRST] * seed + words[DST_SECOND];
-    __u64 hash = (destination + words[PORTS_AND_PROTO] + control->stance) * seed;
+    __u64 seed = control->seed, hash;
 
-    /* With the hash in it, the stamp fits no key that two racing queues have mixed. */
-    return (struct express){all ? &all->of[(hash >> 56) % TICKETS] : NULL,
-                            hash ^ ((__u64)control->generation << 32 | control->epoch)};
+    if (!all)
+        return (struct express){};
+    hash = (words[SRC_SECOND] + words[DST_FIRST] + control->stance) * seed;
+    hash = (hash + words[SRC_FIRST] + words[DST_SECOND] + words[PORTS_AND_PROTO]) * seed;
+    /* The hash keeps the stamp from fitting a key that two racing queues have mixed. */
+    return (struct express){&all->of[(hash >> 56) % TICKETS],
+                            hash ^ ((__u64)control->generation << 32 |
+                                    (control->epoch + all->new_flows / NEW_FLOWS_A_TICKET))};
+}
+
+static __always_inline void add_flow(const struct xf_key *key, const struct xf_flow *flow,
+                                     __u64 flags)
+{
+    struct xf_tickets *all = only_entry(&tickets);
+
+    bpf_map_update_elem(&xf_flows, key, flow, flags);
+    if (all)
+        all->new_flows++;
 }
 
 static __always_inline const struct xf_ticket *use_ticket(struct express express,

@@ -113,7 +113,7 @@ static __noinline int judge_opening(const struct port *port, const struct packet
     /* Passed for want of an agent, which decides when it is back. */
     if (ask)
         flow.generation = 0;
-    bpf_map_update_elem(&xf_flows, key, &flow, BPF_ANY);
+    add_flow(key, &flow, BPF_ANY);
     if (flow.awaits_answer && !flow.is_quiet) {
         note_attempt(key);
         observe(port, key, XF_ATTEMPT, 0);
@@ -153,7 +153,7 @@ static __noinline int judge_again(const struct port *port, const struct xf_key *
     asm volatile("" ::: "memory");
     flow->generation = generation;
     if (flow == &fresh)
-        bpf_map_update_elem(&xf_flows, key, &fresh, BPF_NOEXIST);
+        add_flow(key, &fresh, BPF_NOEXIST);
     return enforce(denying_rule(outcome));
 }
 

@@ -43,6 +43,7 @@ struct xf_ticket {
 /* For express.h. A newer one takes an older one's place. */
 struct xf_tickets {
     struct xf_ticket of[TICKETS];
+    __u32 new_flows;
 };
 
 struct {

@@ -172,9 +172,11 @@ static __always_inline enum kind parse_transport(struct cursor *at, struct packe
     take_ports(key, ports);
     if (key->proto == IPPROTO_UDP)
         return udp_kind(key, v6);
-    tcp = peek(at, TCP_FLAGS_AT + 1);
     /* A header cut off before its flags, as in a tiny first fragment, is taken for a probe. */
-    return tcp ? tcp_kind(packet, tcp[TCP_FLAGS_AT]) : OPENING;
+    if (at->offset + TCP_FLAGS_AT >= at->end)
+        return OPENING;
+    tcp = peek(at, TCP_FLAGS_AT + 1);
+    return tcp ? tcp_kind(packet, tcp[TCP_FLAGS_AT]) : MALFORMED;
 }
 
 static __always_inline enum kind parse_ipv4(struct cursor *at, struct packet *packet)

@@ -112,6 +112,8 @@ static __always_inline void note_received(const struct port *port, const struct 
     struct xf_flow *flow = bpf_map_lookup_elem(&xf_flows, key);
     struct xf_flow accepted = {.opener = XF_OPENER_PEER};
 
+    if (kind != DATAGRAM || !flow || flow->awaits_answer)
+        void_ticket(express_of(port->control, key));
     /* A stream that has been answered counts in no volume, and so speaks for none. */
     if (fin || (kind == DATAGRAM && key->proto == IPPROTO_UDP &&
                 (!flow || flow->opener != XF_OPENER_GUEST || flow->awaits_answer)))
@@ -119,7 +121,6 @@ static __always_inline void note_received(const struct port *port, const struct 
                        fin || (flow && flow->awaits_answer) ? 1 : XF_SIGNS_UNASKED);
     if (flow && flow->awaits_answer) {
         flow->awaits_answer = false;
-        void_ticket(express_of(port->control, key));
         note_outcome(port, key, kind, flow->is_quiet);
     } else if (!flow && kind != OPENING && bpf_map_lookup_elem(&xf_attempts, key)) {
         note_outcome(port, key, kind, false);
@@ -129,7 +130,7 @@ static __always_inline void note_received(const struct port *port, const struct 
         if (flow && flow->opener == XF_OPENER_GUEST && !flow->guest_fin && !flow->peer_fin)
             return;
         accepted.credit = kind == DATAGRAM ? CREDIT_PER_DATAGRAM : 0;
-        bpf_map_update_elem(&xf_flows, key, &accepted, BPF_ANY);
+        add_flow(key, &accepted, BPF_ANY);
         return;
     }
     if (!flow)

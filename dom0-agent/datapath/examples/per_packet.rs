@@ -49,16 +49,24 @@ fn cache(rig: &Rig, flow: &Flow, flags: u8) {
     rig.datapath.flows.record(&packet, &ruling, &rig.datapath.control).unwrap();
 }
 
-/// Hosts and networks by turns, scattered at random, each with a port. The first is the same in all.
-fn with_rules(count: u16) -> Rig {
+/// The one destination that every set of rules denies, at port 1000.
+const VICTIMS: [&str; 2] = ["100.64.0.1", "2001:db8:7::8000"];
+
+/// Hosts and networks by turns, each with a port. IPv4's are scattered, and IPv6's are in 16 clusters.
+fn with_rules(victim: &str, count: u16) -> Rig {
     let mut random = fastrand::Rng::with_seed(1);
     let mut rule = |index: u16| {
         let [a, b, c, d] = random.u32(..198 << 24).to_be_bytes();
-        let network = if index.is_multiple_of(2) { format!("{d}/32") } else { "0/24".into() };
-        format!("deny ip {a}.{b}.{c}.{network} port {}\n", 1000 + index)
+        let network = match (victim.contains(':'), index.is_multiple_of(2)) {
+            (false, true) => format!("{a}.{b}.{c}.{d}"),
+            (false, false) => format!("{a}.{b}.{c}.0/24"),
+            (true, true) => format!("2001:db8:{:x}::{c:x}{d:02x}", b % 16),
+            (true, false) => format!("2001:db8:{:x}:{:x}::/64", b % 16, c.max(1)),
+        };
+        format!("deny ip {network} port {}\n", 1000 + index)
     };
     let others: String = (1..count).map(&mut rule).collect();
-    Rig::new(&format!("deny ip 100.64.0.1 port 1000\n{others}"))
+    Rig::new(&format!("deny ip {victim} port 1000\n{others}"))
 }
 
 fn main() {
@@ -91,7 +99,11 @@ fn main() {
             .test_run(ProgramInput { data_in, repeat, ..Default::default() })
             .unwrap();
     };
-    let sizes = [("1 rule", with_rules(1)), ("10,000 rules", with_rules(10_000))];
+    let sizes = VICTIMS.into_iter().flat_map(|victim| {
+        [("1 rule", 1), ("10,000 rules", 10_000)]
+            .map(|(size, count)| (victim, size, with_rules(victim, count)))
+    });
+    let sizes: Vec<_> = sizes.collect();
     let mut cases: Vec<Case<'_>> = vec![
         ("the floor program".into(), Box::new(run_floor)),
         sent("idle, TCP", &idle, &tcp),
@@ -111,20 +123,22 @@ fn main() {
         ),
         sent("idle, TCP, every histogram", &counting, &tcp),
     ];
-    for (size, rig) in &sizes {
-        let syn = |name, flow, fate| {
-            case(&format!("{name}, {size}"), rig, Direction::FromGuest, frame(&flow, SYN), fate)
+    for (victim, size, rig) in &sizes {
+        let family = if victim.contains(':') { "IPv6" } else { "IPv4" };
+        let to = |name, port, flags, fate| {
+            let bytes = frame(&flow(Proto::TCP, victim, port), flags);
+            case(&format!("{family}, {name}, {size}"), rig, Direction::FromGuest, bytes, fate)
         };
         cases.extend([
-            sent(&format!("open flow, {size}"), rig, &tcp),
-            syn("SYN that passes", flow(Proto::TCP, "100.64.0.1", 80), Fate::Pass),
-            syn("SYN that is denied", flow(Proto::TCP, "100.64.0.1", 1000), Fate::Drop),
+            to("open flow", 443, ACK, Fate::Pass),
+            to("SYN that passes", 80, SYN, Fate::Pass),
+            to("SYN that is denied", 1000, SYN, Fate::Drop),
         ]);
     }
 
     let time = |(_, run): &Case<'_>| {
         // Attempts are never answered here, and would be held.
-        sizes.iter().for_each(|(_, rig)| rig.review());
+        sizes.iter().for_each(|(.., rig)| rig.review());
         let start = Instant::now();
         run();
         start.elapsed().div_duration_f64(Duration::from_nanos(REPEAT.into()))

@@ -340,6 +340,24 @@ fn a_flow_in_full_swing_is_stopped_at_once_and_lets_no_other_pass() {
     }
     swing(&tcp(81), Lifetime::Flow);
     assert_eq!([RST, ACK].map(|flags| rig.send(&frame(&tcp(81), flags))), [Pass, Hold]);
+    swing(&tcp(82), Lifetime::Flow);
+    rig.reply(&tcp(82), SYN | ACK);
+    assert_eq!(rig.send(&frame(&tcp(82), ACK)), Pass);
+    rig.reply(&tcp(82), RST);
+    assert_eq!(rig.send(&frame(&tcp(82), ACK)), Hold);
+}
+
+#[test]
+fn a_flow_that_sends_now_and_then_keeps_its_verdict_through_a_flood_from_outside() {
+    let rig = Rig::new("deny uid 1");
+    rule_on(&rig, &frame(&tcp(80), SYN), None, Lifetime::Flow);
+    for port in 0..60_000 {
+        if port % 4000 == 0 {
+            assert_eq!(rig.send(&frame(&tcp(80), ACK)), Pass);
+        }
+        rig.reply(&Flow { src_port: 443, ..tcp(port) }, SYN);
+    }
+    assert!(rig.datapath.flows.contains(&tcp(80)));
 }
 
 #[test]
