@@ -88,16 +88,17 @@ def run(network, report):
     report.effects(
         "capture-effects", "Observing packets", analysis, "adds ns a packet", "{:.0f}".format
     )
-    rows, ratios = [], {}
+    rows, ratios, with_hook = [], {}, {}
     for fast, batches in stats.combinations(["high rate", "batching"]):
         pooled = numpy.hstack([its for case, its in runs.items() if case[1::2] == (fast, batches)])
         theirs, ours, whole, their_share, our_share = pooled
         case = f"{RATES[fast]:,} a second, {'in batches' if batches else 'one by one'}"
         ratios[case] = stats.ratio_of_means(ours, theirs)
+        with_hook[case] = stats.ratio_of_means(whole, theirs)
         costs = (f"{stats.mean(it):.0f}" for it in (theirs, ours, whole))
         shares = f"{their_share.mean():.1%}, {our_share.mean():.1%}"
         rows.append([case, *costs, f"{ratios[case]:.2f}", shares])
     head = ["ns a packet", "libpcap", "histograms", "all of xFilter", "ratio", "seen by each"]
-    report.table("capture", "Counting 14 header fields", head, rows)
+    report.table("capture", "Counting header fields", head, rows)
     worst = max(ratios, key=ratios.get)
-    report.target("histograms", ratios[worst], worst)
+    report.target("histograms", ratios[worst], f"{worst}; all of xFilter: {with_hook[worst]:.2f}")

@@ -41,7 +41,7 @@ def milliseconds(prepare, *works):
     return [statistics.median(its_times) for its_times in times]
 
 
-def searches(folder):
+def searches(folder, report):
     size = int(output(FILL, folder / "journal", str(FLOWS), str(1 << 30)))
     files, agent = list((folder / "journal").iterdir()), Agent()
     agent.environment["XFILTER_STATE_DIR"] = str(folder)
@@ -53,10 +53,7 @@ def searches(folder):
         for file in files:
             file.read_bytes()
 
-    print(f"\nlookup, whole command, {FLOWS:,} flows in {size >> 20} MiB (median of 5)")
-    print(
-        f"{'case':<29}{'matches':>9}{'cached':>10}{'ratio':>7}{'from disk':>11}{'ratio':>7}  <1 s"
-    )
+    rows = []
     for name, arguments in SEARCHES:
 
         def search(arguments=arguments):
@@ -64,11 +61,10 @@ def searches(folder):
 
         cold, cold_read = milliseconds(lambda: evict(files), search, read)
         warm, warm_read = milliseconds(lambda: None, search, read)
-        print(
-            f"{name:<29}{search():>9}{warm:>7.0f} ms{warm / warm_read:>7.1f}"
-            f"{cold:>8.0f} ms{cold / cold_read:>7.1f}  {judged(max(warm, cold) < 1000)}"
-        )
-    print(f"Ratios are to reading the files: {warm_read:.0f} ms, or {cold_read:.0f} ms from disk.")
+        rows.append([name, f"{search():,}", f"{warm:.0f}", f"{warm / warm_read:.1f}"])
+        rows[-1] += [f"{cold:.0f}", f"{cold / cold_read:.1f}", judged(max(warm, cold) < 1000)]
+    head = [f"in {size >> 20} MiB", "matches", "ms, cached", "ratio", "ms, from disk", "ratio", ""]
+    report.table("journal", f"xfilter lookup over {FLOWS:,} flows", head, rows)
     agent.close()
 
 
@@ -79,8 +75,9 @@ def size_limit(folder):
     print(f"  {judged(most <= limit)}")
 
 
-def run(*_):
+def run(_, report):
     # The lab's own scratch folder is in memory.
-    for measure in (searches, size_limit):
-        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-            measure(Path(scratch))
+    with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        searches(Path(scratch), report)
+    with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        size_limit(Path(scratch))

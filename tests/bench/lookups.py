@@ -65,7 +65,8 @@ def growth(guest, report):
     report.plot("lookups", "µs a verdict", panels)
 
     def each_adds(grown, method):
-        points = [(x, 1000 * y) for x in STEPS[grown] for y in times[grown, method, x]]
+        # The times at one size come from one moment, so together they make one point.
+        points = [(x, 1000 * stats.mean(times[grown, method, x]).value) for x in STEPS[grown]]
         return f"{stats.slope(*zip(*points, strict=True)):.1f}"
 
     rows = [[it, *(each_adds(it, method) for method in METHODS), PAPER_NS[it]] for it in STEPS]

@@ -55,9 +55,14 @@ class Client:
     def __init__(self, network, lanes, concurrency=1):
         self.network, self.lanes, self.concurrency = network, lanes, concurrency
         self.requests = dict.fromkeys(lanes, 2 * concurrency)
-        for treatment in [*lanes, *lanes]:
-            fitting = int(self.run(treatment).requests_per_second * LONGEST_SECONDS)
-            self.requests[treatment] = max(2 * concurrency, min(REQUESTS, fitting))
+        for _ in range(2):
+            fitting = {it: int(self.run(it).requests_per_second * LONGEST_SECONDS) for it in lanes}
+            # A run has a fixed cost too, so lanes of about one speed get the same number.
+            usual = min(REQUESTS, max(fitting.values()))
+            self.requests = {
+                it: max(2 * concurrency, usual if 3 * count > usual else count)
+                for it, count in fitting.items()
+            }
 
     def run(self, treatment):
         lane, requests = self.lanes[treatment], self.requests[treatment]

@@ -22,7 +22,9 @@ HELD = Treatment("each flow held", has_rules=True, policy=NO_FLOOD)
 TREATMENTS = [UNFILTERED, CONTROL, Treatment(DETECTING.name, policy=NO_FLOOD), HELD]
 RULE = "deny uid 666"
 PORT, IPERF_PORT = 7000, 5201
-CONNECTIONS = 300
+CONNECTIONS = 100
+# Of a full run, and of a quick one.
+ROUNDS = {"connections": (150, 20), "small packets": (25, 3), "megabytes": (25, 3)}
 
 
 class Run(NamedTuple):
@@ -44,6 +46,10 @@ def connections(listener, start, host):
     return Run(CONNECTIONS, seconds)
 
 
+def connections_made(report):
+    return CONNECTIONS * report.rounds(*ROUNDS["connections"])
+
+
 def iperf(network, start, host, flags, bytes_a_unit):
     with running(network.at_target, f"iperf3 -s -B {host} --logfile /dev/null"):
         await_listener(network.at_target, IPERF_PORT)
@@ -56,14 +62,14 @@ def workloads(network, listener):
     return {
         "connections": functools.partial(connections, listener),
         "small packets": lambda *way: iperf(network, *way, "-u -l 18 -b 0 -k 2000", 18),
-        "megabytes": lambda *way: iperf(network, *way, "-n 40M", 1e6),
+        "megabytes": lambda *way: iperf(network, *way, "-n 20M", 1e6),
     }
 
 
 def compare(report, sender, treatments, work, cpu_seconds):
     """Returns rows, and by workload the held treatment's share of the unfiltered rate."""
     rows, shares = [], {}
-    for name, rounds in [("connections", 60), ("small packets", 12), ("megabytes", 12)]:
+    for name, rounds in ROUNDS.items():
 
         def measure(treatment, name=name):
             cpu = cpu_seconds(treatment)
@@ -71,7 +77,7 @@ def compare(report, sender, treatments, work, cpu_seconds):
             return units / seconds, 1e6 * (cpu_seconds(treatment) - cpu) / units
 
         stats.in_random_order(treatments, 1, measure)
-        runs = stats.in_random_order(treatments, report.rounds(rounds, rounds // 6), measure)
+        runs = stats.in_random_order(treatments, report.rounds(*rounds), measure)
         rates, cpu = ({it: [run[at] for run in runs[it]] for it in runs} for at in (0, 1))
         cells = [f"{sender}: {name}", f"{stats.mean(rates[UNFILTERED]).value:,.0f}"]
         for it in treatments[1:]:
@@ -100,7 +106,9 @@ def from_guest(network, report, works):
             lambda it: lanes[it].cpu_seconds(),
         )
         counters = lanes[HELD].agent.counters()
-        assert counters["lookups"] - counters["unknown_senders"] > 10 * CONNECTIONS, counters
+        assert counters["lookups"] - counters["unknown_senders"] > connections_made(report), (
+            counters
+        )
     return measured
 
 
@@ -128,7 +136,7 @@ def from_native(network, report, works):
 
     with costs.timing_programs():
         measured = compare(report, "native", TREATMENTS, work, cpu_seconds)
-    assert agents[HELD].counters()["released"] > 10 * CONNECTIONS
+    assert agents[HELD].counters()["released"] > connections_made(report)
     for agent in agents.values():
         agent.close()
     for sender in senders.values():

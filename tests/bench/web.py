@@ -9,7 +9,9 @@ from .lanes import CONTROL, DETECTING, UNFILTERED, Treatment, guest_with_lanes
 
 PROCESSES, SOCKETS, RULES = 500, 500, 100
 RULED = Treatment(f"{RULES} rules", has_rules=True)
-INSPECTING = Treatment("inspection phase", policy='slowscan.action = "off"')
+INSPECTING = Treatment(
+    f"{RULES} rules, inspection phase", has_rules=True, policy='slowscan.action = "off"'
+)
 DEVELOPING = Treatment(f"{RULES} rules, development mode", has_rules=True, uses_helper=True)
 RAW = Treatment(f"{RULES} rules, one against a raw socket", has_rules=True)
 RAW_UNCACHED = Treatment(
@@ -65,6 +67,8 @@ def treatments(network, report):
         busy = stats.in_random_order(
             compared, report.rounds(50, 6), lambda it: measure(crowded, it)
         )
+        for it in (it for it in compared if it.has_rules):
+            assert lanes[it].agent.counters()["lookups"] >= len(runs[it]) * alone.requests[it], it
     cpu = {it: stats.mean([run.cpu_microseconds for run in runs[it]]) for it in compared}
     rows = [
         [
