@@ -17,7 +17,8 @@ BUILD_PACKAGES := rust build-essential ca-certificates clang libclang-dev libelf
 	libssl-dev pkg-config tzdata zlib1g-dev
 # Either of Debian's two busybox packages will do, and installing one removes the other.
 LAB_PACKAGES := bpftool $(if $(wildcard /bin/busybox),,busybox) cpio debian-archive-keyring iproute2 \
-	kmod netcat-openbsd nftables nmap python3-jsonschema python3-pytest qemu-system-x86 xz-utils
+	kmod libblas3 netcat-openbsd nftables nmap python3-jsonschema python3-pytest qemu-system-x86 \
+	xz-utils
 TEST_PACKAGES := apache2-utils aria2 curl dnsmasq-base dnsperf dropbear-bin dwarves e2fsprogs ethtool \
 	fping hping3 hydra iperf3 libvirt-clients libvirt-daemon lz4 mmdebstrap openssl \
 	python3-statsmodels tcpdump tmux traceroute tshark wget zstd

@@ -13,6 +13,8 @@ from .paths import REPO, SCRATCH
 
 PROGRAMS = {"nmap": "nmap", "nc": "nc.openbsd"}
 NMAP_DATA = ["nmap-services", "nmap-protocols", "nmap-service-probes"]
+# nmap takes whichever BLAS the machine prefers, and OpenBLAS would fill a small guest.
+SMALL_BLAS = Path("/usr/lib/x86_64-linux-gnu/blas")
 MODULES = ["virtio_pci", "virtio_net", "virtio_blk"]
 
 
@@ -28,7 +30,7 @@ def add_program(root, name, program):
     if not path:
         raise RuntimeError(f"{program} is not installed; run make lab")
     add(root, path, f"opt/{name}")
-    add_libraries(root, path)
+    add_libraries(root, path, [SMALL_BLAS])
 
 
 def add_libraries(root, program, folders=()):

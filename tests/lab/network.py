@@ -131,12 +131,17 @@ class Network:
             self._udp = socket.socket(socket.AF_INET6, socket.SOCK_DGRAM)
         self._sniffer.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 512 << 20)
         self._sniffer.setsockopt(SOL_PACKET, PACKET_IGNORE_OUTGOING, 1)
-        self._sniffer.bind(("target0", ETH_P_ALL if sniffs else 0))
+        if sniffs:
+            self.sniff()
         self._sniffer.setblocking(False)
         self._udp.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 16 << 20)
         self._udp.bind(("", OPEN_PORT))
         self._background(self._accept, tcp)
         self._background(self._count, self._udp)
+
+    def sniff(self):
+        with self.at_target():
+            self._sniffer.bind(("target0", ETH_P_ALL))
 
     def at_target(self):
         return self._target.entered()
