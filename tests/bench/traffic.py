@@ -21,6 +21,7 @@ from .wire import NO_FLOOD
 HELD = Treatment("each flow held", has_rules=True, policy=NO_FLOOD)
 TREATMENTS = [UNFILTERED, CONTROL, Treatment(DETECTING.name, policy=NO_FLOOD), HELD]
 RULE = "deny uid 666"
+QUIETLY = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 PORT, IPERF_PORT = 7000, 5201
 CONNECTIONS = 100
 # Of a full run, and of a quick one.
@@ -51,7 +52,7 @@ def connections_made(report):
 
 
 def iperf(network, start, host, flags, bytes_a_unit):
-    with running(network.at_target, f"iperf3 -s -B {host} --logfile /dev/null"):
+    with running(network.at_target, f"iperf3 -s -B {host}", **QUIETLY):
         await_listener(network.at_target, IPERF_PORT)
         result = json.loads(start(f"iperf3 -J -c {host} {flags}")())["end"]["sum_received"]
     return Run(result["bytes"] / bytes_a_unit, result["seconds"])
