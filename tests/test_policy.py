@@ -108,6 +108,7 @@ def test_many_vms_tripping_at_once_stop_new_rules(agent, guest, shared_guest):
     event = agent.await_event("brake-engaged")
     assert event["alert"] and event["vms"] == ["other", "web"]
     other.end_jobs()
+    agent.await_verdicts("other")
     scan_unhindered(other, SILENT_HOST)
     assert [later["id"] for later in agent.rules()] == [rule["id"]]
     assert [observed["vm"] for observed in agent.observed()] == ["other"]

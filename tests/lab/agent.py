@@ -96,6 +96,17 @@ class Agent:
     def counters(self, name="web"):
         return self.vm(name)["counters"]
 
+    def await_verdicts(self, name):
+        """Until no packet is held, for a VM of which the kernel has dropped none."""
+
+        def none_is_held():
+            counters = self.counters(name)
+            return counters["held"] == sum(
+                counters[k] for k in ("released", "dropped", "overflowed")
+            )
+
+        wait_for(none_is_held, "the held packets to be decided")
+
     def rules(self):
         return self.json("rule", "list")
 

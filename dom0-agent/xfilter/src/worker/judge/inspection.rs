@@ -154,6 +154,9 @@ impl Judge {
         // The rule goes in before the watch comes off.
         let synced = self.sync(policy);
         self.update_watch();
+        // Nothing else may come to wake the thread for the attempts that waited for this.
+        self.waiting.append(&mut self.pending);
+        std::mem::swap(&mut self.pending, &mut self.waiting);
         if found.iter().any(Finding::is_confirmed) {
             self.lookups.candidates.clear();
         }
