@@ -11,7 +11,7 @@ use crate::{Action, Rule, VmId};
 
 pub const MAX_RULES: usize = 100_000;
 
-/// Counts from 1 and is never reused.
+/// It is never reused.
 pub type RuleId = u64;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,6 +32,11 @@ impl Entry {
             since.checked_add(SignedDuration::from_secs(secs.into())).ok()
         });
         idle.into_iter().chain(self.rule.expires).min()
+    }
+
+    /// Of two counts of one rule's hits, keeps the greater.
+    pub fn take_hits_of(&mut self, other: &Self) {
+        (self.hits, self.last_hit) = (self.hits.max(other.hits), self.last_hit.max(other.last_hit));
     }
 
     pub fn has_expired(&self, now: Timestamp) -> bool {
@@ -59,16 +64,26 @@ pub enum BookError {
 pub struct Rulebook {
     entries: BTreeMap<RuleId, Entry>,
     last_id: RuleId,
+    /// Others number some of its rules.
+    is_shared: bool,
 }
 
 impl Rulebook {
     pub fn restore(entries: Vec<Entry>, last_id: RuleId) -> Self {
-        let mut book = Self { entries: BTreeMap::new(), last_id };
+        let mut book = Self { last_id, ..Self::default() };
         book.apply(&Change { added: entries, removed: Vec::new() });
         book
     }
 
-    /// Oldest first.
+    /// From here on it numbers its own rules from `first_id`, whatever ids others bring. With `None`
+    /// it goes on from the highest.
+    pub fn share(&mut self, first_id: Option<RuleId>) {
+        let highest = self.entries.keys().copied().fold(self.last_id, RuleId::max);
+        (self.last_id, self.is_shared) =
+            (first_id.map_or(highest, |id| id - 1), first_id.is_some());
+    }
+
+    /// By id, which is oldest first unless the book is shared.
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
         self.entries.values()
     }
@@ -128,7 +143,11 @@ impl Rulebook {
 
     /// Keeps other changes from taking the ids of one that is yet to be applied.
     pub fn reserve(&mut self, change: &Change) {
-        self.last_id = change.added.iter().map(|entry| entry.id).fold(self.last_id, RuleId::max);
+        for Entry { id, .. } in &change.added {
+            if !self.is_shared || *id == self.next_id() {
+                self.last_id = self.last_id.max(*id);
+            }
+        }
     }
 
     pub fn get(&self, id: RuleId) -> Option<&Entry> {

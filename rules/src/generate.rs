@@ -125,6 +125,7 @@ impl Rulebook {
 
         let is_live = |e: &&Entry| e.rule.generated.is_some() && !e.has_expired(now);
         let mut kept: Vec<&Entry> = self.entries_for(vm).filter(is_live).collect();
+        kept.sort_by_key(|entry| entry.created);
         let mut removed = Vec::new();
         for step in [Width::Process, Width::User, Width::Vm] {
             if step > settings.widest || is_unattributed(&rule) {

@@ -237,3 +237,21 @@ fn a_new_allow_lifts_the_generated_rules_that_it_covers() {
         assert_eq!(lifts(other), [0; 0], "{other}");
     }
 }
+
+#[test]
+fn a_shared_book_keeps_to_its_own_ids() {
+    let (mut book, now) = (Rulebook::default(), Timestamp::UNIX_EPOCH);
+    let add = |book: &mut Rulebook, text| {
+        let change = book.add(vec![parse_rule(text).unwrap()], now).unwrap();
+        book.apply(&change);
+        change.added[0].clone()
+    };
+    book.share(Some(100));
+    let own = add(&mut book, "deny port 1");
+    let foreign =
+        xfilter_rules::Entry { id: 500, rule: parse_rule("deny").unwrap(), ..own.clone() };
+    book.apply(&xfilter_rules::Change { added: vec![foreign], removed: Vec::new() });
+    assert_eq!((own.id, add(&mut book, "deny port 2").id), (100, 101));
+    book.share(None);
+    assert_eq!(add(&mut book, "deny port 3").id, 501);
+}

@@ -9,6 +9,8 @@ pub enum State {
     Starting,
     Running,
     Paused,
+    /// Paused by libvirt, on its way to this host or from it.
+    Migrating,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -46,6 +46,10 @@ pub enum Error {
     Xen(String),
     #[error("the domain is not running")]
     NotRunning,
+    #[error("it is migrating here, and is not read until all its memory has arrived")]
+    Arriving,
+    #[error("it has migrated to another host, or been saved")]
+    Departed,
     #[error("LibVMI cannot be used ({0}); mend that, or choose another backend")]
     LibVmi(String),
     #[error("cannot use the domain's XML: {0}")]

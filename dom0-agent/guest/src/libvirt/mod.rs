@@ -264,6 +264,7 @@ impl Handle {
         const SHUT_OFF: c_int = 5;
         const CRASHED: c_int = 6;
         const SUSPENDED: c_int = 7;
+        const PAUSED_MIGRATION: c_int = 2;
         const PAUSED_STARTING_UP: c_int = 11;
         let Self(libvirt, dom) = self;
         let (mut state, mut reason) = (0, 0);
@@ -275,6 +276,7 @@ impl Handle {
         let state = match (state, reason) {
             // If it has a number, it was started between these two calls.
             (SHUT_OFF, _) | (PAUSED, PAUSED_STARTING_UP) => State::Starting,
+            (PAUSED, PAUSED_MIGRATION) => State::Migrating,
             (PAUSED | CRASHED | SUSPENDED, _) => State::Paused,
             _ => State::Running,
         };

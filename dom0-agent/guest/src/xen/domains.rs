@@ -15,7 +15,8 @@ use super::store::Store;
 use crate::{Domain, Error, Interface, State};
 
 /// What xl adds to a name during a migration.
-const PASSING_SUFFIXES: [&str; 2] = ["--incoming", "--migratedaway"];
+const PASSING_SUFFIXES: [&str; 2] = [INCOMING, "--migratedaway"];
+const INCOMING: &str = "--incoming";
 /// Whatever a guest does to its vif, a wait ends.
 const MAX_CHANGES: usize = 10_000;
 
@@ -155,6 +156,12 @@ impl Xen {
 
     fn raw_name(&self, number: u16) -> Result<Option<String>, Error> {
         self.store.read(&format!("/local/domain/{number}/name"))
+    }
+
+    /// xl renames such a domain before it lets it run.
+    pub(super) fn is_arriving(&self, summary: &Summary) -> Result<bool, Error> {
+        Ok(summary.state == State::Paused
+            && self.raw_name(summary.number)?.is_some_and(|name| name.ends_with(INCOMING)))
     }
 
     /// A migration's suffix is left out, unless that would give another guest's name.

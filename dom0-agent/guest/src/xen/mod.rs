@@ -97,7 +97,11 @@ impl Xen {
     /// Numbers are reused, so the UUID must be right too.
     pub fn machine(&'static self, number: u32, uuid: Uuid) -> Result<XenMachine, Error> {
         let summary = self.summary(number)?.filter(|summary| summary.uuid == uuid);
-        let domain = summary.ok_or(Error::NotRunning)?.number;
+        let summary = summary.ok_or(Error::NotRunning)?;
+        if self.is_arriving(&summary)? {
+            return Err(Error::Arriving);
+        }
+        let domain = summary.number;
         let is_pv = self.store.read(&format!("/libxl/{domain}/type"))?.as_deref() == Some("pv");
         Ok(XenMachine { xen: self, domain, uuid, is_pv })
     }
