@@ -6,6 +6,7 @@ CARGO_FLAGS := --release --locked
 VENV := target/lint-venv
 PROMTOOL := target/promtool/promtool
 NGINX := target/nginx/nginx
+ETCD := target/etcd/etcd
 
 PACKAGING := dom0-agent/packaging
 PREFIX := /usr/local
@@ -13,8 +14,8 @@ UNITDIR := $(PREFIX)/lib/systemd/system
 SHARE := $(DESTDIR)$(PREFIX)/share
 XFILTER := target/release/xfilter
 
-BUILD_PACKAGES := rust build-essential ca-certificates clang libclang-dev libelf-dev libsqlite3-dev \
-	libssl-dev pkg-config tzdata zlib1g-dev
+BUILD_PACKAGES := rust build-essential ca-certificates clang libclang-dev libelf-dev libprotobuf-dev \
+	libsqlite3-dev libssl-dev pkg-config protobuf-compiler tzdata zlib1g-dev
 # Either of Debian's two busybox packages will do, and installing one removes the other.
 LAB_PACKAGES := bpftool $(if $(wildcard /bin/busybox),,busybox) cpio debian-archive-keyring iproute2 \
 	kmod libblas3 netcat-openbsd nftables nmap python3-jsonschema python3-pytest qemu-system-x86 \
@@ -129,8 +130,16 @@ $(PROMTOOL):
 	dpkg-deb --fsys-tarfile $(@D)/*.deb | tar -xmC $(@D) --strip-components 3 ./usr/bin/promtool
 	rm $(@D)/*.deb
 
+# Unpacked, because installing it would start a server.
+$(ETCD):
+	mkdir -p $(@D) && cd $(@D) && apt-get download etcd-client etcd-server
+	for package in $(@D)/*.deb; do \
+		dpkg-deb --fsys-tarfile $$package | tar -xmC $(@D) --strip-components 3 ./usr/bin/ || exit; \
+	done
+	rm $(@D)/*.deb
+
 # The guest tests leave a core idle, so what only their last few need is built beside them.
-test: lab deb $(PROMTOOL) $(VENV)/installed
+test: lab deb $(ETCD) $(PROMTOOL) $(VENV)/installed
 	@scripts/install-packages $(TEST_PACKAGES) $(XEN_PACKAGES) libclang-rt-dev
 	+scripts/beside '$(MAKE) test-builds xen' $(call lab,$(KERNELS)) -m pytest $(PYTEST_FLAGS)
 	$(MAKE) --no-print-directory check
@@ -145,11 +154,11 @@ test-git: lab
 	cargo install --quiet --locked --force --git "file://$(CURDIR)" --root target/from-git xfilter
 	$(call lab,6.1) -m pytest -m from_git
 
-test-xen: lab xen
+test-xen: lab xen $(ETCD)
 	@scripts/install-packages $(TEST_PACKAGES)
 	$(call lab,6.1+xen) -m pytest --matrix -m xen $(PYTEST_FLAGS)
 
-test-all: check deb xen test-dwarf test-git bench-quick $(PROMTOOL)
+test-all: check deb xen test-dwarf test-git bench-quick $(ETCD) $(PROMTOOL)
 	@scripts/install-packages clang-19
 	$(call lab,$(ALL_KERNELS)) -m pytest --matrix $(PYTEST_FLAGS)
 
@@ -164,7 +173,7 @@ $(NGINX):
 	dpkg-deb --fsys-tarfile $(@D)/*.deb | tar -xmC $(@D) --strip-components 3 ./usr/sbin/nginx
 	rm $(@D)/*.deb
 
-bench-tools: lab $(NGINX)
+bench-tools: lab $(ETCD) $(NGINX)
 	@scripts/install-packages $(TEST_PACKAGES) $(BENCH_PACKAGES)
 
 bench: bench-tools

@@ -1,8 +1,10 @@
 import fcntl
 import os
+import uuid
 
 import pytest
 from lab.agent import Agent
+from lab.etcd import Etcd, Member
 from lab.guest import Guest, Shape
 from lab.libvirt import Libvirt
 from lab.native import Native
@@ -141,6 +143,43 @@ def native(agent, native_sender):
     """A sender with the host's own speed, protected under the name "web"."""
     agent.protect(native_sender)
     return native_sender
+
+
+@pytest.fixture
+def native_vm(network):
+    """Starts native senders that have a UUID, and protects each with the agent that is given."""
+    senders = []
+
+    def start(agent, name):
+        senders.append(Native(network, str(uuid.uuid4())))
+        agent.protect(senders[-1], name)
+        return senders[-1]
+
+    yield start
+    for sender in senders:
+        sender.stop()
+
+
+@pytest.fixture
+def etcd(request, network):
+    cluster = Etcd(**getattr(request, "param", {}))
+    yield cluster
+    cluster.stop()
+
+
+@pytest.fixture
+def member(etcd):
+    """Makes agents of the fleet. Those that are `started` have reached etcd."""
+    members = []
+
+    def make(name, started=True):
+        members.append(Member(etcd, name))
+        return members[-1].start().connected() if started else members[-1]
+
+    yield make
+    for agent in members:
+        print(agent.name, *agent.log_text().splitlines()[-12:], sep="\n")
+        agent.close()
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,11 @@
 """A Debian kernel under QEMU, with a shell on a serial port."""
 
+import copy
 import json
 import re
 import socket
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,7 +61,7 @@ class Guest(Console):
         command += ["-device", f"virtio-net-pci,netdev=net,romfile=,mac={self.mac}"]
         return command + shape.memory_arguments()
 
-    def start(self):
+    def start(self, *flags):
         """Starts QEMU. `await_shell` waits for the boot."""
         folder, kernel = self.folder, kernels.cached(self.shape.kernel)
         self.release = kernel.release
@@ -69,7 +71,7 @@ class Guest(Console):
         command += ["-chardev", f"socket,id=shell,fd={its_end.fileno()}"]
         command += ["-serial", f"file:{folder}/console", "-serial", "chardev:shell"]
         command += ["-qmp", f"unix:{self.qmp},server=on,wait=off"]
-        command += ["-qmp", f"unix:{folder}/own-qmp,server=on,wait=off", *self.shape.more]
+        command += ["-qmp", f"unix:{folder}/own-qmp,server=on,wait=off", *self.shape.more, *flags]
         (folder / "own-qmp").unlink(missing_ok=True)
         with its_end:
             self.process = subprocess.Popen(
@@ -81,6 +83,40 @@ class Guest(Console):
         self.process.kill()
         self.process.wait()
         self.close_shell()
+
+    def destination(self):
+        """Another QEMU, on a tap of its own, that waits for this guest."""
+        other = copy.copy(self)
+        other.folder = Path(tempfile.mkdtemp(prefix="guest-"))
+        other.tap, other.qmp = self.network.add_tap(self.network.add_host()), other.folder / "qmp"
+        other.start("-incoming", "defer")
+        return other
+
+    def begin_migration(self, destination, postcopy=False, **parameters):
+        for end in (self, destination):
+            wanted = [{"capability": "postcopy-ram", "state": postcopy}]
+            end.monitor("migrate-set-capabilities", capabilities=wanted)
+        self.pace_migration(**parameters)
+        destination.monitor("migrate-incoming", uri=f"unix:{destination.folder}/migration")
+        self.monitor("migrate", uri=f"unix:{destination.folder}/migration")
+
+    def pace_migration(self, **parameters):
+        self.monitor(
+            "migrate-set-parameters", **{k.replace("_", "-"): v for k, v in parameters.items()}
+        )
+
+    def await_migration(self, status="completed"):
+        def is_there():
+            progress = self.monitor("query-migrate")
+            assert progress.get("status") != "failed", progress
+            return progress.get("status") == status
+
+        wait_for(is_there, f"the migration to be {status}", 120)
+
+    def swap_with(self, destination):
+        """Once the guest runs there, this object is its new QEMU, and `destination` the old one."""
+        destination._jobs = self._jobs
+        self.__dict__, destination.__dict__ = destination.__dict__, self.__dict__
 
     def install(self, name, path):
         """Copies one of the host's programs, with its libraries, to /opt."""

@@ -69,10 +69,14 @@ class Libvirt:
         path.write_text(text)
         path.chmod(0o755)
 
-    def serve(self, agent):
+    @classmethod
+    def write_wrapper(cls, folder, agent):
         """libvirt gives a hook no environment of ours, so a wrapper does."""
         wrapper = f'#!/bin/sh\nXFILTER_RUN_DIR={agent.run_dir} exec {XFILTER} "$@"\n'
-        self.write_script(self.folder / "xfilter", wrapper)
+        cls.write_script(folder / "xfilter", wrapper)
+
+    def serve(self, agent):
+        self.write_wrapper(self.folder, agent)
         Path("/run/pins").unlink(missing_ok=True)
         Path("/run/pins").symlink_to(agent.run_dir / "bpf")
         agent.configure(self.settings())
@@ -113,6 +117,40 @@ class Libvirt:
             self.virsh("destroy", domain)
         for domain in self.virsh("list", "--all", "--uuid").split():
             self.virsh("undefine", "--managed-save", domain)
+
+
+class Neighbour:
+    """A second libvirtd, which takes itself for another host's. It shares the first one's bridge."""
+
+    URI = URI.replace("/run/lab/", "/run/lab/neighbour/")
+
+    def __init__(self, first):
+        self.folder = Path(tempfile.mkdtemp(prefix="neighbour-"))
+        settings = DAEMON_SETTINGS.replace("/run/lab", "/run/lab/neighbour")
+        (self.folder / "libvirtd.conf").write_text(f'{settings}host_uuid = "{uuid.uuid4()}"\n')
+        (self.folder / "qemu.conf").write_text(QEMU_SETTINGS)
+        (self.folder / "hooks/qemu.d").mkdir(parents=True)
+        hook = (HOOKS / "xfilter").read_text().replace(str(first.folder), str(self.folder))
+        Libvirt.write_script(self.folder / "hooks/qemu.d/xfilter", hook)
+        Path("/run/lab/neighbour").mkdir(exist_ok=True)
+        script = f"""hostname neighbour; mount --bind {self.folder} /etc/libvirt
+            for folder in /run/libvirt {" ".join(PRIVATE[2:])}; do mount -t tmpfs lab $folder; done
+            exec libvirtd --pid-file {self.folder}/pid 2>{self.folder}/log"""
+        self.process = subprocess.Popen(["unshare", "--mount", "--uts", "sh", "-ec", script])
+        wait_for(lambda: self._virsh("list").returncode == 0, "the second libvirtd to start", 60)
+
+    def _virsh(self, *arguments):
+        return subprocess.run(["virsh", "-c", self.URI, *arguments], capture_output=True, text=True)
+
+    def serve(self, agent):
+        Libvirt.write_wrapper(self.folder, agent)
+        agent.configure(f'[libvirt]\nuri = "{self.URI}"')
+
+    def stop(self):
+        for domain in self._virsh("list", "--uuid").stdout.split():
+            self._virsh("destroy", domain)
+        self.process.terminate()
+        self.process.wait(timeout=60)
 
 
 def interface(mac, more=""):
@@ -157,6 +195,11 @@ class Domain(Console):
         self.virsh("start", *flags)
         self.connect_shell(self._listener.accept()[0])
         return self
+
+    def migrate(self, neighbour):
+        self.virsh("migrate", "--live", neighbour.URI, "tcp://127.0.0.1")
+        self.close_shell()
+        self.connect_shell(self._listener.accept()[0])
 
     def plug(self, command, xml):
         (self.folder / "device").write_text(xml)

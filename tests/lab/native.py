@@ -1,22 +1,27 @@
 """A port with the host's own speed behind it: QEMU joins its tap to one in a namespace."""
 
+import socket
 import subprocess
 import tempfile
 from pathlib import Path
 
-from .network import EMPTY_NETWORK, Namespace, ip
+from .network import EMPTY_NETWORK, HOST, OPEN_PORT, Namespace, ip
+from .scans import nmap
+from .services import running
 from .waiting import wait_for
 
 
 class Native:
     """It can be protected like a guest. It boots no kernel, so it has no senders."""
 
-    def __init__(self, network):
+    def __init__(self, network, uuid=None):
         number = network.add_host()
         self.address, self.tap = f"192.0.2.{number}", network.add_tap(number)
         self.qmp = Path(tempfile.mkdtemp(prefix="native-")) / "qmp"
+        self.network, self.uuid = network, uuid
         self.inner = inner = f"inner{number}"
         command = ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-m", "16"]
+        command += ["-uuid", uuid] if uuid else []
         for tap in self.tap, inner:
             command += ["-netdev", f"tap,id={tap},ifname={tap},script=no,downscript=no"]
             command += ["-netdev", f"hubport,id=to-{tap},hubid=0,netdev={tap}"]
@@ -39,6 +44,21 @@ class Native:
     def run(self, command, timeout=120):
         with self.inside():
             return subprocess.check_output(command.split(), text=True, timeout=timeout)
+
+    def scan(self, agent, host):
+        """Scans until that leads to a rule, which is returned."""
+        with running(self.inside, nmap("-sT", host), stdout=subprocess.DEVNULL):
+            return agent.await_rule(lambda rule: rule["ip"] == host)
+
+    def reaches(self, port):
+        """Whether a datagram to that port of the target arrives."""
+        self.network.forget()
+        with self.inside(), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
+            sender.sendto(b"?", (HOST, port))
+            # No rule of the tests covers this one, and it cannot overtake the first.
+            sender.sendto(b"!", ("192.0.2.1", OPEN_PORT))
+            wait_for(lambda: self.network.bytes_received, "the second datagram", every=0.005)
+        return (HOST, port) in self.network.probed()
 
     def stop(self):
         self._qemu.kill()

@@ -5,10 +5,13 @@ mod alerts;
 mod api;
 mod cli;
 mod config;
+mod fleet;
 mod health;
 mod history;
 mod journal;
+mod listener;
 mod metrics;
+mod owners;
 mod paths;
 mod worker;
 

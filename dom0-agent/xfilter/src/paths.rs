@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 
 use xfilter_profiles::Library;
 
+pub const DEFAULT_STATE_DIR: &str = "/var/lib/xfilter";
+
 fn folder(variable: &str, default: &str) -> PathBuf {
     std::env::var_os(variable)
         .filter(|value| !value.is_empty())
@@ -19,7 +21,11 @@ pub fn run_dir() -> PathBuf {
 }
 
 pub fn state_dir() -> PathBuf {
-    folder("XFILTER_STATE_DIR", "/var/lib/xfilter")
+    folder("XFILTER_STATE_DIR", DEFAULT_STATE_DIR)
+}
+
+pub fn ledger() -> PathBuf {
+    state_dir().join("fleet.db")
 }
 
 pub fn profiles() -> Library {

@@ -8,7 +8,7 @@ use xfilter_inspector::printable;
 use xfilter_rules::{VmId, VmRef};
 
 use super::Host;
-use crate::api::model::{Act, Caller};
+use crate::api::model::{Act, Caller, Owner, Rule};
 
 const MAX_TEXT_CHARS: usize = 1000;
 
@@ -17,6 +17,19 @@ const MAX_TEXT_CHARS: usize = 1000;
 pub struct Subject {
     pub vm: Option<String>,
     pub detail: Option<String>,
+    /// Who asks, in words.
+    pub by: String,
+    /// If it is a VM's owner who does.
+    pub owner: Option<Owner>,
+}
+
+impl Subject {
+    pub fn concerns(&mut self, rule: &Rule) {
+        let is_for_all = rule.fleet.as_ref().is_some_and(|place| place.scope == "fleet");
+        let whom = if is_for_all { ", for the fleet" } else { "" };
+        self.detail = Some(format!("rule {}: {}{whom}", rule.id, rule.text));
+        self.vm = self.vm.take().or(rule.vm.clone());
+    }
 }
 
 impl Caller {
@@ -49,7 +62,17 @@ pub fn plain(text: &str) -> String {
 impl Act {
     pub fn new(action: &str, by: Option<Caller>, detail: Option<&str>) -> Self {
         let (time, detail) = (Timestamp::now(), detail.map(plain));
-        Self { time, action: action.into(), vm: None, uuid: None, detail, by, error: None }
+        Self {
+            time,
+            action: action.into(),
+            vm: None,
+            uuid: None,
+            detail,
+            by,
+            owner: None,
+            host: None,
+            error: None,
+        }
     }
 }
 
@@ -63,15 +86,22 @@ impl Host {
         work: impl FnOnce(&Self, &mut Subject) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
         let find = |subject: &Subject| {
-            Some(self.named(&VmRef::parse(subject.vm.as_ref()?)?)?.vm.id.clone())
+            let named = VmRef::parse(subject.vm.as_ref()?)?;
+            let anywhere = || self.directory().ok()?.find(self, &named).ok()?;
+            self.named(&named).map(|handle| handle.vm.id.clone()).or_else(anywhere)
         };
         let before = find(&subject);
+        subject.by = by.as_ref().map(Caller::person).unwrap_or_default();
         let result = work(self, &mut subject);
-        let named = || Some(VmId { name: plain(subject.vm.as_ref()?), uuid: None });
+        let named = || {
+            let name = plain(subject.vm.as_ref()?);
+            Some(VmId { uuid: name.parse().ok(), name })
+        };
         let vm = find(&subject).or(before).or_else(named);
         self.shared.history.audit(&Act {
             uuid: vm.as_ref().and_then(|vm| vm.uuid),
             vm: vm.map(|vm| vm.name),
+            owner: subject.owner,
             error: result.as_ref().err().map(|error| plain(&format!("{error:#}"))),
             ..Act::new(action, by, subject.detail.as_deref())
         });

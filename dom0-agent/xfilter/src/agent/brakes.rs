@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Mutex;
 
 use jiff::Timestamp;
+use uuid::Uuid;
 use xfilter_rules::VmId;
 
 use super::lock;
@@ -14,6 +15,13 @@ pub type Pauses = BTreeMap<String, Timestamp>;
 
 pub fn pause_key(vm: Option<&VmId>) -> String {
     vm.map_or_else(|| "*".into(), |vm| vm.reference().to_string())
+}
+
+/// How the keys start of pauses that come from the fleet. No VM's name does.
+pub const SHARED_PAUSE: &str = "fleet/";
+
+pub fn shared_pause_key(vm: Option<Uuid>) -> String {
+    format!("{SHARED_PAUSE}{}", vm.map_or("*".into(), |uuid| uuid.to_string()))
 }
 
 struct Trip {
@@ -41,7 +49,14 @@ impl Brakes {
 
     pub fn paused_until(&self, vm: Option<&VmId>) -> Option<Timestamp> {
         let pauses = &lock(&self.0).pauses;
-        [None, vm].into_iter().filter_map(|scope| pauses.get(&pause_key(scope))).max().copied()
+        let shared = [None, vm.and_then(|vm| vm.uuid)].map(shared_pause_key);
+        [None, vm]
+            .map(pause_key)
+            .iter()
+            .chain(&shared)
+            .filter_map(|key| pauses.get(key))
+            .max()
+            .copied()
     }
 
     pub fn change_pauses<T>(&self, change: impl FnOnce(&mut Pauses) -> T) -> T {

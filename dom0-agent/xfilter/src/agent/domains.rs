@@ -85,27 +85,36 @@ impl Host {
         let known = self
             .handle_where(|vm| vm.id.uuid == Some(uuid))
             .or_else(|| self.handle_where(is_namesake));
-        let mut record = Record { by_pattern: true, ..Record::default() };
+        // A domain that was protected by command stays so when it migrates here.
+        let is_commanded = domain.is_some_and(|domain| domain.state != State::Stopped)
+            && !roster.excluded.contains(&uuid)
+            && self.shared.fleet.is_protected_by_command(uuid);
+        let mut record = Record { by_pattern: !is_commanded, ..Record::default() };
         if let Some(handle) = &known {
             let vm = &handle.vm;
             if vm.machine != *machine || vm.report().is_some_and(|newer| newer.asked > asked) {
                 return Ok(known.filter(|handle| handle.vm.id.uuid == Some(uuid)));
             }
             record = vm.record();
+            if is_commanded && std::mem::take(&mut record.by_pattern) {
+                vm.set_record(record.clone());
+                vm.is_unsaved.store(true, Relaxed);
+            }
+            let has_left = domain.is_none() && self.shared.fleet.is_elsewhere(uuid);
             let is_same = vm.id.uuid == Some(uuid) && (domain.is_none() || is_namesake(vm));
             let is_awaited = domain.is_none() && self.keeps_rules_for_its_return(vm);
-            if is_same && (is_chosen || is_awaited || !record.by_pattern) {
+            if is_same && !has_left && (is_chosen || is_awaited || !record.by_pattern) {
                 self.update(handle, domain, asked)?;
                 return Ok(known);
+            }
+            if *machine == Machine::Xen && domain.is_some() && (is_chosen || !record.by_pattern) {
+                self.move_rules(&vm.id, uuid);
             }
             self.dismiss(roster, handle)?;
             let message = "its domain has gone or changed, or is no longer chosen";
             vm.emit("vm-unprotected", message.into(), Value::Null);
         }
         let domain = domain.filter(|_| is_chosen || !record.by_pattern);
-        if let (Machine::Xen, Some(old), Some(_)) = (machine, &known, domain) {
-            self.move_rules(&old.vm.id, uuid);
-        }
         let enlist = |domain| {
             self.enlist(
                 roster,
@@ -159,10 +168,8 @@ impl Host {
             |entry: &&Entry| old.uuid != Some(new) && entry.rule.vm == Some(old.reference());
         for rules in [&self.shared.rules, &self.shared.observed] {
             let Ok(_) = rules.impose::<Infallible>(|book| {
-                Ok(Change {
-                    added: book.entries().filter(is_its).map(moved).collect(),
-                    removed: Vec::new(),
-                })
+                let removed: Vec<_> = book.entries().filter(is_its).cloned().collect();
+                Ok(Change { added: removed.iter().map(moved).collect(), removed })
             });
             self.shared.events.failed(Some(&old.name), rules.save());
         }
@@ -203,7 +210,7 @@ impl Host {
 
     /// A failure is reported once, and made up for at a later review.
     fn remember(&self, vm: &Vm) {
-        let stored = self.shared.store.put_vm(&vm.stored());
+        let stored = vm.store();
         if !vm.is_unsaved.swap(stored.is_err(), Relaxed) {
             self.shared.events.failed(Some(&vm.id.name), stored);
         }

@@ -28,7 +28,13 @@ impl Host {
         let erase = || {
             let mut rules = shared.observed.commit(its_rules)?.removed.len();
             if !still_protected {
-                rules += shared.rules.commit(its_rules)?.removed.len();
+                rules += aliases[0].uuid.map_or(Ok(0), |uuid| self.erase_from_fleet(uuid))?;
+                let erased = match shared.rules.is_shared() {
+                    true => shared.rules.impose(its_rules)?,
+                    false => shared.rules.commit(its_rules)?,
+                };
+                rules += erased.removed.len();
+                self.exchange_with_ledger();
                 let keys: Vec<_> = aliases.iter().map(|vm| pause_key(Some(vm))).collect();
                 shared.brakes.change_pauses(|pauses| pauses.retain(|key, _| !keys.contains(key)));
                 shared.store.set_pauses(|| shared.brakes.change_pauses(|pauses| pauses.clone()))?;
@@ -46,6 +52,7 @@ impl Host {
             for vm in &aliases {
                 incidents += shared.history.delete(|store| store.forget(vm))?;
             }
+            self.erase_records()?;
             anyhow::Ok((incidents, rules))
         };
         let vm = aliases[0].name.clone();
@@ -65,6 +72,11 @@ impl Host {
         let has_rules = [&self.shared.rules, &self.shared.observed].iter().any(|rules| {
             rules.read(|book| book.entries().any(|entry| entry.rule.vm.as_ref() == Some(&wanted)))
         });
+        let in_ledger = self.directory()?.require(self, name).ok().filter(|vm| {
+            protected.is_none()
+                && vm.uuid.is_some_and(|uuid| self.is_in_ledger(uuid).unwrap_or(false))
+        });
+        known.extend(in_ledger);
         let mut uuids: Vec<_> =
             known.iter().filter(|vm| vm.is(&wanted)).filter_map(|vm| vm.uuid).collect();
         uuids.extend(protected.as_ref().and_then(|vm| vm.uuid));
@@ -87,8 +99,9 @@ impl Host {
         let others: Vec<_> =
             self.ids().into_iter().filter(|vm| Some(vm) != protected.as_ref()).collect();
         known.retain(|vm| others.iter().all(|other| other.name != vm.name));
-        let is_protected =
-            protected.is_some() || others.iter().any(|vm| uuid.is_some() && vm.uuid == uuid);
+        let is_protected = protected.is_some()
+            || uuid.is_some_and(|uuid| self.shared.fleet.is_elsewhere(uuid))
+            || others.iter().any(|vm| uuid.is_some() && vm.uuid == uuid);
         known.insert(0, VmId { name, uuid });
         Ok((known, is_protected))
     }

@@ -28,6 +28,10 @@ pub enum Refusal {
     NotFound(String),
     #[error("{0}")]
     Conflict(String),
+    #[error("{0}")]
+    Forbidden(String),
+    #[error("{0}")]
+    Unavailable(String),
 }
 
 pub struct Host {
@@ -70,6 +74,7 @@ impl Host {
     pub fn shut_down(&self) {
         // Nothing may be protected from here until the process ends.
         std::mem::forget(self.roster());
+        self.exchange_with_ledger();
         self.collect_flows();
         self.shared.journal.close();
         for handle in std::mem::take(&mut *lock(&self.vms)).into_values() {
@@ -91,11 +96,11 @@ impl Host {
         lock(&self.vms).values().cloned().collect()
     }
 
-    pub(super) fn handle_where(&self, fits: impl Fn(&Vm) -> bool) -> Option<Arc<Handle>> {
+    pub fn handle_where(&self, fits: impl Fn(&Vm) -> bool) -> Option<Arc<Handle>> {
         lock(&self.vms).values().find(|handle| fits(&handle.vm)).cloned()
     }
 
-    pub(super) fn ids(&self) -> Vec<VmId> {
+    pub fn ids(&self) -> Vec<VmId> {
         lock(&self.vms).values().map(|handle| handle.vm.id.clone()).collect()
     }
 
@@ -112,7 +117,7 @@ impl Host {
             .collect()
     }
 
-    pub(super) fn named(&self, wanted: &VmRef) -> Option<Arc<Handle>> {
+    pub fn named(&self, wanted: &VmRef) -> Option<Arc<Handle>> {
         self.handle_where(|vm| match wanted {
             VmRef::Number(number) => {
                 vm.report().is_some_and(|report| report.number == Some(*number))
@@ -138,6 +143,7 @@ impl Host {
         let handle =
             Arc::new(Handle::spawn(Arc::new(Vm::new(stored, report, Arc::clone(&self.shared))))?);
         lock(&self.vms).insert(handle.vm.id.name.clone(), Arc::clone(&handle));
+        self.exchange_with_ledger();
         Ok(handle)
     }
 
@@ -147,6 +153,8 @@ impl Host {
         let detached = handle.stop(Worker::detach);
         self.shared.journal.retire(&handle.vm);
         self.shared.events.failed(None, handle.vm.store_baselines());
+        self.shared.events.failed(None, self.shared.fleet.release_claim(&handle.vm));
+        self.exchange_with_ledger();
         detached
     }
 
@@ -211,7 +219,9 @@ impl Host {
             self.shared.events.emit("config-refused", None, message.clone(), Value::Null);
             bail!(Refusal::Invalid(message));
         }
-        self.on_all(Worker::sync).context("the configuration is loaded, but not yet in force")?;
+        let joined = self.follow_fleet_settings();
+        let synced = self.on_all(Worker::sync);
+        joined.and(synced).context("the configuration is loaded, but not yet in force")?;
         self.collect_flows();
         self.prune();
         self.shared.events.emit(
@@ -248,6 +258,7 @@ impl Host {
             paused_until: shared.brakes.paused_until(None),
             braked_until: shared.brakes.braked_until(),
             libvirt,
+            fleet: shared.fleet.host(),
             xen: self.needs_xen().then(|| model::Xen { problem: shared.xen.problem() }),
             problems: shared.outputs().filter_map(|(_, health)| health.problem()).collect(),
         }

@@ -38,6 +38,7 @@ use xfilter_datapath::{Hook, Pins};
 
 pub use self::audit::{Subject, plain};
 use self::brakes::Brakes;
+pub use self::brakes::{Pauses, SHARED_PAUSE, shared_pause_key};
 pub use self::database::open_database;
 pub use self::events::Events;
 use self::helper::Helper;
@@ -48,13 +49,16 @@ pub use self::rules::Rules;
 pub use self::settings::{Lookup, Optimization, Settings};
 pub use self::store::RuleTable;
 use self::store::Store;
-pub use self::vm::{Machine, Nic, Record, Report, StoredVm, Vm, ifindex_of, no_such_tap};
+pub use self::vm::{
+    Machine, Nic, Record, Report, StoredVm, Vm, VmSettings, ifindex_of, no_such_tap,
+};
 use crate::alerts::{Alerts, Log};
 use crate::config::Config;
+use crate::fleet::Fleet;
 use crate::health::Health;
 use crate::history::History;
 use crate::journal::Journal;
-use crate::{api, metrics, paths};
+use crate::{api, fleet, metrics, owners, paths};
 
 /// How long an agent that ends waits for a receiver of alerts or of the log.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -82,6 +86,8 @@ pub struct Shared {
     pub journal: Journal,
     /// Of the metrics.
     pub listener: Health,
+    pub owners: Health,
+    pub fleet: Fleet,
     pub helper: Helper,
     retention: Health,
     xen: Health,
@@ -110,6 +116,7 @@ impl Shared {
     /// A file that has gone is a mistake, and no wish for the defaults.
     fn reload(&self) -> Result<()> {
         let config = self.settings.read_config()?;
+        self.fleet.check_name(&config.fleet)?;
         self.await_helper(&config)?;
         *lock(&self.config.0) = Arc::new(config);
         Ok(())
@@ -154,7 +161,11 @@ fn work(settings: Settings, log: Log) -> Result<()> {
     let _claims = [claim(&paths::run_lock())?, claim(&paths::state_dir().join("state.lock"))?];
     let store = Arc::new(Store::open(&paths::state_dir().join("xfilter.db"))?);
     let (libvirt, news) = Link::new();
+    let (fleet, rings) = Fleet::open(&paths::ledger())?;
+    fleet.check_name(&config.get().fleet)?;
     let shared = Shared {
+        fleet,
+        owners: Health::default(),
         hook: settings.hook(),
         settings,
         rules: Rules::load(Arc::clone(&store), RuleTable::InForce)?,
@@ -174,8 +185,13 @@ fn work(settings: Settings, log: Log) -> Result<()> {
         store,
     };
     shared.await_helper(&shared.config())?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = new_runtime()?;
     let host = Arc::new(Host::restore(Arc::new(shared))?);
+    host.follow_fleet_settings()?;
+    spawn("fleet", &host, move |host| host.keep_fleet(&rings))?;
+    spawn_async("etcd", &host, fleet::follow_etcd)?;
+    // Anyone can keep this one busy.
+    spawn_async("owners", &host, owners::listen)?;
     spawn("libvirt", &host, move |host| follower::run(host, &news))?;
     spawn("Xen", &host, Host::follow_xen)?;
     host.collect_flows();
@@ -196,6 +212,20 @@ fn spawn(name: &str, host: &Arc<Host>, work: impl FnOnce(&Host) + Send + 'static
     let host = Arc::clone(host);
     thread::Builder::new().name(name.into()).spawn(move || work(&host))?;
     Ok(())
+}
+
+fn spawn_async<F: Future<Output = ()> + 'static>(
+    name: &str,
+    host: &Arc<Host>,
+    work: fn(Arc<Host>) -> F,
+) -> Result<()> {
+    let (host, runtime) = (Arc::clone(host), new_runtime()?);
+    thread::Builder::new().name(name.into()).spawn(move || runtime.block_on(work(host)))?;
+    Ok(())
+}
+
+fn new_runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
 }
 
 fn claim(path: &Path) -> Result<File> {

@@ -21,6 +21,7 @@ impl Host {
     pub fn protect(
         &self,
         model::Protect { name, qmp, tap, mode }: model::Protect,
+        by: &str,
     ) -> Result<model::Vm> {
         let record = Record { mode, ..Record::default() };
         let handle = match (qmp, tap) {
@@ -30,6 +31,10 @@ impl Host {
                 "give both qmp and tap, or neither for a libvirt or Xen domain".into()
             )),
         };
+        let fleet = &self.shared.fleet;
+        fleet
+            .keeping
+            .note(self.share_mode(&handle.vm, by).and(fleet.stake_claim(&handle.vm, true)));
         handle.call(|worker| Ok(worker.look_for_kernel()))?.recv_timeout(RECOGNITION_PATIENCE).ok();
         handle.call(Worker::status)
     }

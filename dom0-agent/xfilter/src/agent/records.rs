@@ -25,6 +25,10 @@ impl Shared {
             ("journal", &self.journal.health),
             ("retention", &self.retention),
             ("metrics", &self.listener),
+            ("owners", &self.owners),
+            ("etcd", &self.fleet.link),
+            ("fleet", &self.fleet.keeping),
+            ("fleet-keys", &self.fleet.damage),
         ];
         own.into_iter().chain(self.events.alerts.health())
     }
@@ -52,7 +56,7 @@ impl Host {
         }
     }
 
-    pub(super) fn settle_history(&self, at_once: bool) {
+    pub fn settle_history(&self, at_once: bool) {
         let shared = &self.shared;
         shared
             .history
@@ -86,15 +90,26 @@ impl Host {
 
     pub fn incidents(&self, selection: &model::Selection) -> Result<Vec<model::Incident>> {
         let limit = limit(selection)?;
+        if selection.fleet {
+            return self.fleet_incidents(selection, limit);
+        }
         self.read_history(|store| store.incidents(selection, limit))
     }
 
     pub fn audit_log(&self, selection: &model::Selection) -> Result<Vec<model::Act>> {
         let limit = limit(selection)?;
+        if selection.fleet {
+            return self.fleet_acts(selection, limit);
+        }
         self.shared.history.with_store(|store| store.acts(selection, limit))
     }
 
     pub fn summary(&self, selection: &model::Selection) -> Result<Vec<model::SummaryRow>> {
+        if selection.fleet {
+            bail!(Refusal::Invalid(
+                "a summary is of one host: the fleet has only the latest incidents".into()
+            ));
+        }
         self.read_history(|store| store.summary(selection))
     }
 

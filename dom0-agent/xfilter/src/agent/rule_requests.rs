@@ -10,11 +10,13 @@ use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use xfilter_rules::{
-    Change, EXPORT_HEADER, Entry, Full, Rule, RuleId, VmId, VmRef, parse_file, parse_rule,
+    BookError, Change, EXPORT_HEADER, Entry, Full, Rule, RuleId, Rulebook, VmId, VmRef, parse_file,
+    parse_rule,
 };
 
 use super::{Host, Refusal, RuleTable, Rules};
 use crate::api::model;
+use crate::fleet::keys::Scope;
 use crate::history::Note;
 use crate::worker::Worker;
 
@@ -32,71 +34,101 @@ pub fn shown(mut entry: Entry, vms: &[VmId]) -> model::Rule {
 }
 
 impl Host {
-    pub fn rules(&self) -> Result<Vec<model::Rule>> {
-        self.list(&self.shared.rules)
+    pub fn rules(&self, choice: &model::RuleChoice) -> Result<Vec<model::Rule>> {
+        let vm = self.chosen(choice.vm.as_deref())?;
+        if !self.shared.rules.is_shared() {
+            return self.list(&self.shared.rules, vm.as_ref());
+        }
+        self.on_all(Worker::report_hits)?;
+        self.fleet_rules(choice.here, vm.as_ref())
     }
 
-    pub fn observed_rules(&self) -> Result<Vec<model::Rule>> {
-        self.list(&self.shared.observed)
+    pub fn observed_rules(&self, choice: &model::RuleChoice) -> Result<Vec<model::Rule>> {
+        self.list(&self.shared.observed, self.chosen(choice.vm.as_deref())?.as_ref())
     }
 
-    fn list(&self, rules: &Rules) -> Result<Vec<model::Rule>> {
+    fn chosen(&self, vm: Option<&str>) -> Result<Option<VmId>> {
+        vm.map(|name| self.directory()?.require(self, name)).transpose()
+    }
+
+    fn list(&self, rules: &Rules, vm: Option<&VmId>) -> Result<Vec<model::Rule>> {
         self.on_all(Worker::report_hits)?;
         let vms = self.ids();
-        let entries: Vec<Entry> = rules.read(|book| book.entries().cloned().collect());
+        let applies = |entry: &&Entry| vm.is_none_or(|vm| entry.rule.applies_to(vm));
+        let entries: Vec<Entry> =
+            rules.read(|book| book.entries().filter(applies).cloned().collect());
         // A generated rule that has been shown is on disk too.
         self.save();
         Ok(entries.into_iter().map(|entry| shown(entry, &vms)).collect())
     }
 
-    pub fn export_rules(&self) -> String {
-        self.shared.rules.read(|book| {
-            book.entries().fold(format!("{EXPORT_HEADER}\n"), |mut text, entry| {
-                writeln!(text, "{}", Full(&entry.rule)).expect("writing to a string cannot fail");
-                text
-            })
-        })
+    /// Rules for the whole fleet go apart from the others, because the file does not tell them apart.
+    pub fn export_rules(&self, choice: &model::Export) -> Result<String> {
+        let vm = self.chosen(choice.vm.as_deref())?;
+        let mut entries: Vec<Entry> = if self.shared.rules.is_shared() || choice.fleet {
+            let host = Scope::Host(self.shared.fleet.require_host()?);
+            let vms = vm.clone().map_or_else(|| self.ids(), |vm| vec![vm]);
+            let own = vms.iter().filter_map(|vm| vm.uuid).map(Scope::Vm).chain([host]);
+            let scopes = if choice.fleet { vec![Scope::Fleet] } else { own.collect() };
+            self.fleet_entries(Some(&scopes))?.into_iter().map(|rule| rule.entry).collect()
+        } else {
+            self.shared.rules.read(|book| book.entries().cloned().collect())
+        };
+        entries.retain(|it| {
+            vm.as_ref().is_none_or(|vm| it.rule.vm.is_some() && it.rule.applies_to(vm))
+        });
+        Ok(entries.iter().fold(format!("{EXPORT_HEADER}\n"), |mut text, entry| {
+            writeln!(text, "{}", Full(&entry.rule)).expect("writing to a string cannot fail");
+            text
+        }))
     }
 
-    pub fn add_rule(&self, request: &model::AddRule) -> Result<model::Added> {
+    pub fn add_rule(&self, request: &model::AddRule, by: &str) -> Result<model::Added> {
         let mut rule = parse_rule(&request.rule)?;
         if let Some(secs) = request.ttl_secs {
             let expires = Timestamp::now().checked_add(Duration::from_secs(secs));
             rule.expires =
                 Some(expires.map_err(|_| Refusal::Invalid("the ttl is too long".into()))?);
         }
-        let added = self.add(vec![(1, rule)])?;
-        added.rules.iter().for_each(|rule| self.announce("rule-added", rule));
+        let how = model::Adding { fleet: request.fleet, dry_run: request.dry_run };
+        let added = self.add(vec![(1, rule)], how, by)?;
+        added
+            .rules
+            .iter()
+            .filter(|_| !how.dry_run)
+            .for_each(|rule| self.announce("rule-added", rule));
         Ok(added)
     }
 
-    pub fn import_rules(&self, text: &str) -> Result<model::Added> {
-        let added = self.add(parse_file(text)?)?;
-        self.shared.events.emit(
-            "rules-imported",
-            None,
-            format!("{} rules", added.rules.len()),
-            Value::Null,
-        );
+    pub fn import_rules(&self, text: &str, how: model::Adding, by: &str) -> Result<model::Added> {
+        let added = self.add(parse_file(text)?, how, by)?;
+        if !how.dry_run {
+            let message = format!("{} rules", added.rules.len());
+            self.shared.events.emit("rules-imported", None, message, Value::Null);
+        }
         Ok(added)
     }
 
-    fn add(&self, lines: Vec<(usize, Rule)>) -> Result<model::Added> {
-        let (vms, now) = (self.ids(), Timestamp::now());
+    fn add(&self, lines: Vec<(usize, Rule)>, how: model::Adding, by: &str) -> Result<model::Added> {
+        let (directory, now) = (self.directory()?, Timestamp::now());
+        let is_for_fleet = how.fleet || self.shared.rules.is_shared();
         let mut warnings = BTreeSet::new();
         let mut rules = Vec::new();
         for (line, mut rule) in lines {
             if let Some(named) = &rule.vm {
-                match (self.named(named), named) {
-                    (Some(handle), _) => rule.vm = Some(handle.vm.id.reference()),
+                match (directory.find(self, named)?, named) {
+                    (Some(vm), _) => rule.vm = Some(vm.reference()),
                     (None, VmRef::Number(number)) => {
                         bail!(Refusal::Invalid(format!(
                             "line {line}: no running domain has the number {number}, of those that are protected; use the VM's name"
                         )))
                     }
                     (None, _) => {
+                        let is_bound =
+                            is_for_fleet && !how.fleet && matches!(named, VmRef::Name(_));
+                        let place = if is_bound { ", on this host alone" } else { "" };
                         warnings.insert(format!(
-                            "{named} is not protected; its rules apply once it is"
+                            "{named} is not protected; its rules apply once it is{place}"
                         ));
                     }
                 }
@@ -107,31 +139,70 @@ impl Host {
                 rules.push(rule);
             }
         }
-        let change = self.shared.rules.commit(|book| book.add(rules, now))?;
-        self.enforce()?;
-        let rules = change.added.into_iter().map(|entry| shown(entry, &vms)).collect();
-        self.note_ended(&change.removed, "lifted");
-        let lifted: Vec<_> = change.removed.into_iter().map(|entry| shown(entry, &vms)).collect();
-        lifted.iter().for_each(|rule| self.announce("rule-lifted", rule));
-        Ok(model::Added { rules, lifted, warnings: warnings.into_iter().collect() })
+        let mut added = match is_for_fleet {
+            true => self.add_to_fleet(rules, how, by, &directory)?,
+            false => self.add_here(rules, how.dry_run)?,
+        };
+        added
+            .lifted
+            .iter()
+            .filter(|_| !how.dry_run)
+            .for_each(|rule| self.announce("rule-lifted", rule));
+        added.warnings.extend(warnings);
+        Ok(added)
+    }
+
+    fn add_here(&self, rules: Vec<Rule>, dry_run: bool) -> Result<model::Added> {
+        let plan = |book: &Rulebook| book.add(rules, Timestamp::now());
+        let change =
+            if dry_run { self.shared.rules.read(plan)? } else { self.shared.rules.commit(plan)? };
+        if !dry_run {
+            self.enforce(&change.removed, "lifted")?;
+        }
+        let vms = self.ids();
+        let reached =
+            vms.iter().filter(|vm| change.added.iter().any(|it| it.rule.applies_to(vm))).count();
+        let [rules, lifted] = [change.added, change.removed]
+            .map(|entries| entries.into_iter().map(|entry| shown(entry, &vms)).collect());
+        let reach = Some(model::Reach { vms: reached, hosts: reached.min(1) });
+        Ok(model::Added { rules, lifted, warnings: Vec::new(), reach })
     }
 
     pub fn delete_rule(&self, id: RuleId) -> Result<model::Rule> {
-        let mut change = self.shared.rules.commit(|book| book.remove(id))?;
-        self.enforce()?;
-        self.note_ended(&change.removed, "deleted");
-        let rule = shown(change.removed.remove(0), &self.ids());
+        let rule = self.remove_rule((id, None), |_| true, "deleted")?;
         self.announce("rule-deleted", &rule);
         Ok(rule)
     }
 
-    fn enforce(&self) -> Result<()> {
+    /// A rule that `may` does not pick is as good as absent. `scope` only saves searching.
+    pub fn remove_rule(
+        &self,
+        (id, scope): (RuleId, Option<Scope>),
+        may: impl Fn(&Entry) -> bool,
+        how: &str,
+    ) -> Result<model::Rule> {
+        if self.shared.rules.is_shared() {
+            return self.delete_from_fleet((id, scope), may, how);
+        }
+        let mut change = self.shared.rules.commit(|book| {
+            book.get(id)
+                .filter(|entry| may(entry))
+                .ok_or(BookError::NoSuchRule(id))
+                .and(book.remove(id))
+        })?;
+        self.enforce(&change.removed, how)?;
+        Ok(shown(change.removed.remove(0), &self.ids()))
+    }
+
+    /// `how` is what became of the rules that were removed.
+    pub fn enforce(&self, removed: &[Entry], how: &str) -> Result<()> {
+        self.note_ended(removed, how);
         self.on_all(Worker::sync_rules)
             .map(drop)
             .context("the change is stored, but not yet in force")
     }
 
-    fn note_ended(&self, removed: &[Entry], how: &str) {
+    pub fn note_ended(&self, removed: &[Entry], how: &str) {
         for entry in removed.iter().filter(|entry| entry.rule.generated.is_some()) {
             self.shared.history.note(Note::RuleEnded(
                 RuleTable::InForce,
@@ -141,7 +212,7 @@ impl Host {
         }
     }
 
-    fn announce(&self, kind: &str, rule: &model::Rule) {
+    pub fn announce(&self, kind: &str, rule: &model::Rule) {
         self.shared.events.emit(
             kind,
             rule.vm.as_deref(),
@@ -194,8 +265,7 @@ impl Host {
         // A rule that looks idle may have hits that are still in the kernel.
         self.on_all(Worker::report_hits)?;
         let Ok(change) = self.shared.rules.impose(|book| Ok::<_, Infallible>(book.expire(now)));
-        self.enforce()?;
-        self.note_ended(&change.removed, "expired");
+        self.enforce(&change.removed, "expired")?;
         let vms = self.ids();
         change
             .removed

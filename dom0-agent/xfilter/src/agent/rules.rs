@@ -2,8 +2,9 @@
 //!
 //! The VMs' threads use this while packets are held, so nothing they call waits for the disk.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::SyncSender;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -30,6 +31,14 @@ struct State {
     unsaved: HashSet<RuleId>,
     gone: Vec<Entry>,
     save_by: Instant,
+    sharing: Option<Sharing>,
+}
+
+/// In a fleet the book follows the ledger, but for the agent's own changes, which go the other way.
+struct Sharing {
+    own: Vec<Change>,
+    /// Rung for each of them.
+    bell: SyncSender<()>,
 }
 
 impl Rules {
@@ -39,6 +48,7 @@ impl Rules {
             unsaved: HashSet::new(),
             gone: Vec::new(),
             save_by: Instant::now(),
+            sharing: None,
         };
         Ok(Self {
             store: Mutex::new(store),
@@ -80,14 +90,78 @@ impl Rules {
     ) -> Result<Change, E> {
         let mut state = lock(&self.state);
         let change = plan(&state.book)?;
-        if change != Change::default() {
-            state.book.apply(&change);
+        self.apply(&mut state, &change);
+        if let Some(Sharing { own, bell }) = &mut state.sharing {
+            let (mut news, now) = (change.clone(), Timestamp::now());
+            news.removed.retain(|entry| !entry.has_expired(now));
+            if news != Change::default() {
+                own.push(news);
+                let _ = bell.try_send(());
+            }
+        }
+        Ok(change)
+    }
+
+    fn apply(&self, state: &mut State, change: &Change) {
+        if *change != Change::default() {
+            state.book.apply(change);
             state.unsaved.extend(change.added.iter().map(|entry| entry.id));
             state.gone.extend(change.removed.iter().cloned());
             state.save_by = Instant::now();
             self.version.fetch_add(1, Ordering::SeqCst);
         }
-        Ok(change)
+    }
+
+    /// Returns the rules so far. Later ones are numbered from `first_id`, and kept for [`Self::hand_in`].
+    pub fn share(&self, first_id: RuleId, bell: SyncSender<()>) -> Vec<Entry> {
+        let mut state = lock(&self.state);
+        state.book.share(Some(first_id));
+        state.sharing = Some(Sharing { own: Vec::new(), bell });
+        state.book.entries().cloned().collect()
+    }
+
+    pub fn stop_sharing(&self) {
+        let mut state = lock(&self.state);
+        state.book.share(None);
+        state.sharing = None;
+    }
+
+    pub fn is_shared(&self) -> bool {
+        lock(&self.state).sharing.is_some()
+    }
+
+    /// The agent's own changes are kept until `store` has succeeded with them. One caller at a time.
+    pub fn hand_in(&self, store: impl FnOnce(&[Change]) -> Result<()>) -> Result<()> {
+        let own = lock(&self.state).sharing.as_ref().map(|it| it.own.clone()).unwrap_or_default();
+        store(&own)?;
+        lock(&self.state).sharing.iter_mut().for_each(|it| drop(it.own.drain(..own.len())));
+        Ok(())
+    }
+
+    /// Makes these the rules, but for changes that are yet to be handed in, and for hits seen here.
+    pub fn adopt(&self, mut wanted: HashMap<RuleId, Entry>, now: Timestamp) -> Change {
+        let mut state = lock(&self.state);
+        let own = state.sharing.iter().flat_map(|sharing| &sharing.own);
+        let own: HashSet<_> =
+            own.flat_map(|it| it.added.iter().chain(&it.removed)).map(|it| it.id).collect();
+        wanted.retain(|id, _| !own.contains(id));
+        let (mut change, mut recounted) = (Change::default(), Change::default());
+        for entry in state.book.entries().filter(|entry| !own.contains(&entry.id)) {
+            let Some(mut shared) = wanted.remove(&entry.id) else {
+                change.removed.push(entry.clone());
+                continue;
+            };
+            shared.take_hits_of(entry);
+            if shared != *entry {
+                if shared.rule == entry.rule { &mut recounted } else { &mut change }
+                    .added
+                    .push(shared);
+            }
+        }
+        change.added.extend(wanted.into_values().filter(|entry| !entry.has_expired(now)));
+        state.book.apply(&recounted);
+        self.apply(&mut state, &change);
+        change
     }
 
     pub fn record_hits(&self, hits: impl IntoIterator<Item = (RuleId, u64)>) {
@@ -110,7 +184,7 @@ impl Rules {
     pub fn save(&self) -> Result<()> {
         let store = lock(&self.store);
         let mut guard = lock(&self.state);
-        let State { book, unsaved, gone, save_by } = &mut *guard;
+        let State { book, unsaved, gone, save_by, .. } = &mut *guard;
         *save_by = Instant::now() + SAVE_EVERY;
         let added = unsaved.drain().filter_map(|id| book.get(id).cloned()).collect();
         let removed = gone.drain(..).filter(|entry| book.get(entry.id).is_none()).collect();

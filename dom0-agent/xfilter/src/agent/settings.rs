@@ -8,13 +8,28 @@ use clap::{Args, ValueEnum};
 use xfilter_datapath::Hook;
 
 use crate::cli::duration;
-use crate::config::{Config, DEFAULT_PATH, Overrides, Widest};
+use crate::config::{Config, DEFAULT_PATH, Endpoint, FilePath, HostName, Overrides, Widest};
 
 #[derive(Debug, Args)]
 pub struct Settings {
     /// The configuration [default: /etc/xfilter/xfilter.toml, if it exists]
     #[arg(long, value_name = "FILE", env = "XFILTER_CONFIG")]
     config: Option<PathBuf>,
+    /// Join the fleet of this etcd; give each of its members, with commas or by repeating this
+    #[arg(long, value_name = "URL", value_delimiter = ',')]
+    etcd: Vec<Endpoint>,
+    /// The authority of etcd's certificates [default: the system's]
+    #[arg(long, value_name = "FILE", value_parser = absolute)]
+    etcd_ca: Option<FilePath>,
+    /// This host's certificate for etcd
+    #[arg(long, visible_alias = "etcd-cert", value_name = "FILE", value_parser = absolute)]
+    etcd_certificate: Option<FilePath>,
+    /// That certificate's key
+    #[arg(long, value_name = "FILE", value_parser = absolute)]
+    etcd_key: Option<FilePath>,
+    /// What the fleet calls this host [default: the machine's name]
+    #[arg(long, value_name = "NAME")]
+    host_name: Option<HostName>,
     /// How long a generated rule lasts without a hit [default: 30m]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     rule_idle: Option<Duration>,
@@ -66,22 +81,36 @@ enum Attach {
     Clsact,
 }
 
+fn absolute(path: &str) -> std::io::Result<FilePath> {
+    std::path::absolute(path).map(FilePath)
+}
+
 impl Settings {
     pub fn config_path(&self) -> &Path {
         self.config.as_deref().unwrap_or(Path::new(DEFAULT_PATH))
     }
 
-    fn flags(&self) -> Overrides {
-        Overrides::from_flags(self.widest_rule, self.rule_idle, self.rule_lifetime)
+    fn over(&self, mut config: Config) -> Result<Config> {
+        let fleet = &mut config.fleet;
+        if !self.etcd.is_empty() {
+            fleet.etcd.0.clone_from(&self.etcd);
+        }
+        fleet.ca = self.etcd_ca.clone().or(fleet.ca.take());
+        fleet.certificate = self.etcd_certificate.clone().or(fleet.certificate.take());
+        fleet.key = self.etcd_key.clone().or(fleet.key.take());
+        fleet.host_name = self.host_name.clone().or(fleet.host_name.take());
+        fleet.check()?;
+        let flags = Overrides::from_flags(self.widest_rule, self.rule_idle, self.rule_lifetime);
+        Ok(config.with_flags(flags))
     }
 
     pub fn read_config(&self) -> Result<Config> {
-        Ok(Config::read(self.config_path())?.with_flags(self.flags()))
+        self.over(Config::read(self.config_path())?)
     }
 
     /// The agent needs no file, unless it was given one.
     pub fn first_config(&self) -> Result<Config> {
-        Ok(Config::find(self.config.as_deref())?.with_flags(self.flags()))
+        self.over(Config::find(self.config.as_deref())?)
     }
 
     pub fn uses(&self, optimization: Optimization) -> bool {

@@ -1,5 +1,6 @@
 //! A protected VM, as the host's threads and its own share it.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
@@ -17,7 +18,7 @@ use xfilter_rules::VmId;
 use super::baselines::Learnt;
 use super::{Shared, lock};
 use crate::api::model::OpenStack;
-use crate::config::{Mode, Policy};
+use crate::config::{Mode, Overrides, Policy};
 use crate::journal::FlowLog;
 use crate::metrics::VmMetrics;
 
@@ -43,7 +44,7 @@ impl Machine {
 pub struct Record {
     /// The configuration chose it, and no command.
     pub by_pattern: bool,
-    /// From `--mode`, which beats the configuration.
+    /// From `--mode`, which beats the configuration and the VM's settings.
     pub mode: Option<Mode>,
     /// Its domain's name, which need not be fit for rules.
     pub domain: Option<String>,
@@ -105,6 +106,9 @@ impl Report {
     }
 }
 
+/// What `vm set` has given a VM: values by name, as the configuration would have them.
+pub type VmSettings = BTreeMap<String, String>;
+
 pub struct Vm {
     pub id: VmId,
     pub machine: Machine,
@@ -119,6 +123,11 @@ pub struct Vm {
     pub is_unsaved: AtomicBool,
     /// The number under which a hook last announced the domain.
     pub announced: AtomicU32,
+    settings: Mutex<Arc<VmSettings>>,
+    /// Its guest is on this host, and is neither stopped nor on its way.
+    pub runs_here: AtomicBool,
+    /// The fleet has been told so.
+    pub is_claimed: AtomicBool,
 }
 
 impl Vm {
@@ -130,7 +139,12 @@ impl Vm {
         let pins = shared.pins.guest(&id.name);
         let baselines =
             Learnt::load(&id).inspect_err(|error| shared.events.error(Some(&id.name), error));
+        let settings =
+            shared.fleet.settings_of(&id).inspect_err(|e| shared.events.error(Some(&id.name), e));
         Self {
+            settings: Mutex::new(Arc::new(settings.unwrap_or_default())),
+            runs_here: false.into(),
+            is_claimed: false.into(),
             baselines: Mutex::new(baselines.unwrap_or_default()),
             flows: FlowLog::new(),
             metrics: VmMetrics::new(&id.name),
@@ -157,6 +171,18 @@ impl Vm {
         StoredVm { id: self.id.clone(), machine: self.machine.clone(), record: self.record() }
     }
 
+    pub fn store(&self) -> Result<()> {
+        self.shared.store.put_vm(&self.stored())
+    }
+
+    pub fn settings(&self) -> Arc<VmSettings> {
+        Arc::clone(&lock(&self.settings))
+    }
+
+    pub fn set_settings(&self, settings: VmSettings) {
+        *lock(&self.settings) = Arc::new(settings);
+    }
+
     /// `None` for a bare QEMU, and until libvirt or Xen has been heard.
     pub fn report(&self) -> Option<Report> {
         lock(&self.report).clone()
@@ -171,6 +197,10 @@ impl Vm {
         let name = domain.as_ref().unwrap_or(&self.id.name);
         let default = if by_pattern { Mode::Observe } else { Mode::Enforce };
         let mut policy = self.shared.config().policy(name, self.id.uuid, default);
+        for (name, value) in self.settings().iter() {
+            let own = Overrides::from_assignment(&format!("{name}={value}"));
+            own.iter().for_each(|own| own.apply(&mut policy));
+        }
         policy.mode = mode.unwrap_or(policy.mode);
         policy
     }

@@ -86,6 +86,7 @@ fn all_of(results: impl Iterator<Item = Result<()>>) -> Result<()> {
 impl Host {
     pub(super) fn needs_xen(&self) -> bool {
         self.shared.config().xen.has_patterns()
+            || (self.shared.fleet.host().is_some() && Xen::is_here())
             || self.handle_where(|vm| vm.machine == Machine::Xen).is_some()
     }
 

@@ -72,7 +72,7 @@ impl Call {
         work: impl FnOnce(&Host, &mut Subject) -> Result<T> + Send + 'static,
     ) -> Response {
         let pid = self.peer.pid().and_then(|pid| pid.try_into().ok()).filter(|pid| *pid != 0);
-        let (uid, subject) = (self.peer.uid(), Subject { vm, detail: None });
+        let (uid, subject) = (self.peer.uid(), Subject { vm, ..Subject::default() });
         self.json(move |host| host.audited(action, Some(Caller::identify(uid, pid)), subject, work))
             .await
     }

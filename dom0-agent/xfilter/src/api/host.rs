@@ -50,20 +50,27 @@ async fn reload(call: Call) -> Response {
 )]
 async fn pause(call: Call, Json(request): Json<model::Pause>) -> Response {
     call.audited("pause", request.vm.clone(), |host, subject| {
-        subject.detail = Some(format!("for {} seconds", request.for_secs));
-        host.pause(request)
+        subject.detail = {
+            let whom = if request.fleet { "the fleet, " } else { "" };
+            Some(format!("{whom}for {} seconds", request.for_secs))
+        };
+        host.pause(request, &subject.by)
     })
     .await
 }
 
-/// Ends a VM's pause, or every pause and the brake.
+/// Ends a VM's pause, or the fleet's, or those of the host and its VMs and the brake.
 #[utoipa::path(
     post, path = "/v1/resume",
     request_body = model::Resume,
     responses((status = 200, description = "What pause is left.", body = model::Paused))
 )]
 async fn resume(call: Call, Json(request): Json<model::Resume>) -> Response {
-    call.audited("resume", request.vm.clone(), |host, _| host.resume(request)).await
+    call.audited("resume", request.vm.clone(), |host, subject| {
+        subject.detail = request.fleet.then(|| "the fleet".into());
+        host.resume(request, &subject.by)
+    })
+    .await
 }
 
 /// For libvirt's hook: takes the XML of a domain that is about to start.

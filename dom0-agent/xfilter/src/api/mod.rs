@@ -1,11 +1,13 @@
 //! The HTTP API on the agent's Unix socket.
 
 mod call;
+mod fleet;
 mod host;
 pub mod model;
 mod records;
-mod refusals;
+pub mod refusals;
 mod rules;
+mod tokens;
 mod vms;
 
 use std::sync::Arc;
@@ -36,7 +38,14 @@ type Routes = OpenApiRouter<Arc<Host>>;
 struct Document;
 
 fn routes() -> Routes {
-    let all = [vms::routes(), rules::routes(), records::routes(), host::routes()];
+    let all = [
+        vms::routes(),
+        rules::routes(),
+        records::routes(),
+        host::routes(),
+        fleet::routes(),
+        tokens::routes(),
+    ];
     all.into_iter().fold(Routes::with_openapi(Document::openapi()), Routes::merge)
 }
 

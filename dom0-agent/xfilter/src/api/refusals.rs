@@ -12,7 +12,7 @@ use super::model::Problem;
 use super::{MAX_JSON_BYTES, MAX_XML_BYTES};
 use crate::agent::{Refusal, plain};
 
-fn problem(status: StatusCode, text: &str) -> Response {
+pub fn problem(status: StatusCode, text: &str) -> Response {
     (status, Json(Problem { error: plain(text) })).into_response()
 }
 
@@ -23,6 +23,8 @@ pub fn of(error: &anyhow::Error) -> Response {
         }
         (Some(Refusal::Conflict(_)), _) | (_, Some(BookError::Full)) => StatusCode::CONFLICT,
         (Some(Refusal::Invalid(_)), _) => StatusCode::BAD_REQUEST,
+        (Some(Refusal::Forbidden(_)), _) => StatusCode::FORBIDDEN,
+        (Some(Refusal::Unavailable(_)), _) => StatusCode::SERVICE_UNAVAILABLE,
         _ if error.is::<ParseError>() => StatusCode::BAD_REQUEST,
         _ if error.is::<xfilter_guest::Error>() => StatusCode::BAD_GATEWAY,
         _ => StatusCode::INTERNAL_SERVER_ERROR,

@@ -18,6 +18,7 @@ pub fn routes() -> Routes {
         .routes(routes!(profiles))
         .routes(routes!(histogram))
         .routes(routes!(explain))
+        .routes(routes!(change_settings))
         .routes(routes!(forget))
 }
 
@@ -38,7 +39,7 @@ async fn list_vms(call: Call) -> Response {
 )]
 async fn protect(call: Call, Json(request): Json<model::Protect>) -> Response {
     call.audited("vm protect", Some(request.name.clone()), |host, subject| {
-        let vm = host.protect(request)?;
+        let vm = host.protect(request, &subject.by)?;
         (subject.vm, subject.detail) = (Some(vm.name.clone()), Some(format!("{} mode", vm.mode)));
         Ok(vm)
     })
@@ -63,6 +64,31 @@ async fn show_vm(call: Call, Path(name): Path<String>) -> Response {
 )]
 async fn unprotect(call: Call, Path(name): Path<String>) -> Response {
     call.audited("vm unprotect", Some(name.clone()), move |host, _| host.unprotect(&name)).await
+}
+
+/// Changes the settings that a VM has of its own, on whichever host it is.
+#[utoipa::path(
+    post, path = "/v1/vms/{name}/settings",
+    params(("name" = String, Path)),
+    request_body = model::ChangeSettings,
+    responses((status = 200, description = "All that it has now.", body = model::VmSettings))
+)]
+async fn change_settings(
+    call: Call,
+    Path(name): Path<String>,
+    Json(model::ChangeSettings { settings }): Json<model::ChangeSettings>,
+) -> Response {
+    if settings.is_empty() {
+        return call.json(move |host| host.change_settings(&name, settings, "")).await;
+    }
+    call.audited("vm set", Some(name.clone()), move |host, subject| {
+        let told = |(name, value): (_, &Option<String>)| {
+            format!("{name} {}", value.as_deref().unwrap_or("unset"))
+        };
+        subject.detail = Some(settings.iter().map(told).collect::<Vec<_>>().join(", "));
+        host.change_settings(&name, settings, &subject.by)
+    })
+    .await
 }
 
 /// A guest's processes.

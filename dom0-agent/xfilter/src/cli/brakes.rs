@@ -8,23 +8,23 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 use xfilter_datapath::{GuestPins, Pins};
 
-use super::output::Output;
+use super::output::{Output, warn};
 use super::{client, history};
 use crate::api::model::{Pause, Paused, Resume};
 use crate::paths;
 
-pub fn pause(vm: Option<String>, time: Duration, output: Output) -> Result<()> {
-    show(&client::post("/v1/pause", &Pause { vm, for_secs: time.as_secs() })?, output)
+pub fn pause(vm: Option<String>, time: Duration, fleet: bool, output: Output) -> Result<()> {
+    show(&client::post("/v1/pause", &Pause { vm, for_secs: time.as_secs(), fleet })?, fleet, output)
 }
 
-pub fn resume(vm: Option<String>, output: Output) -> Result<()> {
-    show(&client::post("/v1/resume", &Resume { vm })?, output)
+pub fn resume(vm: Option<String>, fleet: bool, output: Output) -> Result<()> {
+    show(&client::post("/v1/resume", &Resume { vm, fleet })?, fleet, output)
 }
 
-fn show(paused: &Paused, output: Output) -> Result<()> {
-    paused.warnings.iter().for_each(|warning| eprintln!("xfilter: {warning}"));
+fn show(paused: &Paused, fleet: bool, output: Output) -> Result<()> {
+    warn(&paused.warnings);
     output.show(paused, |Paused { vm, until, .. }| {
-        let subject = vm.as_deref().unwrap_or("the host");
+        let subject = vm.as_deref().unwrap_or(if fleet { "the fleet" } else { "the host" });
         match until {
             Some(until) => format!(
                 "{subject} is paused until {until:.0}: attacks are reported, and nothing is blocked"

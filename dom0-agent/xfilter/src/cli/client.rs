@@ -35,7 +35,7 @@ pub fn get_bytes(path: &str) -> Result<Bytes> {
 }
 
 pub fn with_query(path: &str, query: &impl Serialize) -> Result<String> {
-    Ok(format!("{path}?{}", serde_urlencoded::to_string(query)?))
+    Ok(format!("{path}?{}", serde_urlencoded::to_string(query)?).trim_end_matches('?').into())
 }
 
 pub fn delete<T: DeserializeOwned>(path: &str) -> Result<T> {

@@ -24,9 +24,17 @@ pub struct Period {
 }
 
 impl Period {
-    fn get<T: DeserializeOwned>(self, route: &str, limit: Option<usize>) -> Result<Vec<T>> {
+    fn get<T: DeserializeOwned>(
+        self,
+        route: &str,
+        limit: Option<usize>,
+        fleet: bool,
+    ) -> Result<Vec<T>> {
         let (since, until) = time::span(self.since.as_deref(), self.until.as_deref(), Some("UTC"))?;
-        client::get(&client::with_query(route, &Selection { vm: self.vm, since, until, limit })?)
+        client::get(&client::with_query(
+            route,
+            &Selection { vm: self.vm, since, until, limit, fleet },
+        )?)
     }
 }
 
@@ -37,11 +45,14 @@ pub struct Latest {
     /// The latest this many, up to 10000
     #[arg(long, default_value_t = 100)]
     limit: usize,
+    /// The latest that every host has put into etcd
+    #[arg(long)]
+    fleet: bool,
 }
 
 impl Latest {
     pub fn get<T: DeserializeOwned>(self, route: &str) -> Result<Vec<T>> {
-        let rows = self.period.get(route, Some(self.limit))?;
+        let rows = self.period.get(route, Some(self.limit), self.fleet)?;
         if rows.len() == self.limit {
             eprintln!("xfilter: these are the latest {}; see --limit and --until", self.limit);
         }
@@ -50,7 +61,7 @@ impl Latest {
 }
 
 pub fn summary(period: Period, output: Output) -> Result<()> {
-    output.show(&period.get("/v1/summary", None)?, |rows: &Vec<SummaryRow>| {
+    output.show(&period.get("/v1/summary", None, false)?, |rows: &Vec<SummaryRow>| {
         let row = |row: &SummaryRow| {
             [
                 row.vm.clone(),

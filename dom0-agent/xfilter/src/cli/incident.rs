@@ -77,7 +77,10 @@ fn download(route: &str, path: &Path) -> Result<()> {
 pub fn table_of(incidents: &[Incident]) -> String {
     let row = |incident: &Incident| {
         [
-            incident.id.to_string(),
+            incident
+                .host
+                .iter()
+                .fold(incident.id.to_string(), |id, host| format!("{id} on {host}")),
             format!("{:.0}", incident.time),
             incident.vm.clone(),
             incident.detector.clone(),

@@ -6,6 +6,7 @@ mod config;
 mod doctor;
 mod events;
 mod explain;
+mod fleet;
 mod histogram;
 mod history;
 mod hook;
@@ -16,6 +17,7 @@ mod profile;
 mod replay;
 mod rule;
 mod time;
+mod token;
 mod top;
 mod vm;
 
@@ -58,6 +60,12 @@ enum Command {
     /// List and change rules
     #[command(subcommand)]
     Rule(rule::Command),
+    /// Show the hosts that share an etcd
+    #[command(subcommand)]
+    Fleet(fleet::Command),
+    /// Let a VM's owner see its incidents and lift its generated rules
+    #[command(subcommand)]
+    Token(token::Command),
     /// Build and check kernel profiles
     #[command(subcommand)]
     Profile(profile::Command),
@@ -98,9 +106,17 @@ enum Command {
         /// How long until enforcement resumes by itself
         #[arg(long = "for", value_name = "DURATION", default_value = "1h", value_parser = duration)]
         time: Duration,
+        /// On every host of the fleet
+        #[arg(long, conflicts_with = "vm")]
+        fleet: bool,
     },
-    /// End a VM's pause; without a VM, end every pause and release the brake
-    Resume { vm: Option<String> },
+    /// End a VM's pause; without a VM, end those of the host and its VMs, and release the brake
+    Resume {
+        vm: Option<String>,
+        /// End the pause of the whole fleet
+        #[arg(long, conflicts_with = "vm")]
+        fleet: bool,
+    },
     /// Take every filter off the host, with the agent stopped
     Detach,
     /// Check the host, and say how to fix what is wrong
@@ -140,8 +156,10 @@ impl Cli {
             Command::Metrics => Ok(stdout().write_all(&client::get_bytes("/metrics")?)?),
             Command::Openapi => Ok(writeln!(stdout(), "{}", api::document().to_pretty_json()?)?),
             Command::Config(command) => command.run(output),
-            Command::Pause { vm, time } => brakes::pause(vm, time, output),
-            Command::Resume { vm } => brakes::resume(vm, output),
+            Command::Pause { vm, time, fleet } => brakes::pause(vm, time, fleet, output),
+            Command::Resume { vm, fleet } => brakes::resume(vm, fleet, output),
+            Command::Fleet(command) => command.run(output),
+            Command::Token(command) => command.run(output),
             Command::Detach => brakes::detach(output),
             Command::Doctor => doctor::run(output),
             Command::Completions { shell } => {

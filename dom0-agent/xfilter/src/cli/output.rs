@@ -55,3 +55,7 @@ pub fn titled<const N: usize>(
 pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or_else(|| "-".into(), |value| value.to_string())
 }
+
+pub fn warn(warnings: &[String]) {
+    warnings.iter().for_each(|warning| eprintln!("xfilter: {warning}"));
+}

@@ -6,13 +6,23 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::Subcommand;
+use clap::{Args, Subcommand};
 use jiff::Timestamp;
 use xfilter_rules::{Full, MAX_FILE_BYTES, RuleId, decode, parse_file, parse_rule};
 
-use super::output::{Output, titled};
+use super::output::{Output, titled, warn};
 use super::{client, duration};
-use crate::api::model::{AddRule, Added, Rule};
+use crate::api::model::{AddRule, Added, Adding, Export, Placement, Reach, Rule, RuleChoice};
+
+#[derive(Args, Clone, Copy)]
+pub struct How {
+    /// On every host of the fleet; a rule that names a protected VM follows it anyway
+    #[arg(long)]
+    fleet: bool,
+    /// Change nothing, and say how many VMs it would reach and which rules it would lift
+    #[arg(long)]
+    dry_run: bool,
+}
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -24,6 +34,8 @@ pub enum Command {
         /// Remove it after this long
         #[arg(long, value_name = "DURATION", value_parser = duration)]
         ttl: Option<Duration>,
+        #[command(flatten)]
+        how: How,
     },
     /// Delete a rule
     Del { id: RuleId },
@@ -32,6 +44,12 @@ pub enum Command {
         /// List those that would have been made, but were not enforced
         #[arg(long)]
         observed: bool,
+        /// Only those that apply to this VM
+        #[arg(long)]
+        vm: Option<String>,
+        /// In a fleet, only those in force on this host
+        #[arg(long)]
+        here: bool,
     },
     /// Print a file's rules in canonical form, without an agent
     Check {
@@ -42,32 +60,45 @@ pub enum Command {
     Import {
         /// A file, or - for standard input
         file: PathBuf,
+        #[command(flatten)]
+        how: How,
     },
-    /// Print all rules in the form that import reads
-    Export,
+    /// Print the rules of this host and its VMs, in the form that import reads
+    Export {
+        /// Only those that name this VM
+        #[arg(long)]
+        vm: Option<String>,
+        /// Those for the whole fleet instead
+        #[arg(long)]
+        fleet: bool,
+    },
 }
 
 impl Command {
     pub fn run(self, output: Output) -> Result<()> {
         let lines = |lines: &Vec<String>| lines.join("\n");
         match self {
-            Self::Add { rule, ttl } => {
-                let rule = join(&rule);
+            Self::Add { rule, ttl, how: How { fleet, dry_run } } => {
+                let (rule, ttl_secs) = (join(&rule), ttl.map(|ttl| ttl.as_secs()));
                 parse_rule(&rule)?;
-                let added = warn(client::post(
-                    "/v1/rules",
-                    &AddRule { rule, ttl_secs: ttl.map(|ttl| ttl.as_secs()) },
-                )?);
-                output.show(added.first().context("nothing was added")?, |rule| {
-                    format!("added rule {}: {}", rule.id, rule.text)
+                let added = client::post("/v1/rules", &AddRule { rule, ttl_secs, fleet, dry_run })?;
+                if dry_run {
+                    return foretell(&added, output);
+                }
+                output.show(accept(added).first().context("nothing was added")?, |rule| {
+                    format!("added rule {}: {}", rule.id, text(rule))
                 })
             }
-            Self::Del { id } => output
-                .show(&client::delete(&format!("/v1/rules/{id}"))?, |rule: &Rule| {
-                    format!("deleted rule {id}: {}", rule.text)
-                }),
-            Self::List { observed: true } => {
-                output.show(&client::get("/v1/rules/observed")?, |rules: &Vec<Rule>| {
+            Self::Del { id } => {
+                let rule: Rule = client::delete(&format!("/v1/rules/{id}"))?;
+                if rule.fleet.as_ref().is_some_and(|place| place.unsent) {
+                    warn(&[crate::fleet::UNSENT.into()]);
+                }
+                output.show(&rule, |rule| format!("deleted rule {id}: {}", rule.text))
+            }
+            Self::List { observed: true, vm, here } => {
+                let route = client::with_query("/v1/rules/observed", &RuleChoice { vm, here })?;
+                output.show(&client::get(&route)?, |rules: &Vec<Rule>| {
                     let row = |rule: &Rule| {
                         let last = rule.last_hit.unwrap_or(rule.created);
                         [
@@ -80,8 +111,9 @@ impl Command {
                     titled(["FIRST", "LAST", "HITS", "RULE"], rules.iter().map(row))
                 })
             }
-            Self::List { observed: false } => {
-                output.show(&client::get("/v1/rules")?, |rules: &Vec<Rule>| {
+            Self::List { observed: false, vm, here } => {
+                let route = client::with_query("/v1/rules", &RuleChoice { vm, here })?;
+                output.show(&client::get(&route)?, |rules: &Vec<Rule>| {
                     titled(["ID", "ORIGIN", "HITS", "EXPIRES", "RULE"], rules.iter().map(row))
                 })
             }
@@ -89,20 +121,30 @@ impl Command {
                 let rules = parse_file(&decode(&read(&file)?)).with_context(|| label(&file))?;
                 output.show(&rules.iter().map(|(_, rule)| Full(rule).to_string()).collect(), lines)
             }
-            Self::Import { file } => {
-                let added = warn(
-                    client::post_text("/v1/rules/import", read(&file)?)
-                        .with_context(|| label(&file))?,
-                );
-                output.show(&added, |rules| format!("imported {} rules", rules.len()))
+            Self::Import { file, how: How { fleet, dry_run } } => {
+                let route = client::with_query("/v1/rules/import", &Adding { fleet, dry_run })?;
+                // An older agent would overlook the flags, and add the rules.
+                if fleet || dry_run {
+                    let host: serde_json::Value = client::get("/v1/host")?;
+                    ensure!(
+                        host.get("fleet").is_some(),
+                        "the agent is older than this command; restart it"
+                    );
+                }
+                let added =
+                    client::post_text(&route, read(&file)?).with_context(|| label(&file))?;
+                if dry_run {
+                    return foretell(&added, output);
+                }
+                output.show(&accept(added), |rules| format!("imported {} rules", rules.len()))
             }
-            Self::Export => output.show(
-                &str::from_utf8(&client::get_bytes("/v1/rules/export")?)?
-                    .lines()
-                    .map(str::to_owned)
-                    .collect(),
-                lines,
-            ),
+            Self::Export { vm, fleet } => {
+                let file = client::get_bytes(&client::with_query(
+                    "/v1/rules/export",
+                    &Export { vm, fleet },
+                )?)?;
+                output.show(&str::from_utf8(&file)?.lines().map(str::to_owned).collect(), lines)
+            }
         }
     }
 }
@@ -122,8 +164,20 @@ fn join(words: &[String]) -> String {
     words.iter().zip(previous).map(requote).collect::<Vec<_>>().join(" ")
 }
 
-fn warn(added: Added) -> Vec<Rule> {
-    added.warnings.iter().for_each(|warning| eprintln!("xfilter: {warning}"));
+fn foretell(added: &Added, output: Output) -> Result<()> {
+    warn(&added.warnings);
+    output.show(added, |Added { rules, lifted, reach, .. }| {
+        let adds = rules.iter().map(|rule| format!("would add: {}", text(rule)));
+        let lifts = lifted.iter().map(|rule| format!("would lift rule {}: {}", rule.id, rule.text));
+        let reach = reach.iter().map(|Reach { vms, hosts }| {
+            format!("VMs that it would reach: {vms}; their hosts: {hosts}; nothing has changed")
+        });
+        adds.chain(lifts).chain(reach).collect::<Vec<_>>().join("\n")
+    })
+}
+
+fn accept(added: Added) -> Vec<Rule> {
+    warn(&added.warnings);
     added
         .lifted
         .iter()
@@ -170,5 +224,18 @@ fn row(rule: &Rule) -> [String; 5] {
 }
 
 fn text(rule: &Rule) -> String {
-    if rule.unattributed { format!("{} (unattributed)", rule.text) } else { rule.text.clone() }
+    let mut notes = Vec::from_iter(rule.unattributed.then(|| "unattributed".to_owned()));
+    if let Some(Placement { scope, host, unsent, .. }) = &rule.fleet {
+        notes.extend(match (scope.as_str(), host) {
+            ("fleet", _) => Some("on every host".into()),
+            ("host", Some(host)) => Some(format!("on {host} alone")),
+            _ => None,
+        });
+        notes.extend(unsent.then(|| "not in etcd yet".into()));
+    }
+    if notes.is_empty() {
+        rule.text.clone()
+    } else {
+        format!("{} ({})", rule.text, notes.join(", "))
+    }
 }

@@ -9,8 +9,8 @@ use serde_json::Value;
 use xfilter_rules::VmRef;
 
 use super::client;
-use super::output::{Output, or_dash, table, titled};
-use crate::api::model::{Forgotten, Process, Protect, Socket, Vm};
+use super::output::{Output, or_dash, table, titled, warn};
+use crate::api::model::{ChangeSettings, Forgotten, Process, Protect, Socket, Vm, VmSettings};
 use crate::config::Mode;
 
 #[derive(Subcommand)]
@@ -35,6 +35,19 @@ pub enum Command {
     Forget {
         /// Its name or UUID
         name: String,
+    },
+    /// Give a VM settings of its own, which beat the configuration; or show those that it has
+    Set {
+        name: String,
+        /// As under [policy] in the configuration, such as mode=observe
+        #[arg(value_name = "KEY=VALUE", value_parser = assignment)]
+        settings: Vec<(String, String)>,
+    },
+    /// Take settings of its own from a VM
+    Unset {
+        name: String,
+        #[arg(value_name = "KEY", required = true)]
+        settings: Vec<String>,
     },
     /// List the protected VMs
     List,
@@ -70,6 +83,12 @@ impl Command {
                     format!("{vm} is forgotten (incidents: {incidents}, rules: {rules}){rest}")
                 },
             ),
+            Self::Set { name, settings } => {
+                change(&name, settings.into_iter().map(|(key, value)| (key, Some(value))), output)
+            }
+            Self::Unset { name, settings } => {
+                change(&name, settings.into_iter().map(|key| (key, None)), output)
+            }
             Self::List => output.show(&client::get("/v1/vms")?, |vms: &Vec<Vm>| {
                 let row = |vm: &Vm| {
                     [
@@ -90,6 +109,24 @@ impl Command {
             Self::Show { name } => output.show(&client::get(&route(&name)?)?, describe),
         }
     }
+}
+
+fn assignment(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("expected KEY=VALUE")
+}
+
+fn change(
+    name: &str,
+    settings: impl Iterator<Item = (String, Option<String>)>,
+    output: Output,
+) -> Result<()> {
+    let request = ChangeSettings { settings: settings.collect() };
+    let own: VmSettings = client::post(&(route(name)? + "/settings"), &request)?;
+    warn(&own.warnings);
+    output.show(&own, |VmSettings { vm, settings, .. }| match settings.is_empty() {
+        true => format!("{vm} has no settings of its own"),
+        false => table(settings.iter().map(|(key, value)| [key.clone(), value.clone()])),
+    })
 }
 
 pub fn route(name: &str) -> Result<String> {
@@ -135,6 +172,8 @@ fn describe(vm: &Vm) -> String {
             None => ("monitor", vm.qmp.to_string_lossy().escape_debug().to_string()),
         },
     ];
+    facts
+        .extend(vm.settings.iter().map(|(key, value)| ("own setting", format!("{key} = {value}"))));
     facts.extend(vm.paused_until.map(|until| ("paused until", format!("{until:.0}"))));
     if let Some(openstack) = &vm.openstack {
         facts.push(("instance", or_dash(openstack.instance.as_ref())));

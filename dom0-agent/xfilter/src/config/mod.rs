@@ -1,6 +1,7 @@
 //! The configuration file.
 
 mod detection;
+mod fleet;
 mod policy;
 mod records;
 mod values;
@@ -18,6 +19,7 @@ use uuid::Uuid;
 use wildmatch::WildMatch;
 use xfilter_inspector::printable;
 
+pub use self::fleet::{Endpoint, FilePath, Fleet, HostName, Owners, unusable};
 pub use self::policy::{
     Backend, Mode, OnFailure, Overrides, Policy, Preset, UnknownSenders, Widest,
 };
@@ -37,6 +39,8 @@ pub struct Config {
     pub journal: Journal,
     pub alerts: Alerts,
     pub metrics: Metrics,
+    pub fleet: Fleet,
+    pub owners: Owners,
     /// The host's policy, and then the agent's flags.
     host: Vec<Overrides>,
     /// In the order in which they apply: patterns as the file has them, then names, then UUIDs.
@@ -202,6 +206,12 @@ impl Config {
                 ("alerts", Value::Table(table)) => {
                     config.alerts = section(&key, fold_keys(table, "alerts.")?.into())?;
                 }
+                ("fleet", Value::Table(table)) => {
+                    config.fleet = section(&key, fold_keys(table, "fleet.")?.into())?;
+                }
+                ("owners", Value::Table(table)) => {
+                    config.owners = section(&key, fold_keys(table, "owners.")?.into())?;
+                }
                 ("policy", value) => config.host.push(overrides(&key, value)?),
                 ("vm", Value::Table(vms)) => {
                     for (name, value) in vms {
@@ -209,9 +219,11 @@ impl Config {
                         config.vms.push((name.into(), overrides));
                     }
                 }
-                ("libvirt" | "xen" | "alerts" | "vm", _) => bail!("{key}: expected a table"),
+                ("libvirt" | "xen" | "alerts" | "fleet" | "owners" | "vm", _) => {
+                    bail!("{key}: expected a table")
+                }
                 _ => bail!(
-                    "{key}: unknown key; settings belong under [libvirt], [xen], [policy], [vm.NAME], [brake], [history], [journal], [alerts] or [metrics]"
+                    "{key}: unknown key; settings belong under [libvirt], [xen], [policy], [vm.NAME], [brake], [history], [journal], [alerts], [metrics], [fleet] or [owners]"
                 ),
             }
         }
@@ -220,6 +232,7 @@ impl Config {
             "brake.vms: 1 would stop every rule; 0 turns the brake off"
         );
         ensure!(!config.libvirt.uri.trim().is_empty(), "libvirt.uri: it is empty");
+        config.owners.check()?;
         config.vms.sort_by_key(|(selector, _)| match selector {
             Selector::Pattern(_) => 0,
             Selector::Name(_) => 1,

@@ -119,6 +119,14 @@ impl TryFrom<String> for Destination {
     }
 }
 
+pub fn bytes(value: &Value) -> Option<u64> {
+    match value {
+        Value::Integer(bytes) => (*bytes).try_into().ok(),
+        Value::String(text) => text.parse::<ByteSize>().ok().map(|size| size.0),
+        _ => None,
+    }
+}
+
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "Value")]
 pub struct Size(pub u64);
@@ -127,12 +135,7 @@ impl TryFrom<Value> for Size {
     type Error = &'static str;
 
     fn try_from(value: Value) -> Result<Self, Self::Error> {
-        let bytes = match value {
-            Value::Integer(bytes) => bytes.try_into().ok(),
-            Value::String(text) => text.parse::<ByteSize>().ok().map(|size| size.0),
-            _ => None,
-        };
-        let bytes = bytes.filter(|bytes| (1_000_000..=1 << 40).contains(bytes));
+        let bytes = bytes(&value).filter(|bytes| (1_000_000..=1 << 40).contains(bytes));
         bytes.map(Self).ok_or("expected a size from \"1MB\" to \"1TiB\", such as \"500MiB\"")
     }
 }

@@ -98,6 +98,11 @@ impl Store {
         self.0.prepare(query)?.query_and_then(values, read)?.collect()
     }
 
+    /// Changes whenever anything is written.
+    pub fn version(&self) -> u64 {
+        self.0.total_changes()
+    }
+
     pub(super) fn last_id(&self) -> Result<u64> {
         let query = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'incidents'";
         Ok(self.0.query_row(query, [], |row| row.get(0))?)

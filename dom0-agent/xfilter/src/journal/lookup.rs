@@ -69,7 +69,8 @@ impl Host {
         query: &Query,
     ) -> Result<Vec<model::Incident>> {
         let model::Lookup { since, until, .. } = *request;
-        let selection = model::Selection { vm: request.vm.clone(), since, until, limit: None };
+        let selection =
+            model::Selection { vm: request.vm.clone(), since, until, limit: None, fleet: false };
         let ends = || query.either.iter().chain([&query.victim]);
         self.read_history(|store| {
             let mut matching = Vec::new();

@@ -1,60 +1,41 @@
-//! The one thing that can be made to listen on the network. It serves `/metrics` and nothing else.
+//! Serves `/metrics` on the network, and nothing else.
 
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
 use axum::response::{IntoResponse, Response};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, StatusCode, header};
 use hyper_util::rt::TokioIo;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::sync::{Mutex, Semaphore};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use super::CONTENT_TYPE;
 use crate::agent::Host;
+use crate::listener::Listener;
 
 const MAX_CLIENTS: usize = 32;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 const CLIENT_TIME: Duration = Duration::from_secs(10);
 /// A scrape wakes every VM's thread, so however often it is asked for, it is made at most this often.
 const FRESH_FOR: Duration = Duration::from_secs(1);
-const REVIEW_EVERY: Duration = Duration::from_millis(500);
 
 type Latest = Arc<Mutex<Option<(Instant, String)>>>;
 
 /// Follows the configuration, for ever.
 pub async fn listen(host: Arc<Host>) {
     let (clients, latest) = (Arc::new(Semaphore::new(MAX_CLIENTS)), Latest::default());
-    let mut bound = None;
+    let mut listener = Listener::default();
     loop {
         let wanted = host.shared.config().metrics.listen.map(|listen| listen.0);
-        bound.take_if(|(address, _)| Some(*address) != wanted);
-        let mut outcome = Ok(());
-        if let (Some(address), None) = (wanted, &bound) {
-            outcome = TcpListener::bind(address)
-                .await
-                .map(|listener| bound = Some((address, listener)))
-                .with_context(|| format!("cannot serve metrics on {address}"));
-        }
-        host.shared.listener.note(outcome);
-        let Some((_, listener)) = &bound else {
-            sleep(REVIEW_EVERY).await;
-            continue;
-        };
-        match timeout(REVIEW_EVERY, listener.accept()).await {
-            Ok(Ok((stream, _))) => {
-                let Ok(turn) = Arc::clone(&clients).try_acquire_owned() else { continue };
-                let served =
-                    timeout(CLIENT_TIME, serve(stream, Arc::clone(&host), Arc::clone(&latest)));
-                tokio::spawn(async { (served.await, turn) });
-            }
-            Ok(Err(_)) => sleep(REVIEW_EVERY).await,
-            Err(_) => {}
-        }
+        host.shared.listener.note(listener.follow(wanted, "metrics").await);
+        let Some((stream, _)) = listener.accept().await else { continue };
+        let Ok(turn) = Arc::clone(&clients).try_acquire_owned() else { continue };
+        let served = timeout(CLIENT_TIME, serve(stream, Arc::clone(&host), Arc::clone(&latest)));
+        tokio::spawn(async { (served.await, turn) });
     }
 }
 

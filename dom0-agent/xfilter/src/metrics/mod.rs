@@ -184,6 +184,15 @@ impl Host {
             "Whether new rules are stopped.",
             status.braked_until.is_some(),
         )?;
+        if status.fleet.is_some() {
+            scrape.single(
+                "fleet_connected",
+                "Whether etcd is reached.",
+                shared.fleet.is_connected(),
+            )?;
+            let help = "This host's changes that etcd has not taken.";
+            scrape.single("fleet_unsent_changes", help, shared.fleet.unsent()?)?;
+        }
         scrape
             .gauge(("build_info", "The agent's version.", ["version"]), [([status.version], 1)])?;
         Ok(TextEncoder::new().encode_to_string(&scrape.0.gather())?)

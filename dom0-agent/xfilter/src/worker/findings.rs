@@ -104,6 +104,7 @@ impl Reporter<'_> {
             last_hit: None,
             rule_ended: None,
             packets: packets.len(),
+            host: None,
             timeline: Some(history::attempts(times)),
         };
         (incident, packets)

@@ -86,13 +86,7 @@ impl Lookups {
         queries: &[Query],
     ) -> Result<(Vec<Found>, u64), Blindness> {
         let uses_helper = sight.uses_helper();
-        let Some(guest) = sight.current() else {
-            return Err(if sight.is_awaited() {
-                Blindness::Awaited
-            } else {
-                Blindness::Unreadable
-            });
-        };
+        let Some(guest) = sight.current() else { return Err(sight.blindness()) };
         let start = now();
         let found = if uses_helper {
             self.ask_helper(vm, guest, method, queries).ok_or(Blindness::Helperless)?

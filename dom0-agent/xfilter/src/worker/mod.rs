@@ -39,7 +39,7 @@ use self::judge::Judge;
 use self::ports::Ports;
 pub use self::sight::INTROSPECTION_OFF;
 use self::sight::{Means, Sight};
-use crate::agent::{Machine, Nic, Record, Report, Vm};
+use crate::agent::{Machine, Nic, Record, Report, Vm, VmSettings};
 use crate::config::{Config, Policy};
 
 /// The length of an epoch while verdicts depend on senders, and otherwise.
@@ -67,7 +67,7 @@ pub struct Worker {
     bell: Arc<EventFd>,
     policy: Arc<Policy>,
     /// What `policy` was made from.
-    basis: (Arc<Config>, Record),
+    basis: (Arc<Config>, Record, Arc<VmSettings>),
     /// The domain's state and number, as last acted on.
     run: Option<(State, Option<u32>)>,
     sight: Sight,
@@ -85,7 +85,7 @@ pub struct Worker {
 
 impl Worker {
     fn new(vm: Arc<Vm>, bell: Arc<EventFd>, interfaces: Interfaces) -> Self {
-        let basis = (vm.shared.config(), vm.record());
+        let basis = (vm.shared.config(), vm.record(), vm.settings());
         let policy = Arc::new(vm.policy());
         Self {
             sight: Sight::new(Arc::clone(&vm), Arc::clone(&bell), Means::of(&policy)),
@@ -196,11 +196,7 @@ impl Worker {
 
     /// Brings the datapath into line with the configuration, the brakes, the rules and the VM's ports.
     pub fn sync(&mut self) -> Result<()> {
-        let basis = (self.vm.shared.config(), self.vm.record());
-        if !Arc::ptr_eq(&basis.0, &self.basis.0) || basis.1 != self.basis.1 {
-            (self.basis, self.policy) = (basis, Arc::new(self.vm.policy()));
-            self.sight.allow(Means::of(&self.policy));
-        }
+        self.renew_policy();
         let report = self.vm.report();
         if let Some(report) = &report {
             self.follow_state(report);
@@ -225,6 +221,15 @@ impl Worker {
         Ok(())
     }
 
+    fn renew_policy(&mut self) {
+        let basis = (self.vm.shared.config(), self.vm.record(), self.vm.settings());
+        let (config, record, settings) = &self.basis;
+        if !Arc::ptr_eq(&basis.0, config) || (&basis.1, &basis.2) != (record, settings) {
+            (self.basis, self.policy) = (basis, Arc::new(self.vm.policy()));
+            self.sight.allow(Means::of(&self.policy));
+        }
+    }
+
     fn follow_state(&mut self, &Report { state, number, .. }: &Report) {
         let before = self.run.replace((state, number));
         if before == self.run {
@@ -232,6 +237,9 @@ impl Worker {
         }
         if state == State::Stopped || before.is_some_and(|(_, was)| was != number) {
             self.sight.start_over(state != State::Stopped);
+        }
+        if state == State::Migrating {
+            self.sight.expect_arrival();
         }
         self.sight.hurry();
         if before.is_some() {
@@ -289,7 +297,9 @@ impl Worker {
         }
     }
 
+    /// Leaves the ports as they are.
     pub fn sync_rules(&mut self) -> Result<()> {
+        self.renew_policy();
         self.judge.as_mut().map_or(Ok(()), |judge| judge.sync(Arc::clone(&self.policy)))
     }
 

@@ -9,10 +9,12 @@ use xfilter_rules::{Parent, Process, Proto, Question, Rule, Sender};
 /// About a second. Ports are reused, so a datagram's verdict is not kept for long.
 const DATAGRAM_EPOCHS: u32 = 3;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Blindness {
     /// No search has got through to the guest yet.
     Awaited,
+    /// It has migrated here, and its memory is yet to be complete or recognised.
+    Arriving,
     Unreadable,
     /// The helper has crashed or hangs, which counts as the agent being away.
     Helperless,
@@ -47,6 +49,7 @@ impl Attribution {
     pub fn blind(blindness: Blindness) -> Self {
         let doubt = match blindness {
             Blindness::Helperless => "the helper does not answer",
+            Blindness::Arriving => "the guest is still migrating",
             _ => "the kernel is not recognised",
         };
         Self { blindness: Some(blindness), ..Self::unknown(doubt, Lifetime::Epochs(0)) }

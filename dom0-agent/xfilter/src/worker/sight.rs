@@ -3,6 +3,7 @@
 //! Searching talks to QEMU's monitor, which may be slow or taken, so it runs on a thread of its own.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::{Duration, SystemTime};
 
@@ -12,6 +13,7 @@ use serde_json::{Value, json};
 use xfilter_datapath::now;
 use xfilter_guest::{Error, Guest, Hardware, Health, Qemu, Sources, recognise};
 
+use super::senders::Blindness;
 use crate::agent::{Machine, Vm, ifindex_of};
 use crate::config::{Backend, Policy};
 use crate::paths;
@@ -27,6 +29,8 @@ const PATIENCE: Duration = Duration::from_millis(1500);
 const REST_PER_VAIN_WAIT: u32 = 10;
 /// A guest that has run for this long without a kernel being recognised is not just booting.
 const ALERT_WHEN_BLIND: Duration = Duration::from_secs(30);
+/// How long after a migrating guest's first packet its new flows may be kept back, for want of senders.
+const ARRIVAL_PATIENCE: Duration = Duration::from_secs(30);
 pub const INTROSPECTION_OFF: &str = "its policy has introspection off";
 const NOT_LOOKED_AT: &str = "the guest has not been looked at yet";
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
@@ -43,6 +47,14 @@ impl Means {
     pub fn of(policy: &Policy) -> Self {
         Self { is_allowed: policy.reads_memory(), backend: policy.backend }
     }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Migration {
+    None,
+    /// With the time of its first packet here, once it has sent one.
+    Arriving(Option<Duration>),
+    Departed,
 }
 
 /// One attempt to recognise the guest.
@@ -64,11 +76,14 @@ impl Search {
         let mut search = || {
             let mut machine: Box<dyn Hardware> = match &self.vm.machine {
                 Machine::Qemu { qmp, tap: name } => {
-                    let qemu = Qemu::connect(qmp)?;
+                    let mut qemu = Qemu::connect(qmp)?;
                     if !qemu.taps()?.contains(name) {
                         return Err(anyhow!("the QEMU at {qmp:?} does not hold {name}"));
                     }
                     tap = ifindex_of(name);
+                    if self.sources.is_none() {
+                        qemu.require_settled()?;
+                    }
                     Box::new(qemu)
                 }
                 _ => self.vm.hardware()?,
@@ -104,6 +119,7 @@ pub struct Sight {
     next_favour: Duration,
     /// Some search has got through to the guest.
     has_looked: bool,
+    migration: Migration,
     /// When running without a kernel raises an alert. `Duration::MAX` once it has.
     alert_at: Option<Duration>,
 }
@@ -134,6 +150,7 @@ impl Sight {
             next_wait: Duration::ZERO,
             next_favour: Duration::ZERO,
             has_looked: false,
+            migration: Migration::None,
             alert_at: None,
         }
     }
@@ -164,9 +181,28 @@ impl Sight {
         }
     }
 
-    /// The guest may well be readable, but the agent has had no chance to find out.
-    pub fn is_awaited(&self) -> bool {
-        self.can_look() && !self.has_looked
+    /// A guest that has been seen is on its way out, and not in.
+    pub fn expect_arrival(&mut self) {
+        if self.guest.is_none() && self.migration == Migration::None {
+            (self.migration, self.reason) =
+                (Migration::Arriving(None), Error::Arriving.to_string());
+        }
+    }
+
+    /// Why the sender of a packet that has just come cannot be looked up.
+    pub fn blindness(&mut self) -> Blindness {
+        let can_look = self.can_look();
+        match &mut self.migration {
+            _ if !can_look => Blindness::Unreadable,
+            Migration::Arriving(first) => {
+                match now() < *first.get_or_insert(now()) + ARRIVAL_PATIENCE {
+                    true => Blindness::Arriving,
+                    false => Blindness::Awaited,
+                }
+            }
+            _ if self.has_looked => Blindness::Unreadable,
+            _ => Blindness::Awaited,
+        }
     }
 
     pub fn vouch_for(&mut self, tap: Option<u32>) {
@@ -242,10 +278,17 @@ impl Sight {
     }
 
     pub fn tick(&mut self, is_running: bool, has_ports: bool) {
-        self.alert_if_blind(is_running && has_ports);
+        // Memory may take any time to arrive, as long as the guest does not run without it.
+        let is_expected = matches!(self.migration, Migration::Arriving(None) | Migration::Departed);
+        self.alert_if_blind(is_running && has_ports && !is_expected);
+        let is_known = self.has_looked || self.vm.machine.is_domain();
+        let is_here = self.migration == Migration::None;
+        self.vm.runs_here.store(is_running && has_ports && is_known && is_here, Relaxed);
         if !self.means.is_allowed {
-            // Only its QEMU can tell whether a new tap of that name is the guest's.
-            if !has_ports && !self.vm.machine.is_domain() {
+            // Only its QEMU can tell whether a new tap of that name is the guest's, or it has arrived.
+            if self.vm.machine.is_domain() {
+                self.migration = Migration::None;
+            } else if !has_ports || !self.has_looked || is_expected {
                 self.search_after(CONFIRM_WHEN_STILL);
             }
             return;
@@ -344,6 +387,13 @@ impl Sight {
         // Only a monitor that answered can say that the tap is no longer the guest's.
         if !sighting.guest.as_ref().is_err_and(is_busy) {
             (self.tap, self.has_looked) = (sighting.tap, true);
+            self.migration =
+                match (sighting.guest.as_ref().map_err(|e| e.downcast_ref()), self.migration) {
+                    (Err(Some(Error::Arriving)), arriving @ Migration::Arriving(_)) => arriving,
+                    (Err(Some(Error::Arriving)), _) => Migration::Arriving(None),
+                    (Err(Some(Error::Departed)), _) => Migration::Departed,
+                    _ => Migration::None,
+                };
         }
         self.pause = (2 * self.pause).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         match sighting.guest {

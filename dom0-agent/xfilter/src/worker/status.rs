@@ -14,7 +14,7 @@ pub fn state_name(state: State) -> &'static str {
         State::Stopped => "stopped",
         State::Starting => "starting",
         State::Running => "running",
-        State::Paused => "paused",
+        State::Paused | State::Migrating => "paused",
     }
 }
 
@@ -59,6 +59,7 @@ impl Worker {
             openstack: record.openstack,
             ports,
             policy: self.policy.describe(),
+            settings: self.vm.settings().as_ref().clone(),
             kernel: guest.map(|guest| guest.kernel.profile.build.release.clone()),
             profile: guest.map(|guest| model::profile_name(&guest.kernel.source)),
             reason: guest.is_none().then(|| self.sight.reason().into()),

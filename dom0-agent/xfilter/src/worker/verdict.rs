@@ -51,22 +51,26 @@ impl Ruleset {
                 rule.action == action && rule.names_sender() && question.concerns(rule)
             })
         };
-        let fails_closed = self.policy.on_failure == OnFailure::Closed
+        // What was blocked on the last host must not get out here. A new flow is tried again, whereas
+        // one that is under way may be an owner's session.
+        let fails_closed = (self.policy.on_failure == OnFailure::Closed
+            || (blindness == Blindness::Arriving && question.opens))
             && question.situation != Situation::Essential;
-        match (verdict, known.last_verdict, blindness) {
-            (Verdict::Pass, Some(Some(id)), _) if rules().any(|(other, _)| other == id) => {
+        let may_be_readable = blindness != Blindness::Unreadable;
+        match (verdict, known.last_verdict) {
+            (Verdict::Pass, Some(Some(id))) if rules().any(|(other, _)| other == id) => {
                 Verdict::Deny(id)
             }
-            (Verdict::Deny(_), Some(None), Blindness::Awaited | Blindness::Helperless)
-                if by_sender(Action::Allow).is_some() =>
+            (Verdict::Deny(_), Some(None))
+                if may_be_readable && by_sender(Action::Allow).is_some() =>
             {
                 Verdict::Pass
             }
-            (
-                Verdict::Pass,
-                None | Some(Some(FAILED_CLOSED)),
-                Blindness::Awaited | Blindness::Helperless,
-            ) if fails_closed && by_sender(Action::Deny).is_some() => Verdict::Deny(FAILED_CLOSED),
+            (Verdict::Pass, None | Some(Some(FAILED_CLOSED)))
+                if may_be_readable && fails_closed && by_sender(Action::Deny).is_some() =>
+            {
+                Verdict::Deny(FAILED_CLOSED)
+            }
             _ => verdict,
         }
     }

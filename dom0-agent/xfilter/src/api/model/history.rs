@@ -9,7 +9,7 @@ use utoipa::{IntoParams, ToSchema};
 use uuid::Uuid;
 use xfilter_detectors::{Registration, Wording};
 
-use super::{OpenStack, Process, Rule};
+use super::{OpenStack, Owner, Process, Rule};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -75,6 +75,9 @@ pub struct Incident {
     pub rule_ended: Option<Ending>,
     /// How many packets its capture holds.
     pub packets: usize,
+    /// Only in what is listed for the whole fleet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
     /// Null in lists.
     pub timeline: Option<Timeline>,
 }
@@ -164,6 +167,9 @@ pub struct Selection {
     pub until: Option<Timestamp>,
     /// The latest this many, up to 10,000; by default 100. A summary counts all.
     pub limit: Option<usize>,
+    /// The latest that every host has put into etcd, in place of this host's own.
+    #[serde(default, skip_serializing_if = "super::is_off")]
+    pub fleet: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -191,15 +197,23 @@ pub struct Act {
     pub vm: Option<String>,
     pub uuid: Option<Uuid>,
     pub detail: Option<String>,
-    /// Null for a signal.
+    /// Null for a signal or an owner.
     pub by: Option<Caller>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub owner: Option<Owner>,
+    /// Only in what is listed for the whole fleet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
     /// Why it failed.
     pub error: Option<String>,
 }
 
 impl Act {
     pub fn who(&self) -> String {
-        self.by.as_ref().map_or_else(|| "a signal".into(), Caller::to_string)
+        let who =
+            self.by.as_ref().map(Caller::to_string).or(self.owner.as_ref().map(Owner::to_string));
+        let place = self.host.iter().map(|host| format!(" on {host}"));
+        place.fold(who.unwrap_or("a signal".into()), |who, place| who + &place)
     }
 
     pub fn what(&self) -> String {
@@ -221,14 +235,19 @@ pub struct Caller {
     pub program: Option<String>,
 }
 
-impl fmt::Display for Caller {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Caller {
+    pub fn person(&self) -> String {
         let name =
             |user: &Option<String>, uid| user.clone().unwrap_or_else(|| format!("uid {uid}"));
-        if let Some(login) = self.login_uid.filter(|login| *login != self.uid) {
-            write!(f, "{} as ", name(&self.login_user, login))?;
-        }
-        f.write_str(&name(&self.user, self.uid))?;
+        let login = self.login_uid.filter(|login| *login != self.uid);
+        let login = login.map(|login| format!("{} as ", name(&self.login_user, login)));
+        login.unwrap_or_default() + &name(&self.user, self.uid)
+    }
+}
+
+impl fmt::Display for Caller {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.person())?;
         match (&self.program, self.pid) {
             (Some(program), Some(pid)) => write!(f, " ({program}, pid {pid})"),
             _ => Ok(()),

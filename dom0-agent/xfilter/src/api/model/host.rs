@@ -20,7 +20,9 @@ pub struct Host {
     /// `None` while nothing calls for Xen.
     #[serde(default)]
     pub xen: Option<Xen>,
-    /// Why alerts, records or metrics cannot be put out at present.
+    /// Its name in its fleet, if it is in one.
+    pub fleet: Option<String>,
+    /// Why alerts, records, metrics or the fleet's changes do not get through at present.
     #[serde(default)]
     pub problems: Vec<String>,
 }
@@ -43,18 +45,22 @@ pub struct StartingVif {
     pub domain: u16,
 }
 
-/// Without a VM, these are for the whole host.
+/// Without a VM, these are for the whole host, or with `fleet` for every host.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Pause {
     pub vm: Option<String>,
     pub for_secs: u64,
+    #[serde(default, skip_serializing_if = "super::is_off")]
+    pub fleet: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Resume {
     pub vm: Option<String>,
+    #[serde(default, skip_serializing_if = "super::is_off")]
+    pub fleet: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

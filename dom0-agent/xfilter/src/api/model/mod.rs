@@ -1,23 +1,32 @@
 //! The JSON that the API and `--json` speak. Fields may be added, and never removed or changed.
 
+mod fleet;
 mod flows;
 mod histograms;
 mod history;
 mod host;
+mod owners;
 mod rules;
 mod vms;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+pub use self::fleet::*;
 pub use self::flows::*;
 pub use self::histograms::*;
 pub use self::history::*;
 pub use self::host::*;
+pub use self::owners::*;
 pub use self::rules::*;
 pub use self::vms::*;
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Problem {
     pub error: String,
+}
+
+/// A flag that is off is left out of requests, so that an older agent that still runs takes them.
+fn is_off(flag: &bool) -> bool {
+    !flag
 }

@@ -13,6 +13,61 @@ use xfilter_rules::Entry;
 pub struct AddRule {
     pub rule: String,
     pub ttl_secs: Option<u64>,
+    /// On every host of the fleet.
+    #[serde(default, skip_serializing_if = "super::is_off")]
+    pub fleet: bool,
+    /// Only say what would change.
+    #[serde(default, skip_serializing_if = "super::is_off")]
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Adding {
+    /// On every host of the fleet.
+    #[serde(default, skip_serializing_if = "super::is_off")]
+    pub fleet: bool,
+    /// Only say what would change.
+    #[serde(default, skip_serializing_if = "super::is_off")]
+    pub dry_run: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct RuleChoice {
+    /// Only those that apply to this VM.
+    pub vm: Option<String>,
+    /// In a fleet, only those in force on this host.
+    #[serde(default, skip_serializing_if = "super::is_off")]
+    pub here: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Export {
+    /// Only those that name this VM.
+    pub vm: Option<String>,
+    /// Those for the whole fleet, in place of those for this host and its VMs.
+    #[serde(default, skip_serializing_if = "super::is_off")]
+    pub fleet: bool,
+}
+
+/// The protected VMs that rules apply to, and the hosts of those. In a fleet, only VMs with a UUID count.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Reach {
+    pub vms: usize,
+    pub hosts: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Placement {
+    /// `vm`, `host` or `fleet`.
+    pub scope: String,
+    /// The host that it is for, or that ran its VM last.
+    pub host: Option<String>,
+    pub by: String,
+    /// etcd has not taken the last change to it yet.
+    pub unsent: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -22,6 +77,7 @@ pub struct Added {
     #[serde(default)]
     pub lifted: Vec<Rule>,
     pub warnings: Vec<String>,
+    pub reach: Option<Reach>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -54,6 +110,9 @@ pub struct Rule {
     /// When it goes unless it is hit again.
     pub expires: Option<Timestamp>,
     pub text: String,
+    /// Only in a fleet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fleet: Option<Placement>,
 }
 
 impl From<Entry> for Rule {
@@ -88,6 +147,7 @@ impl From<Entry> for Rule {
             ancestor: rule.sender.ancestor,
             cgroup: rule.sender.cgroup,
             comm: rule.sender.comm,
+            fleet: None,
         }
     }
 }

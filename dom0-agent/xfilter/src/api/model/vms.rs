@@ -1,5 +1,6 @@
 //! VMs, and what is read from their guests.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
@@ -46,6 +47,8 @@ pub struct Vm {
     pub ports: Vec<VmPort>,
     /// The settings in force, under the names that the file uses.
     pub policy: serde_json::Value,
+    /// Those of them that were given to this VM by command.
+    pub settings: BTreeMap<String, String>,
     pub kernel: Option<String>,
     /// Why there is no kernel.
     pub reason: Option<String>,
@@ -68,6 +71,20 @@ impl Vm {
         let runs = self.domain.as_ref().map_or(self.phase != "stopped", |d| d.state == "running");
         runs && self.kernel.is_none() && self.policy["introspection"] == "on"
     }
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ChangeSettings {
+    /// Values as the configuration would have them, by name. Null removes one.
+    pub settings: BTreeMap<String, Option<String>>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct VmSettings {
+    pub vm: String,
+    pub settings: BTreeMap<String, String>,
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

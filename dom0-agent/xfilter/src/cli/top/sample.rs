@@ -71,7 +71,7 @@ impl Sampler {
             elapsed.map_or(0, |millis| per_sec(millis.max(1)).try_into().unwrap_or(u64::MAX))
         };
         let mut rules = Vec::new();
-        for (observed, route) in [(false, "/v1/rules"), (true, "/v1/rules/observed")] {
+        for (observed, route) in [(false, "/v1/rules?here=true"), (true, "/v1/rules/observed")] {
             let is_live = |rule: &Rule| rule.expires.is_none_or(|expires| expires > time);
             for rule in client::get::<Vec<Rule>>(route)?.into_iter().filter(is_live) {
                 let before = self.hits.get(&(observed, rule.id)).copied().unwrap_or(0);

@@ -1,0 +1,241 @@
+//! Keeps the ledger and etcd in step, for as long as the agent runs.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use jiff::Timestamp;
+use serde_json::json;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::etcd::{Etcd, Refused};
+use super::keys::{ALIVE, PRESENCE, RECEIPT, RECORDS, REPORT, Report, STATE, Scope, encode};
+use super::ledger::{Membership, News};
+use super::{Line, random_hex};
+use crate::agent::Host;
+use crate::config::Endpoint;
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// An election or a failover takes less, and is no cause for an alert.
+const ALERT_AFTER: Duration = Duration::from_secs(5);
+const RETRY_REFUSED_EVERY: Duration = Duration::from_secs(10);
+/// A watch that is so late with this host's own change is taken for broken.
+const ECHO_PATIENCE: Duration = Duration::from_secs(30);
+const REPORT_AT_MOST_EVERY: Duration = Duration::from_millis(500);
+const REPORT_CHANGES_EVERY: Duration = Duration::from_secs(60);
+/// Changes that are there already are taken together, up to this many.
+const MAX_COALESCED: usize = 50_000;
+
+/// The disk and the VMs' threads may be slow, and the lease must be renewed meanwhile.
+async fn aside<T: Send + 'static>(
+    host: &Arc<Host>,
+    work: impl FnOnce(&Host) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let host = Arc::clone(host);
+    tokio::task::spawn_blocking(move || work(&host)).await?
+}
+
+pub async fn run(host: Arc<Host>) {
+    let fleet = &host.shared.fleet;
+    // Hosts start at different members, and so spread over them.
+    let mut turn = usize::from(super::random::<1>()[0]);
+    let (mut pause, mut lost, mut failures) = (SHORTEST_PAUSE, Instant::now(), 0);
+    loop {
+        let settings = host.shared.config().fleet.clone();
+        let Some(endpoint) = settings.etcd.0.iter().cycle().nth(turn % 256) else {
+            fleet.link.note(fleet.host().map_or(Ok(()), |name| {
+                bail!("this is {name} of a fleet, and no etcd is set; give --etcd, or run xfilter fleet leave")
+            }));
+            fleet.reconfigured.notified().await;
+            lost = Instant::now();
+            continue;
+        };
+        let changed = async {
+            while host.shared.config().fleet == settings {
+                fleet.reconfigured.notified().await;
+            }
+        };
+        let ended = tokio::select! {
+            ended = session(&host, endpoint) => ended.with_context(|| format!("etcd at {endpoint}")),
+            () = changed => Ok(()),
+        };
+        if fleet.line.send_replace(None).is_some() {
+            (pause, lost, failures) = (SHORTEST_PAUSE, Instant::now(), 0);
+        }
+        (turn, failures) = (turn + 1, failures + 1);
+        if let Err(error) = &ended {
+            fleet.failure.send_replace(format!("{error:#}"));
+        }
+        if failures >= settings.etcd.0.len() {
+            if lost.elapsed() >= ALERT_AFTER {
+                fleet.link.note(ended.context("cut off from the fleet; changes wait on this host"));
+            }
+            sleep(pause.mul_f32(0.5 + f32::from(super::random::<1>()[0]) / 512.0)).await;
+            pause = (pause * 2).min(LONGEST_PAUSE);
+        }
+    }
+}
+
+struct Session<'a> {
+    host: &'a Arc<Host>,
+    etcd: Etcd,
+    scope: Scope,
+}
+
+async fn session(host: &Arc<Host>, endpoint: &Endpoint) -> Result<()> {
+    let fleet = &host.shared.fleet;
+    let Membership { host: name, secret, cluster, revision } =
+        aside(host, |host| host.shared.fleet.ledger.membership()?.context("no fleet is joined"))
+            .await?;
+    let etcd = Etcd::connect(endpoint, &host.shared.config().fleet).await?;
+    let session = Session { host, etcd: etcd.clone(), scope: Scope::Host(name.clone()) };
+    let lease = etcd.appear(&session.scope.under(PRESENCE, ALIVE), &secret).await?;
+    let work = async {
+        let (receipt, now) = etcd.get(&session.scope.key(RECEIPT)).await?;
+        let is_same = receipt.is_some() && cluster == Some(now.cluster) && revision <= now.revision;
+        let revision = if is_same { revision } else { session.copy_all().await? };
+        fleet.applied.send_replace(revision);
+        let runtime = tokio::runtime::Handle::current();
+        fleet.line.send_replace(Some(Line {
+            etcd: etcd.clone(),
+            endpoint: endpoint.clone(),
+            runtime,
+        }));
+        fleet.link.note(Ok(()));
+        let (message, details) = (format!("as {name}, through {endpoint}"), json!({"host": name}));
+        host.shared.events.emit("fleet-connected", None, message, details);
+        tokio::try_join!(session.receive(revision), session.send(), session.report()).map(drop)
+    };
+    tokio::select! {
+        ended = etcd.renew(lease) => ended,
+        ended = work => ended,
+    }
+}
+
+impl Session<'_> {
+    async fn copy_all(&self) -> Result<i64> {
+        let (all, at) = self.etcd.list(STATE, true).await?;
+        let replace = move |host: &Host| {
+            let own = host.scopes();
+            // The fleet's own keys could be another fleet's.
+            let is_own = |key: &str| {
+                Scope::of(STATE, key).is_some_and(|(it, _)| it != Scope::Fleet && own.contains(&it))
+            };
+            let changed =
+                host.shared.fleet.ledger.replace(all, (&at.cluster, at.revision), is_own)?;
+            host.hear(changed, at.revision);
+            super::return_freed_memory();
+            Ok(at.revision)
+        };
+        aside(self.host, replace).await
+    }
+
+    async fn receive(&self, revision: i64) -> Result<()> {
+        let mut watch = self.etcd.watch(STATE, revision).await?;
+        loop {
+            let Some(mut news) = watch.next().await? else {
+                watch = self.etcd.watch(STATE, self.copy_all().await?).await?;
+                continue;
+            };
+            // If etcd has compacted meanwhile, it is left to the next session to find that out.
+            while news.len() < MAX_COALESCED
+                && let Ok(more) = timeout(Duration::ZERO, watch.next()).await
+            {
+                news.extend(more?.context("it has compacted changes that were due")?);
+            }
+            let Some(&News { revision, .. }) = news.last() else { continue };
+            let take = move |host: &Host| {
+                host.hear(host.shared.fleet.ledger.receive(&news, revision)?, revision);
+                Ok(())
+            };
+            aside(self.host, take).await?;
+        }
+    }
+
+    async fn send(&self) -> Result<()> {
+        let fleet = &self.host.shared.fleet;
+        // After a refusal each VM's keys go apart, so that they cannot hold up the others'.
+        let (mut is_careful, mut retry_at) = (false, Instant::now());
+        loop {
+            if Instant::now() >= retry_at {
+                retry_at = Instant::now() + RETRY_REFUSED_EVERY;
+                aside(self.host, |host| host.shared.fleet.ledger.retry_refused()).await?;
+            }
+            let mut applied = fleet.applied.subscribe();
+            let narrow = move |key: &str| if is_careful { folder_of(key) } else { String::new() };
+            let next =
+                move |host: &Host| host.shared.fleet.ledger.batch(&random_hex::<8>(), narrow);
+            let Some(batch) = aside(self.host, next).await? else {
+                if aside(self.host, |host| host.shared.fleet.ledger.refused()).await?.is_none() {
+                    is_careful = !fleet.link.note(Ok(()));
+                    fleet.queued.notified().await;
+                } else {
+                    let _ = tokio::time::timeout_at(retry_at, fleet.queued.notified()).await;
+                }
+                continue;
+            };
+            let folder = batch.edits.first().map(|edit| folder_of(&edit.key));
+            match (self.etcd.send(batch).await, folder) {
+                (Ok(Some(revision)), _) => {
+                    let echo = timeout(ECHO_PATIENCE, applied.wait_for(|it| *it >= revision)).await;
+                    echo.map(drop).context("its watch has stalled")?;
+                }
+                // The copy is behind, perhaps by this very batch.
+                (Ok(None), _) => {
+                    let news = timeout(ECHO_PATIENCE, applied.changed()).await;
+                    news.map(drop).context("its watch has stalled")?;
+                }
+                (Err(error), Some(folder)) if error.is::<Refused>() => {
+                    let refused = std::mem::replace(&mut is_careful, true).then_some(folder);
+                    if let Some(folder) = &refused {
+                        let what =
+                            format!("etcd refuses changes under {folder}, which wait on this host");
+                        fleet.link.note(Err(error.context(what)));
+                    }
+                    aside(self.host, move |host| {
+                        host.shared.fleet.ledger.withdraw(refused.as_deref())
+                    })
+                    .await?;
+                }
+                (Err(error), _) => return Err(error),
+            }
+        }
+    }
+
+    /// On a roll call, and otherwise only if the VMs have changed: a report for each change would have
+    /// every host write for every other's.
+    async fn report(&self) -> Result<()> {
+        let (fleet, mut last) = (&self.host.shared.fleet, None);
+        loop {
+            let report = aside(self.host, |host| {
+                let fleet = &host.shared.fleet;
+                let revision = *fleet.applied.borrow();
+                Ok(Report {
+                    version: env!("CARGO_PKG_VERSION").into(),
+                    time: Timestamp::now(),
+                    revision,
+                    unsent: fleet.ledger.unsent()?.len() as u64,
+                    vms: host.fleet_vms(),
+                })
+            });
+            let report = report.await?;
+            if last.as_ref() != Some(&report.vms) {
+                match self.etcd.put(&self.scope.under(PRESENCE, REPORT), encode(&report)).await {
+                    Err(error) if !error.is::<Refused>() => return Err(error),
+                    _ => last = Some(report.vms),
+                }
+            }
+            sleep(REPORT_AT_MOST_EVERY).await;
+            if timeout(REPORT_CHANGES_EVERY, fleet.called.notified()).await.is_ok() {
+                last = None;
+            }
+        }
+    }
+}
+
+/// What one of etcd's permissions would cover.
+fn folder_of(key: &str) -> String {
+    let within = |root| Some(Scope::of(root, key)?.0.under(root, ""));
+    within(STATE).or_else(|| within(RECORDS)).unwrap_or_else(|| key.into())
+}
