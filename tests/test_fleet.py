@@ -1,7 +1,9 @@
 """Hosts that share a real etcd. The senders are native, so that no guest has to boot."""
 
+import contextlib
 import json
 import re
+import shutil
 import sqlite3
 
 import pytest
@@ -377,3 +379,22 @@ def test_bad_settings_are_refused_with_their_cause(agent, native, native_vm):
     assert agent.restart().vm("mail")["policy"]["portscan"]["action"] == "alert" and mail.reaches(1)
     agent("vm", "unset", "mail", "NEVER-BLOCK")
     assert not mail.reaches(1)
+
+
+def test_a_ledger_of_the_first_format_opens_whole(agent):
+    agent.stop()
+    shutil.rmtree(agent.state_dir)
+    agent.state_dir.mkdir()
+    with contextlib.closing(sqlite3.connect(agent.state_dir / "fleet.db")) as ledger:
+        ledger.executescript((REPO / "tests/fixtures/ledger-1.sql").read_text())
+    assert [
+        (it["port"], it["vm"], it["hits"], *it["fleet"].values()) for it in agent.start().rules()
+    ] == [
+        (1, None, 0, "fleet", None, "root on hv2", False),
+        (3, "web", 17, "vm", "hv2", "the agent on hv2", False),
+        (4, None, 0, "host", "hv1", "root on hv1", True),
+    ]
+    assert agent.json("vm", "set", "web")["settings"] == {"mode": "observe"}
+    assert [(it["vm"], it["label"]) for it in agent.json("token", "list")] == [("web", "ticket 7")]
+    status = agent.json("fleet", "status")
+    assert (status["paused_until"], status["hosts"][0]["unsent"]) == ("2999-01-01T00:00:00Z", 2)

@@ -77,3 +77,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: libvirt on {{ $labels.instance }} cannot be reached, so domains are not followed.
+
+      - alert: XFilterFleetChangesWait
+        expr: xfilter_fleet_connected == 0 or xfilter_fleet_unsent_changes > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The rules on {{ $labels.instance }} are out of step with etcd; see xfilter fleet status.

@@ -120,7 +120,7 @@ class Libvirt:
 
 
 class Neighbour:
-    """A second libvirtd, which takes itself for another host's. It shares the first one's bridge."""
+    """A second libvirtd on the same bridge, which takes itself for another host's."""
 
     URI = URI.replace("/run/lab/", "/run/lab/neighbour/")
 
