@@ -59,7 +59,8 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture(scope="session")
 def lab_network():
-    return Network()
+    with Network().sniffing() as network:
+        yield network
 
 
 @pytest.fixture

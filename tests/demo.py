@@ -27,9 +27,8 @@ def xfilter(agent, *arguments):
     return text
 
 
-def main():
+def main(network):
     step("1. Booting a Debian guest on a private network (a few seconds under emulation)")
-    network = Network()
     guest = Guest(network, Shape("6.1")).await_shell()
     server = guest.spawn("httpd -f -p 8000 -h /www", 33)
     show(f"Its web server, pid {server.pid}, says: {network.fetch_page(guest, 8000)}")
@@ -72,4 +71,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with Network().sniffing() as lab:
+        main(lab)

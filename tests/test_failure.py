@@ -248,6 +248,9 @@ def test_a_full_disk_stops_changes_but_no_filtering(agent, unprotected):
     agent.start().protect(unprotected)
     agent.add_rule(f"deny ip {HOST6}")
     agent.stop()
+    # As after an upgrade from a release that had none.
+    for file in agent.state_dir.glob("fleet.db*"):
+        file.unlink()
     filler = agent.state_dir / "filler"
     os.system(f"cat /dev/zero >>{agent.log} 2>&-; cat /dev/zero >{filler} 2>&-")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
 import sqlite3
@@ -10,6 +11,7 @@ import pytest
 from lab.agent import Agent
 from lab.certificates import Authority
 from lab.etcd import PREFIX, Etcd, Member, await_agreement
+from lab.kernels import output
 from lab.network import HOST
 from lab.paths import REPO
 from lab.waiting import wait_for
@@ -58,7 +60,7 @@ def test_hosts_agree_after_losing_a_member_and_a_partition(etcd, member, native_
     c("vm", "set", "mail", "widest-rule=vm")
     generated = mail.scan(c, "198.51.100.7")
     # Adding what is there already must not undo the deletion on the other side.
-    assert c.add_rule("deny vm mail port 2") == ids[2]
+    assert "if another has deleted" in c.attempt("rule", "add", "deny vm mail port 2").stderr
     a("rule", "del", ids[2])
     a("rule", "del", ids[3])
     b.add_rule("deny vm mail port 31")
@@ -109,6 +111,38 @@ def test_a_deletion_at_the_very_revision_that_was_compacted_is_not_missed(etcd, 
     wait_for(lambda: len(a.rules()) == 1, "the deletion")
 
 
+def test_a_restored_backup_holds_even_when_etcd_has_passed_its_old_revision(etcd, member):
+    a = member("a")
+    a.add_rule("deny port 1")
+    etcd.back_up()
+    a.connected().add_rule("deny port 2")
+    await_agreement(a)
+    a.cut_off()
+    revision = etcd.revision()
+    etcd.restore()
+    while etcd.revision() <= revision + 2:
+        etcd("put", "/other", "x")
+    a.add_rule("deny port 3")
+    a.reconnect()
+    assert ports(await_agreement(a)) == ["1", "3"]
+    assert sum("/rules/" in key for key in etcd.list()) == 2
+
+
+@pytest.mark.slow
+def test_a_full_disk_raises_one_alert_and_the_host_catches_up(etcd, member):
+    a, b = member("a", started=False), member("b")
+    a.state_dir.mkdir()
+    output("mount", "-t", "tmpfs", "-o", "size=2m", "small", a.state_dir)
+    a.start().connected()
+    os.system(f"cat /dev/zero >{a.state_dir}/filler 2>&-")
+    b("rule", "import", "--fleet", "-", input="".join(f"deny port {n}\n" for n in range(1, 2001)))
+    wait_for(lambda: any(it["output"] == "etcd" for it in a.events("output-failed")), "the alert")
+    assert "disk is full" in a.json("fleet", "status")["problem"]
+    assert len(a.events("fleet-connected")) <= 5
+    output("mount", "-o", "remount,size=64m", a.state_dir)
+    assert len(await_agreement(a, b)) == 2000
+
+
 def test_rules_and_pauses_reach_a_vm_a_host_or_the_fleet(etcd, member, native_vm):
     a, b = member("a"), member("b")
     web, mail = native_vm(a, "web"), native_vm(b, "mail")
@@ -150,9 +184,10 @@ def test_rules_and_pauses_reach_a_vm_a_host_or_the_fleet(etcd, member, native_vm
     a("vm", "set", "mail", "Mode = observe")
     await_fate(mail, 1, True)
     assert [(vm["name"], vm["mode"]) for vm in a.hosts()["b"]["vms"]] == [("mail", "observe")]
-    b.protect(mail, "mail", "--mode", "enforce")
-    assert not mail.reaches(1)
-    wait_for(lambda: "enforce" in a("vm", "set", "mail"), "the mode")
+    assert b.protect(mail, "mail")["mode"] == "observe"
+    b.protect(mail, "mail", "--mode", "observe")
+    assert b.protect(mail, "mail")["mode"] == "enforce" and not mail.reaches(1)
+    wait_for(lambda: "no settings" in a("vm", "set", "mail"), "the mode to go")
 
     (incident,) = wait_for(lambda: a.json("incident", "list", "--fleet", "--vm", "mail"), "it")
     assert (incident["host"], incident["rule"]["id"]) == ("b", generated["id"])
@@ -177,6 +212,7 @@ def test_rules_and_pauses_reach_a_vm_a_host_or_the_fleet(etcd, member, native_vm
     assert mail.uuid.encode() not in (b.state_dir / "fleet.db").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_rule_lasts_everywhere_while_it_is_hit_and_ends_everywhere(member, native_vm):
     a, b = member("a"), member("b")
     web = native_vm(a, "web")
@@ -188,7 +224,7 @@ def test_a_rule_lasts_everywhere_while_it_is_hit_and_ends_everywhere(member, nat
     assert first["id"] == same["id"] != longer["id"]
     assert len(await_agreement(a, b)) == 2
     wait_for(lambda: not web.reaches(1) and web.reaches(2), "the manual rule to expire", every=0.3)
-    assert [rule["hits"] > 0 for rule in b.rules()] == [True]
+    assert [rule["hits"] > 0 for rule in b.rules() if rule["port"] == 1] == [True]
     wait_for(lambda: a.rules() == b.rules() == [], "the idle rule to expire")
     await_fate(web, 1, True)
 
@@ -308,6 +344,8 @@ def test_the_manuals_roles_keep_a_host_to_its_own_vms(secured, native_vm):
     web, mail = native_vm(a, "web"), native_vm(b, "mail")
     follow("Before a VM", HOST="a", VM=web.uuid)
     rule = a.add_rule("deny vm web port 1")
+    web.scan(a, "198.51.100.6")
+    wait_for(lambda: etcd.list("records/vms/"), "its incident")
     wait_for(lambda: "vm web" in b("rule", "list"), "the rule, and the VM's name")
 
     for change in [
@@ -341,6 +379,9 @@ def test_the_manuals_roles_keep_a_host_to_its_own_vms(secured, native_vm):
     admin("rule", "add", "--fleet", "deny port 3")
     assert generated["id"] in await_agreement(a, b, admin)
     follow("After it has left", HOST="a", VM=web.uuid)
+    a.configure("[fleet]\nrecords-quota = 0")
+    wait_for(lambda: not etcd.list("records/hosts/a/"), "the records that it may delete to go")
+    assert 'xfilter_output_failing{output="etcd-writes"} 0' in a("metrics")
     assert "permission denied" in refusal(a, "rule", "del", rule)
 
     assert "certificate" in doubter.await_event("output-failed")["message"]

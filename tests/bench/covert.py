@@ -73,10 +73,9 @@ def clean_traffic(agent, guest, network, report):
 
 
 def run(network, report):
-    # The workloads check what arrives. That costs time, so this experiment comes last.
-    network.sniff()
     agent, guest = Agent().start(), Guest(network, Shape("6.1")).await_shell()
-    channels(agent, guest, report)
-    clean_traffic(agent, guest, network, report)
+    with network.sniffing():
+        channels(agent, guest, report)
+        clean_traffic(agent, guest, network, report)
     agent.close()
     guest.stop()

@@ -67,6 +67,17 @@ class Etcd:
         self.folder.mkdir()
         self.start(*range(len(self.ports)))
 
+    def back_up(self):
+        self.kill(*self.processes)
+        shutil.copytree(self.folder / "m0", self.folder / "backup")
+        self.start(0)
+
+    def restore(self):
+        self.kill(*self.processes)
+        shutil.rmtree(self.folder / "m0")
+        (self.folder / "backup").rename(self.folder / "m0")
+        self.start(0)
+
     def shell(self, script, **variables):
         environment = self.environment | {"ETCDCTL_ENDPOINTS": self.urls(members=self.processes)}
         return subprocess.run(

@@ -21,7 +21,7 @@ OPEN_PORT = 8080
 EMPTY_NETWORK = "203.0.113"
 
 CLONE_NEWNET = 0x40000000
-ETH_P_ALL = 3
+ETH_P_ALL, ETH_P_UNUSED = 3, 0x88B5
 SO_RCVBUFFORCE = 33
 SOL_PACKET, PACKET_STATISTICS, PACKET_IGNORE_OUTGOING = 263, 6, 23
 libc = ctypes.CDLL(None, use_errno=True)
@@ -109,8 +109,7 @@ class Namespace:
 
 
 class Network:
-    def __init__(self, sniffs=True):
-        """The sniffer, which `seen` reads, costs time for each packet."""
+    def __init__(self):
         if "XFILTER_LAB_KERNELS" not in os.environ or socket.if_nameindex() != [(1, "lo")]:
             raise RuntimeError("this is not the lab's own network namespace; run make test")
         self._target = Namespace()
@@ -131,17 +130,20 @@ class Network:
             self._udp = socket.socket(socket.AF_INET6, socket.SOCK_DGRAM)
         self._sniffer.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 512 << 20)
         self._sniffer.setsockopt(SOL_PACKET, PACKET_IGNORE_OUTGOING, 1)
-        if sniffs:
-            self.sniff()
         self._sniffer.setblocking(False)
         self._udp.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 16 << 20)
         self._udp.bind(("", OPEN_PORT))
         self._background(self._accept, tcp)
         self._background(self._count, self._udp)
 
-    def sniff(self):
+    @contextlib.contextmanager
+    def sniffing(self):
+        """The sniffer, which `seen` reads, costs time for each packet."""
         with self.at_target():
             self._sniffer.bind(("target0", ETH_P_ALL))
+        yield self
+        with self.at_target():
+            self._sniffer.bind(("target0", ETH_P_UNUSED))
 
     def at_target(self):
         return self._target.entered()

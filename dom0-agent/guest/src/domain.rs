@@ -9,7 +9,7 @@ pub enum State {
     Starting,
     Running,
     Paused,
-    /// Paused by libvirt, on its way to this host or from it.
+    /// Paused on its way to this host; under libvirt, also on its way out.
     Migrating,
 }
 

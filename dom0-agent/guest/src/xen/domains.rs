@@ -144,6 +144,7 @@ impl Xen {
                 interfaces.extend(self.interfaces(domain, device)?);
             }
         }
+        let state = if self.is_arriving(summary)? { State::Migrating } else { state };
         Ok(Some(Domain {
             name,
             uuid,

@@ -32,9 +32,12 @@ impl Host {
             )),
         };
         let fleet = &self.shared.fleet;
-        fleet
-            .keeping
-            .note(self.share_mode(&handle.vm, by).and(fleet.stake_claim(&handle.vm, true)));
+        let shared = match mode {
+            Some(_) => self.share_mode(&handle.vm, by),
+            None => self.forget_mode(&handle.vm),
+        };
+        fleet.keeping.note(shared.and(fleet.stake_claim(&handle.vm, true)));
+        handle.call(Worker::sync_rules)?;
         handle.call(|worker| Ok(worker.look_for_kernel()))?.recv_timeout(RECOGNITION_PATIENCE).ok();
         handle.call(Worker::status)
     }

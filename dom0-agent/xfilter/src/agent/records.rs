@@ -27,6 +27,7 @@ impl Shared {
             ("metrics", &self.listener),
             ("owners", &self.owners),
             ("etcd", &self.fleet.link),
+            ("etcd-writes", &self.fleet.refusals),
             ("fleet", &self.fleet.keeping),
             ("fleet-keys", &self.fleet.damage),
         ];

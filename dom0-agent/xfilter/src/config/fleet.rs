@@ -38,11 +38,10 @@ impl Fleet {
         }
     }
 
-    /// Once flags have had their say.
     pub fn check(&self) -> Result<()> {
         let has_tls = self.identity()?.is_some() || self.ca.is_some();
         ensure!(self.etcd.0.len() <= MAX_MEMBERS, "fleet.etcd: it may have {MAX_MEMBERS} members");
-        match self.etcd.0.iter().find(|endpoint| has_tls && !endpoint.0.starts_with("https:")) {
+        match self.etcd.0.iter().find(|endpoint| has_tls && !endpoint.uses_tls) {
             Some(plain) => {
                 bail!("fleet.etcd: {plain} would not use the certificates; write https://")
             }
@@ -52,7 +51,12 @@ impl Fleet {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Endpoint(String);
+pub struct Endpoint {
+    pub uses_tls: bool,
+    /// An IPv6 address is in brackets.
+    pub host: String,
+    pub port: u16,
+}
 
 impl FromStr for Endpoint {
     type Err = &'static str;
@@ -64,7 +68,7 @@ impl FromStr for Endpoint {
                 (uri.host().filter(|it| !it.is_empty())?, uri.authority()?.as_str());
             let port = if whole == host { ETCD_PORT } else { uri.port_u16()? };
             let is_bare = !whole.contains('@') && uri.path() == "/" && uri.query().is_none();
-            is_bare.then(|| Self(format!("{scheme}://{host}:{port}")))
+            is_bare.then(|| Self { uses_tls: scheme == "https", host: host.into(), port })
         };
         let uri = text.trim().to_lowercase().parse().ok();
         uri.and_then(canonical).ok_or("expected an address such as https://etcd1.example.com:2379")
@@ -73,7 +77,7 @@ impl FromStr for Endpoint {
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        write!(f, "http{}://{}:{}", if self.uses_tls { "s" } else { "" }, self.host, self.port)
     }
 }
 

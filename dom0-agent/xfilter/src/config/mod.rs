@@ -232,7 +232,7 @@ impl Config {
             "brake.vms: 1 would stop every rule; 0 turns the brake off"
         );
         ensure!(!config.libvirt.uri.trim().is_empty(), "libvirt.uri: it is empty");
-        config.owners.check()?;
+        config.fleet.check().and(config.owners.check())?;
         config.vms.sort_by_key(|(selector, _)| match selector {
             Selector::Pattern(_) => 0,
             Selector::Name(_) => 1,

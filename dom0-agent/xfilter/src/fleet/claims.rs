@@ -35,7 +35,7 @@ impl Fleet {
             Some(_) => runs && !vm.is_claimed.load(Relaxed),
         };
         if is_due {
-            self.edit(&[Edit::put(Scope::Vm(uuid).key(CLAIM), encode(&own), None)])?;
+            self.edit(&[Edit::put(Scope::Vm(uuid).key(CLAIM), encode(&own))])?;
         }
         vm.is_claimed.store(runs, Relaxed);
         Ok(())

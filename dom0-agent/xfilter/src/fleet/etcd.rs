@@ -6,15 +6,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use etcd_client::{
-    Client, Compare, CompareOp, ConnectOptions, Error, EventType, GetOptions, KeyValue, KvClient,
-    OpenSslClientConfig, PutOptions, ResponseHeader, Txn, TxnOp, TxnOpResponse, WatchOptions,
-    WatchStream,
+    Channel, Client, Compare, CompareOp, ConnectOptions, Error, EventType, GetOptions, KeyValue,
+    KvClient, PutOptions, ResponseHeader, Txn, TxnOp, TxnOpResponse, WatchOptions, WatchStream,
 };
 use jiff::Timestamp;
-use openssl::ssl::SslFiletype;
 use tokio::time::{sleep, timeout};
+use tonic::Code;
 
+use super::keys::end_of;
 use super::ledger::{Batch, Edit, News};
+use super::transport;
 use crate::config::{self, Endpoint};
 
 /// A member that takes longer over a small request counts as gone.
@@ -24,7 +25,7 @@ const PAGE_KEYS: i64 = 10_000;
 /// A watch that has fallen behind gets a thousand revisions in one message.
 const MAX_MESSAGE_BYTES: usize = 1 << 30;
 const ALIVE_FOR_SECS: i64 = 15;
-const RENEW_EVERY: Duration = Duration::from_secs(5);
+pub const RENEW_EVERY: Duration = Duration::from_secs(5);
 /// Leases only clear away what has expired anyway, so keys that end within an hour share one.
 const LEASE_STEP_SECS: i64 = 3600;
 const LONGEST_LEASE_SECS: i64 = 10 * 365 * 86_400;
@@ -35,21 +36,22 @@ const LONGEST_LEASE_SECS: i64 = 10 * 365 * 86_400;
 pub struct Refused(String);
 
 fn explain(error: Error) -> anyhow::Error {
-    const PERMISSION_DENIED: i32 = 7;
-    const RESOURCE_EXHAUSTED: i32 = 8;
     let Error::GRpcStatus(status) = error else { return anyhow!("{error}") };
     let cause = std::iter::successors(status.source(), |error| (*error).source()).last();
     let text = crate::agent::plain(&cause.map_or(status.message().into(), ToString::to_string));
-    match status.code().into() {
-        PERMISSION_DENIED => Refused(text).into(),
-        RESOURCE_EXHAUSTED if text.contains("space") => Refused(text).into(),
+    match status.code() {
+        Code::PermissionDenied => Refused(text).into(),
+        Code::ResourceExhausted if text.contains("space") => Refused(text).into(),
         _ => anyhow!(text),
     }
 }
 
+fn late(time: Duration) -> anyhow::Error {
+    anyhow!("it has not answered in {} seconds", time.as_secs())
+}
+
 async fn within<T>(time: Duration, call: impl Future<Output = Result<T, Error>>) -> Result<T> {
-    let late = |_| anyhow!("it has not answered in {} seconds", time.as_secs());
-    timeout(time, call).await.map_err(late)?.map_err(explain)
+    timeout(time, call).await.map_err(|_| late(time))?.map_err(explain)
 }
 
 fn news(pair: &KeyValue, is_deleted: bool) -> News {
@@ -58,59 +60,47 @@ fn news(pair: &KeyValue, is_deleted: bool) -> News {
     News { key: text(pair.key()), value, revision: pair.mod_revision() }
 }
 
-/// Which etcd answered, and how far it had got.
-pub struct Point {
-    pub cluster: String,
-    pub revision: i64,
+fn revision_of(header: Option<&ResponseHeader>) -> Result<i64> {
+    Ok(header.context("its answer has no header")?.revision())
 }
 
-fn point(header: Option<&ResponseHeader>) -> Result<Point> {
-    let header = header.context("its answer has no header")?;
-    Ok(Point { cluster: format!("{:x}", header.cluster_id()), revision: header.revision() })
-}
-
-fn tls(fleet: &config::Fleet) -> Result<OpenSslClientConfig> {
-    let (ca, identity) = (fleet.ca.as_ref(), fleet.identity()?);
-    let mut loaded = Ok(());
-    let tls = OpenSslClientConfig::default().manually(|tls| {
-        let load = || {
-            if let Some(config::FilePath(path)) = ca {
-                // In place of the system's authorities, and not beside them.
-                tls.set_cert_store(openssl::x509::store::X509StoreBuilder::new()?.build());
-                tls.set_ca_file(path).map_err(|cause| config::unusable(path, &cause))?;
-            }
-            if let Some((certificate, key)) = identity {
-                tls.set_certificate_chain_file(certificate)
-                    .map_err(|cause| config::unusable(certificate, &cause))?;
-                tls.set_private_key_file(key, SslFiletype::PEM)
-                    .map_err(|cause| config::unusable(key, &cause))?;
-            }
-            Ok(())
-        };
-        loaded = { load }();
-        Ok(())
-    });
-    loaded.map(|()| tls)
-}
+/// By the hour in which their keys end.
+#[derive(Default)]
+pub struct Leases(HashMap<i64, i64>);
 
 #[derive(Clone)]
 pub struct Etcd(Client);
 
 impl Etcd {
-    /// Nothing is sent until the first request.
     pub async fn connect(endpoint: &Endpoint, fleet: &config::Fleet) -> Result<Self> {
+        let channel = timeout(PATIENCE, transport::connect(endpoint, fleet))
+            .await
+            .map_err(|_| late(PATIENCE))??;
         // A member that is cut off from the others then says so, instead of falling silent.
-        let options = ConnectOptions::new().with_require_leader(true).with_openssl_tls(tls(fleet)?);
-        within(PATIENCE, Client::connect([endpoint.to_string()], Some(options))).await.map(Self)
+        let options = ConnectOptions::new().with_require_leader(true);
+        Client::from_channel(Channel::Tonic(channel), Some(options))
+            .await
+            .map(Self)
+            .map_err(explain)
     }
 
     fn kv(&self) -> KvClient {
         self.0.kv_client().max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
-    pub async fn get(&self, key: &str) -> Result<(Option<News>, Point)> {
-        let reply = within(PATIENCE, self.kv().get(key, None)).await?;
-        Ok((reply.kvs().first().map(|pair| news(pair, false)), point(reply.header())?))
+    /// Whether etcd still knows that it had this at `revision`. After a restore from a backup, other
+    /// changes have the same numbers.
+    pub async fn had(&self, landmark: &News, revision: i64) -> Result<bool> {
+        let options = GetOptions::new().with_revision(revision);
+        let asked = async {
+            match self.kv().get(landmark.key.as_str(), Some(options)).await {
+                Err(Error::GRpcStatus(status)) if status.code() == Code::OutOfRange => Ok(false),
+                reply => {
+                    Ok(reply?.kvs().first().is_some_and(|pair| news(pair, false) == *landmark))
+                }
+            }
+        };
+        within(PATIENCE, asked).await
     }
 
     /// The values of those that are there.
@@ -129,17 +119,16 @@ impl Etcd {
     }
 
     /// The keys in a folder, whose name ends in `/`, as they all were at one revision.
-    pub async fn list(&self, folder: &str, with_values: bool) -> Result<(Vec<News>, Point)> {
+    pub async fn list(&self, folder: &str, with_values: bool) -> Result<(Vec<News>, i64)> {
         let end = format!("{}0", folder.trim_end_matches('/'));
-        let (mut all, mut from, mut first) =
-            (Vec::new(), folder.as_bytes().to_vec(), None::<Point>);
+        let (mut all, mut from, mut first) = (Vec::new(), folder.as_bytes().to_vec(), None);
         loop {
             let options = GetOptions::new().with_range(end.as_str()).with_limit(PAGE_KEYS);
-            let options = options.with_revision(first.as_ref().map_or(0, |first| first.revision));
+            let options = options.with_revision(first.unwrap_or(0));
             let options = if with_values { options } else { options.with_keys_only() };
             let page = within(PATIENCE_FOR_PAGE, self.kv().get(from, Some(options))).await?;
             all.extend(page.kvs().iter().map(|pair| news(pair, false)));
-            let at = first.map_or_else(|| point(page.header()), Ok)?;
+            let at = first.map_or_else(|| revision_of(page.header()), Ok)?;
             let Some(last) = page.kvs().last().filter(|_| page.more()) else {
                 return Ok((all, at));
             };
@@ -147,8 +136,8 @@ impl Etcd {
         }
     }
 
-    pub async fn put(&self, key: &str, value: String) -> Result<Point> {
-        point(within(PATIENCE, self.kv().put(key, value, None)).await?.header())
+    pub async fn put(&self, key: &str, value: String) -> Result<i64> {
+        revision_of(within(PATIENCE, self.kv().put(key, value, None)).await?.header())
     }
 
     pub async fn delete(&self, keys: &[String]) -> Result<()> {
@@ -176,17 +165,24 @@ impl Etcd {
     }
 
     /// Returns the batch's revision, unless a condition failed.
-    pub async fn send(&self, Batch { id, edits, conditions }: Batch) -> Result<Option<i64>> {
+    pub async fn send(
+        &self,
+        Batch { id, edits, conditions }: Batch,
+        Leases(leases): &mut Leases,
+    ) -> Result<Option<i64>> {
         let mut operations = vec![TxnOp::put(conditions[0].0.as_str(), id, None)];
-        let (mut leases, now) = (HashMap::new(), Timestamp::now().as_second());
-        for Edit { key, value, ends, .. } in edits {
-            let steps = ends.map(|ends| (ends.as_second() - now).max(0) / LEASE_STEP_SECS + 2);
-            let secs =
-                steps.map(|n| n * LEASE_STEP_SECS).filter(|secs| *secs <= LONGEST_LEASE_SECS);
-            if let Some(secs) = secs.filter(|secs| !leases.contains_key(secs)) {
-                leases.insert(secs, self.lease(secs).await?);
+        let now = Timestamp::now().as_second();
+        leases.retain(|hour, _| *hour >= now / LEASE_STEP_SECS);
+        for Edit { key, value, .. } in edits {
+            let end =
+                value.as_ref().and_then(|value| end_of(&key, value)).map(Timestamp::as_second);
+            let hour = end
+                .filter(|end| end - now < LONGEST_LEASE_SECS)
+                .map(|end| end.max(now) / LEASE_STEP_SECS);
+            if let Some(hour) = hour.filter(|hour| !leases.contains_key(hour)) {
+                leases.insert(hour, self.lease((hour + 2) * LEASE_STEP_SECS - now).await?);
             }
-            let options = secs.map(|secs| PutOptions::new().with_lease(leases[&secs]));
+            let options = hour.map(|hour| PutOptions::new().with_lease(leases[&hour]));
             operations.push(match value {
                 Some(value) => TxnOp::put(key, value, options),
                 None => TxnOp::delete(key, None),
@@ -197,12 +193,12 @@ impl Etcd {
         let conditions: Vec<_> = conditions.into_iter().map(compare).collect();
         let txn = Txn::new().when(conditions).and_then(operations);
         let reply = within(PATIENCE, self.kv().txn(txn)).await?;
-        reply.succeeded().then(|| Ok(point(reply.header())?.revision)).transpose()
+        reply.succeeded().then(|| revision_of(reply.header())).transpose()
     }
 
     /// Takes `key` for as long as the lease that is returned is renewed, unless another host has it.
     pub async fn appear(&self, key: &str, secret: &str) -> Result<i64> {
-        let (holder, _) = self.get(key).await?;
+        let holder = self.get_each(&[key.into()]).await?.pop();
         let lease = self.lease(ALIVE_FOR_SECS).await?;
         let is_free = match holder {
             Some(_) => Compare::value(key, CompareOp::Equal, secret),
@@ -212,7 +208,7 @@ impl Etcd {
         let reply =
             within(PATIENCE, self.kv().txn(Txn::new().when([is_free]).and_then([put]))).await;
         if !reply?.succeeded() {
-            bail!("another agent has this host's name; leave the fleet, and join with --host-name");
+            bail!("another agent has this host's name; rename one of the two");
         }
         Ok(lease)
     }

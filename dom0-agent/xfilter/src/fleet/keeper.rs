@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use serde_json::Value;
 use xfilter_rules::{Change, Entry};
 
-use super::keys::{ROLL_CALL, RULES, STATE, Scope, SharedRule};
+use super::keys::{PAUSE, ROLL_CALL, RULES, SETTINGS, STATE, Scope, SharedRule};
 use super::ledger::Edit;
 use super::records::Sharing;
 use crate::agent::Host;
@@ -19,14 +19,10 @@ use crate::worker::Worker;
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
 /// More changes than this make one event.
 const MAX_ANNOUNCED: usize = 20;
-/// etcd drops a rule this long after it was last known to be needed.
-const IDLE_RULE_KEPT: Duration = Duration::from_secs(86_400);
 
 impl SharedRule {
-    /// Each host ends a rule by its own clock, so nobody deletes one that has expired.
     pub(super) fn put(&self) -> Edit {
-        let idle = self.entry.deadline().and_then(|time| time.checked_add(IDLE_RULE_KEPT).ok());
-        Edit::put(self.key(), self.value(), idle.into_iter().chain(self.entry.rule.expires).min())
+        Edit::put(self.key(), self.value())
     }
 }
 
@@ -64,7 +60,8 @@ impl Host {
         let (mut is_ours, mut is_called) = (false, false);
         for (scope, leaf) in changed.iter().filter_map(|key| Scope::of(STATE, key)) {
             is_called |= leaf == ROLL_CALL;
-            is_ours |= own.contains(&scope) && ![ROLL_CALL, super::keys::RECEIPT].contains(&leaf);
+            is_ours |= own.contains(&scope)
+                && [RULES, SETTINGS, PAUSE].iter().any(|it| leaf.starts_with(it));
         }
         drop(changed);
         if is_ours && let Err(error) = self.catch_up() {

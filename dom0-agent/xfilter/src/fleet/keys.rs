@@ -1,5 +1,7 @@
 //! Where things are in etcd, and what is stored there. A new field needs a default.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
@@ -84,6 +86,38 @@ pub fn is_host_name(name: &str) -> bool {
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
 }
 
+pub const RECORDS_KEPT_FOR: Duration = Duration::from_secs(7 * 86_400);
+/// The host that counts a rule's hits may be cut off for this long.
+const IDLE_RULE_KEPT_FOR: Duration = Duration::from_secs(86_400);
+
+/// A record's key. They sort by time within a folder.
+pub fn record_key(scope: &Scope, time: Timestamp, kind: &str, host: &str) -> String {
+    scope.under(RECORDS, &format!("{:020}:{kind}:{host}", time.as_nanosecond()))
+}
+
+/// When a record was made, and on which host.
+pub fn origin_of(key: &str) -> Option<(Timestamp, &str)> {
+    let (time, rest) = Scope::of(RECORDS, key)?.1.split_once(':')?;
+    let host = rest.split_once(':').map(|(_, host)| host).filter(|host| is_host_name(host));
+    Timestamp::from_nanosecond(time.parse().ok()?).ok().zip(host)
+}
+
+/// From when etcd may drop a key. Each host goes by its own clock, so nobody deletes what has expired.
+pub fn end_of(key: &str, value: &str) -> Option<Timestamp> {
+    if let Some((time, _)) = origin_of(key) {
+        return time.checked_add(RECORDS_KEPT_FOR).ok();
+    }
+    match Scope::of(STATE, key)?.1 {
+        PAUSE => Some(decode::<Pause>(value).ok()?.until),
+        leaf if leaf.starts_with(TOKENS) => Some(decode::<Token>(value).ok()?.expires),
+        _ => {
+            let entry = SharedRule::read(key, value).ok()?.entry;
+            let idle = entry.deadline()?.checked_add(IDLE_RULE_KEPT_FOR).ok();
+            idle.into_iter().chain(entry.rule.expires).min()
+        }
+    }
+}
+
 pub fn encode(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("these types have only text for keys")
 }
@@ -164,6 +198,9 @@ pub struct Pause {
 #[derive(Serialize, Deserialize)]
 pub struct Setting {
     pub value: String,
+    /// It is what `vm protect --mode` said, and goes when that is run without it.
+    #[serde(default)]
+    pub by_protect: bool,
     pub by: String,
 }
 

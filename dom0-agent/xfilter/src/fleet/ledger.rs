@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Mutex;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, Params, Row, Transaction, params};
 
@@ -19,14 +19,12 @@ const MIGRATIONS: [&str; 1] = ["
     CREATE TABLE membership ( -- One row, or none outside a fleet.
         host TEXT NOT NULL,
         secret TEXT NOT NULL, -- Tells this host from another that takes its name.
-        cluster TEXT,
         revision INTEGER NOT NULL
     );
     CREATE TABLE copy (key TEXT PRIMARY KEY, value TEXT NOT NULL, revision INTEGER NOT NULL) WITHOUT ROWID;
     CREATE TABLE outbox (
         key TEXT NOT NULL UNIQUE,
         value TEXT, -- Null deletes.
-        ends TEXT,
         is_update INTEGER NOT NULL DEFAULT 0,
         is_refused INTEGER NOT NULL DEFAULT 0,
         batch TEXT -- Set while etcd may or may not have taken it.
@@ -38,7 +36,7 @@ const MIGRATIONS: [&str; 1] = ["
         SELECT key, value FROM copy WHERE NOT EXISTS (SELECT 1 FROM outbox WHERE outbox.key = copy.key)
         UNION ALL SELECT key, value FROM outbox WHERE value NOT NULL;
 "];
-const PRAGMAS: &str = "PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 1048576";
+const PRAGMAS: &str = "PRAGMA journal_size_limit = 1048576";
 
 /// etcd takes 128 operations and 1.5 MiB in a transaction, and the receipt is one.
 const BATCH_KEYS: usize = 127;
@@ -51,19 +49,17 @@ const UNDER: &str = "key >= ?1 AND key < ?1 || char(127)";
 pub struct Edit {
     pub key: String,
     pub value: Option<String>,
-    /// From when etcd may drop the key.
-    pub ends: Option<Timestamp>,
     /// It is void if the key has been deleted.
     pub is_update: bool,
 }
 
 impl Edit {
-    pub fn put(key: String, value: String, ends: Option<Timestamp>) -> Self {
-        Self { key, value: Some(value), ends, is_update: false }
+    pub fn put(key: String, value: String) -> Self {
+        Self { key, value: Some(value), is_update: false }
     }
 
     pub fn delete(key: String) -> Self {
-        Self { key, value: None, ends: None, is_update: false }
+        Self { key, value: None, is_update: false }
     }
 }
 
@@ -71,13 +67,12 @@ impl Edit {
 pub struct Membership {
     pub host: String,
     pub secret: String,
-    pub cluster: Option<String>,
     /// The copy is etcd's state as of this.
     pub revision: i64,
 }
 
 /// What etcd says of a key.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct News {
     pub key: String,
     pub value: Option<String>,
@@ -109,6 +104,10 @@ fn pair(row: &Row<'_>) -> rusqlite::Result<(String, String)> {
     Ok((row.get(0)?, row.get(1)?))
 }
 
+fn copied(row: &Row<'_>) -> rusqlite::Result<News> {
+    Ok(News { key: row.get(0)?, value: row.get(1)?, revision: row.get(2)? })
+}
+
 fn revision_of(db: &Connection, key: &str) -> rusqlite::Result<i64> {
     db.query_row("SELECT coalesce(max(revision), 0) FROM copy WHERE key = ?", [key], |r| r.get(0))
 }
@@ -121,12 +120,12 @@ fn receipt_key(db: &Connection) -> rusqlite::Result<String> {
 fn queue(db: &Connection, edits: &[Edit]) -> rusqlite::Result<()> {
     // An update gives way to whatever waits: in place of a put, it would be void.
     let mut update = db.prepare(
-        "INSERT OR IGNORE INTO outbox (key, value, ends, is_update)
-         SELECT ?1, ?2, ?3, 1 FROM copy WHERE key = ?1",
+        "INSERT OR IGNORE INTO outbox (key, value, is_update)
+         SELECT ?1, ?2, 1 FROM copy WHERE key = ?1",
     )?;
-    let mut replace = db.prepare("REPLACE INTO outbox (key, value, ends) VALUES (?, ?, ?)")?;
-    for Edit { key, value, ends, is_update } in edits {
-        let values = params![key, value, ends.map(|time| time.to_string())];
+    let mut replace = db.prepare("REPLACE INTO outbox (key, value) VALUES (?, ?)")?;
+    for Edit { key, value, is_update } in edits {
+        let values = params![key, value];
         if *is_update { update.execute(values) } else { replace.execute(values) }?;
     }
     let in_vain = "DELETE FROM outbox WHERE value IS NULL";
@@ -187,8 +186,19 @@ fn settle(db: &Connection, batch: Option<&str>) -> rusqlite::Result<()> {
 }
 
 impl Ledger {
+    /// A host that has never had one must start on a full disk too. It gets an empty one that takes no change.
     pub fn open(path: &Path) -> Result<Self> {
-        Ok(Self(Mutex::new(open_database(path, PRAGMAS, &MIGRATIONS)?)))
+        let is_new = path.metadata().map_or(true, |file| file.len() == 0);
+        let db = open_database(path, PRAGMAS, &MIGRATIONS).or_else(|error| {
+            ensure!(is_new, error);
+            tracing::warn!(
+                "{error:#}; tokens, VMs' settings and a fleet need room there, and a restart"
+            );
+            let _ = std::fs::remove_file(path);
+            let db = open_database(Path::new(":memory:"), "", &MIGRATIONS)?;
+            Ok(db.execute_batch("PRAGMA query_only = 1").map(|()| db)?)
+        })?;
+        Ok(Self(Mutex::new(db)))
     }
 
     fn read<T>(&self, read: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T> {
@@ -196,7 +206,16 @@ impl Ledger {
     }
 
     fn write<T>(&self, write: impl FnOnce(&Transaction<'_>) -> rusqlite::Result<T>) -> Result<T> {
+        self.commit("FULL", write)
+    }
+
+    fn commit<T>(
+        &self,
+        synchronous: &str,
+        write: impl FnOnce(&Transaction<'_>) -> rusqlite::Result<T>,
+    ) -> Result<T> {
         let mut db = lock(&self.0);
+        db.pragma_update(None, "synchronous", synchronous)?;
         let all = |all: Transaction<'_>| write(&all).and_then(|done| all.commit().map(|()| done));
         db.transaction().and_then(all).map_err(|cause| anyhow!("cannot write fleet.db: {cause}"))
     }
@@ -204,14 +223,14 @@ impl Ledger {
     pub fn membership(&self) -> Result<Option<Membership>> {
         let read = |row: &Row<'_>| {
             let (host, secret) = pair(row)?;
-            Ok(Membership { host, secret, cluster: row.get(2)?, revision: row.get(3)? })
+            Ok(Membership { host, secret, revision: row.get(2)? })
         };
         self.read(|db| db.query_row("SELECT * FROM membership", [], read).optional())
     }
 
     pub fn join(&self, host: &str, secret: &str, edits: &[Edit]) -> Result<()> {
         self.write(|db| {
-            db.execute("INSERT INTO membership VALUES (?, ?, NULL, 0)", [host, secret])?;
+            db.execute("INSERT INTO membership VALUES (?, ?, 0)", [host, secret])?;
             queue(db, edits)
         })
     }
@@ -269,8 +288,7 @@ impl Ledger {
     /// start with what `narrow` makes of the first. There is one, if only empty, until etcd has a receipt.
     pub fn batch(&self, id: &str, narrow: impl Fn(&str) -> String) -> Result<Option<Batch>> {
         let edit = |row: &Row<'_>| {
-            let ends = row.get::<_, Option<String>>(2)?.and_then(|time| time.parse().ok());
-            Ok(Edit { key: row.get(0)?, value: row.get(1)?, ends, is_update: row.get(3)? })
+            Ok(Edit { key: row.get(0)?, value: row.get(1)?, is_update: row.get(2)? })
         };
         self.write(|db| {
             let query = "SELECT batch FROM outbox WHERE batch NOT NULL LIMIT 1";
@@ -279,8 +297,7 @@ impl Ledger {
                 choose(db, id, narrow)?;
             }
             let id = begun.unwrap_or(id.into());
-            let query =
-                "SELECT key, value, ends, is_update FROM outbox WHERE batch = ? ORDER BY rowid";
+            let query = "SELECT key, value, is_update FROM outbox WHERE batch = ? ORDER BY rowid";
             let (edits, receipt) = (rows(db, query, [&id], edit)?, receipt_key(db)?);
             let guarded = edits.iter().filter(|edit| edit.is_update).map(|edit| edit.key.clone());
             let conditions = [receipt].into_iter().chain(guarded).map(|key| {
@@ -293,12 +310,15 @@ impl Ledger {
         })
     }
 
-    /// For a batch that etcd is known not to have taken. Keys that start with `refused` are set aside.
+    /// For a batch that etcd is known not to have taken. Keys that start with `refused` are set aside,
+    /// or if they are records, given up: their VM may have left for good, and their leases end.
     pub fn withdraw(&self, refused: Option<&str>) -> Result<()> {
         self.write(|db| {
             db.execute("UPDATE outbox SET batch = NULL WHERE batch NOT NULL", [])?;
-            db.execute(&format!("UPDATE outbox SET is_refused = 1 WHERE {UNDER}"), [refused])
-                .map(drop)
+            let are_records = refused.is_some_and(|start| start.starts_with(RECORDS));
+            let mark = if are_records { "batch = 'given up'" } else { "is_refused = 1" };
+            db.execute(&format!("UPDATE outbox SET {mark} WHERE {UNDER}"), [refused])?;
+            settle(db, Some("given up"))
         })
     }
 
@@ -308,9 +328,19 @@ impl Ledger {
         })
     }
 
+    /// The latest change in the copy that holds a random number, and so tells one history from another.
+    pub fn landmark(&self) -> Result<Option<News>> {
+        let query = format!(
+            "SELECT * FROM copy WHERE {UNDER} AND key NOT GLOB '*/rules/*' ORDER BY revision DESC"
+        );
+        self.read(|db| db.query_row(&query, [format!("{STATE}hosts/")], copied).optional())
+    }
+
     /// Takes whole revisions, up to `revision`. Returns the keys that now read differently.
+    ///
+    /// It does not wait for the disk: what a power cut loses of this is received again.
     pub fn receive(&self, news: &[News], revision: i64) -> Result<Vec<String>> {
-        self.write(|db| take_in(db, news, revision))
+        self.commit("NORMAL", |db| take_in(db, news, revision))
     }
 
     /// Takes all that etcd had at `revision`.
@@ -320,33 +350,26 @@ impl Ledger {
     pub fn replace(
         &self,
         mut all: Vec<News>,
-        (cluster, revision): (&str, i64),
+        revision: i64,
         is_own: impl Fn(&str) -> bool,
     ) -> Result<Vec<String>> {
         self.write(|db| {
             let receipt = receipt_key(db)?;
             let is_wiped = all.iter().all(|news| news.key != receipt);
-            let query = format!("SELECT key, revision FROM copy WHERE {UNDER}");
-            let old = rows(db, &query, [STATE], |row| Ok((row.get(0)?, row.get(1)?)))?;
-            let mut old: HashMap<String, i64> = old.into_iter().collect();
-            let same = "SELECT 1 FROM membership WHERE cluster = ? AND revision <= ?";
-            let is_same = !is_wiped && db.prepare(same)?.exists(params![cluster, revision])?;
-            all.retain(|news| old.remove(&news.key) != Some(news.revision) || !is_same);
-            if !is_same {
-                db.execute("DELETE FROM log", [])?;
-                db.execute(&format!("DELETE FROM copy WHERE {UNDER}"), [RECORDS])?;
-            }
-            let mut offer = db.prepare(
-                "INSERT OR IGNORE INTO outbox (key, value) SELECT key, value FROM copy WHERE key = ?",
-            )?;
+            let old = rows(db, &format!("SELECT * FROM copy WHERE {UNDER}"), [STATE], copied)?;
+            let mut old: HashMap<_, _> = old.into_iter().map(|it| (it.key.clone(), it)).collect();
+            all.retain(|news| old.remove(&news.key).as_ref() != Some(news));
+            db.execute("DELETE FROM log WHERE revision > ?", [revision])?;
             if is_wiped {
-                db.execute("UPDATE outbox SET is_update = 0", [])?;
-                for key in old.keys().filter(|key| **key != receipt && is_own(key)) {
-                    offer.execute([key])?;
+                db.execute(&format!("DELETE FROM copy WHERE {UNDER}"), [RECORDS])?;
+                let mut offer = db.prepare(
+                    "INSERT INTO outbox (key, value) VALUES (?, ?) ON CONFLICT (key) DO UPDATE SET is_update = 0",
+                )?;
+                for News { key, value, .. } in old.values().filter(|it| it.key != receipt && is_own(&it.key)) {
+                    offer.execute(params![key, value])?;
                 }
             }
             all.extend(old.into_keys().map(|key| News { key, value: None, revision }));
-            db.execute("UPDATE membership SET cluster = ?", [cluster])?;
             take_in(db, &all, revision)
         })
     }

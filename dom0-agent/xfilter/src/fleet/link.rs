@@ -8,8 +8,8 @@ use jiff::Timestamp;
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::etcd::{Etcd, Refused};
-use super::keys::{ALIVE, PRESENCE, RECEIPT, RECORDS, REPORT, Report, STATE, Scope, encode};
+use super::etcd::{Etcd, Leases, RENEW_EVERY, Refused};
+use super::keys::{ALIVE, PRESENCE, RECORDS, REPORT, Report, STATE, Scope, encode};
 use super::ledger::{Membership, News};
 use super::{Line, random_hex};
 use crate::agent::Host;
@@ -19,6 +19,8 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// An election or a failover takes less, and is no cause for an alert.
 const ALERT_AFTER: Duration = Duration::from_secs(5);
+/// After so many connections in a row that have failed within this time, one has to last before it counts.
+const FLAPPING: (u32, Duration) = (3, Duration::from_secs(5));
 const RETRY_REFUSED_EVERY: Duration = Duration::from_secs(10);
 /// A watch that is so late with this host's own change is taken for broken.
 const ECHO_PATIENCE: Duration = Duration::from_secs(30);
@@ -41,6 +43,7 @@ pub async fn run(host: Arc<Host>) {
     // Hosts start at different members, and so spread over them.
     let mut turn = usize::from(super::random::<1>()[0]);
     let (mut pause, mut lost, mut failures) = (SHORTEST_PAUSE, Instant::now(), 0);
+    let mut brief = 0;
     loop {
         let settings = host.shared.config().fleet.clone();
         let Some(endpoint) = settings.etcd.0.iter().cycle().nth(turn % 256) else {
@@ -56,11 +59,14 @@ pub async fn run(host: Arc<Host>) {
                 fleet.reconfigured.notified().await;
             }
         };
+        let (began, trial) =
+            (Instant::now(), if brief < FLAPPING.0 { Duration::ZERO } else { FLAPPING.1 });
         let ended = tokio::select! {
-            ended = session(&host, endpoint) => ended.with_context(|| format!("etcd at {endpoint}")),
+            ended = session(&host, endpoint, trial) => ended.with_context(|| format!("etcd at {endpoint}")),
             () = changed => Ok(()),
         };
         if fleet.line.send_replace(None).is_some() {
+            brief = if ended.is_err() && began.elapsed() < FLAPPING.1 { brief + 1 } else { 0 };
             (pause, lost, failures) = (SHORTEST_PAUSE, Instant::now(), 0);
         }
         (turn, failures) = (turn + 1, failures + 1);
@@ -83,50 +89,81 @@ struct Session<'a> {
     scope: Scope,
 }
 
-async fn session(host: &Arc<Host>, endpoint: &Endpoint) -> Result<()> {
+/// It counts as connected once it has lasted for `trial`.
+async fn session(host: &Arc<Host>, endpoint: &Endpoint, trial: Duration) -> Result<()> {
     let fleet = &host.shared.fleet;
-    let Membership { host: name, secret, cluster, revision } =
-        aside(host, |host| host.shared.fleet.ledger.membership()?.context("no fleet is joined"))
-            .await?;
+    let known = aside(host, |host| {
+        let ledger = &host.shared.fleet.ledger;
+        Ok((ledger.membership()?.context("no fleet is joined")?, ledger.landmark()?))
+    });
+    let (Membership { host: name, secret, revision }, landmark) = known.await?;
     let etcd = Etcd::connect(endpoint, &host.shared.config().fleet).await?;
     let session = Session { host, etcd: etcd.clone(), scope: Scope::Host(name.clone()) };
-    let lease = etcd.appear(&session.scope.under(PRESENCE, ALIVE), &secret).await?;
-    let work = async {
-        let (receipt, now) = etcd.get(&session.scope.key(RECEIPT)).await?;
-        let is_same = receipt.is_some() && cluster == Some(now.cluster) && revision <= now.revision;
-        let revision = if is_same { revision } else { session.copy_all().await? };
-        fleet.applied.send_replace(revision);
-        let runtime = tokio::runtime::Handle::current();
-        fleet.line.send_replace(Some(Line {
-            etcd: etcd.clone(),
-            endpoint: endpoint.clone(),
-            runtime,
-        }));
+    let lease = session.appear(&secret).await?;
+    let announce = async {
+        sleep(trial).await;
+        let (etcd, runtime) = (etcd.clone(), tokio::runtime::Handle::current());
+        fleet.line.send_replace(Some(Line { etcd, endpoint: endpoint.clone(), runtime }));
         fleet.link.note(Ok(()));
         let (message, details) = (format!("as {name}, through {endpoint}"), json!({"host": name}));
         host.shared.events.emit("fleet-connected", None, message, details);
-        tokio::try_join!(session.receive(revision), session.send(), session.report()).map(drop)
+        Ok(())
+    };
+    let work = async {
+        let revision = match &landmark {
+            Some(landmark) if etcd.had(landmark, revision).await? => revision,
+            _ => session.copy_all().await?,
+        };
+        fleet.applied.send_replace(revision);
+        tokio::try_join!(announce, session.receive(revision), session.send(), session.report())
+            .map(drop)
     };
     tokio::select! {
-        ended = etcd.renew(lease) => ended,
+        ended = session.stay_alive(lease, &secret) => ended,
         ended = work => ended,
     }
 }
 
 impl Session<'_> {
+    /// An etcd that is full grants no lease, and can still be followed.
+    async fn appear(&self, secret: &str) -> Result<Option<i64>> {
+        match self.etcd.appear(&self.scope.under(PRESENCE, ALIVE), secret).await {
+            Err(error) if error.is::<Refused>() => {
+                self.host
+                    .shared
+                    .fleet
+                    .refusals
+                    .note(Err(error.context("etcd refuses this host's presence")));
+                Ok(None)
+            }
+            lease => lease.map(Some),
+        }
+    }
+
+    async fn stay_alive(&self, mut lease: Option<i64>, secret: &str) -> Result<()> {
+        loop {
+            if let Some(lease) = lease {
+                // The sender then finds out whether anything is still refused.
+                self.host.shared.fleet.queued.notify_one();
+                return self.etcd.renew(lease).await;
+            }
+            sleep(RENEW_EVERY).await;
+            lease = self.appear(secret).await?;
+        }
+    }
+
     async fn copy_all(&self) -> Result<i64> {
-        let (all, at) = self.etcd.list(STATE, true).await?;
+        let (all, revision) = self.etcd.list(STATE, true).await?;
         let replace = move |host: &Host| {
             let own = host.scopes();
             // The fleet's own keys could be another fleet's.
             let is_own = |key: &str| {
                 Scope::of(STATE, key).is_some_and(|(it, _)| it != Scope::Fleet && own.contains(&it))
             };
-            let changed =
-                host.shared.fleet.ledger.replace(all, (&at.cluster, at.revision), is_own)?;
-            host.hear(changed, at.revision);
+            let changed = host.shared.fleet.ledger.replace(all, revision, is_own)?;
+            host.hear(changed, revision);
             super::return_freed_memory();
-            Ok(at.revision)
+            Ok(revision)
         };
         aside(self.host, replace).await
     }
@@ -157,6 +194,7 @@ impl Session<'_> {
         let fleet = &self.host.shared.fleet;
         // After a refusal each VM's keys go apart, so that they cannot hold up the others'.
         let (mut is_careful, mut retry_at) = (false, Instant::now());
+        let mut leases = Leases::default();
         loop {
             if Instant::now() >= retry_at {
                 retry_at = Instant::now() + RETRY_REFUSED_EVERY;
@@ -168,7 +206,8 @@ impl Session<'_> {
                 move |host: &Host| host.shared.fleet.ledger.batch(&random_hex::<8>(), narrow);
             let Some(batch) = aside(self.host, next).await? else {
                 if aside(self.host, |host| host.shared.fleet.ledger.refused()).await?.is_none() {
-                    is_careful = !fleet.link.note(Ok(()));
+                    is_careful = false;
+                    fleet.refusals.note(Ok(()));
                     fleet.queued.notified().await;
                 } else {
                     let _ = tokio::time::timeout_at(retry_at, fleet.queued.notified()).await;
@@ -176,7 +215,7 @@ impl Session<'_> {
                 continue;
             };
             let folder = batch.edits.first().map(|edit| folder_of(&edit.key));
-            match (self.etcd.send(batch).await, folder) {
+            match (self.etcd.send(batch, &mut leases).await, folder) {
                 (Ok(Some(revision)), _) => {
                     let echo = timeout(ECHO_PATIENCE, applied.wait_for(|it| *it >= revision)).await;
                     echo.map(drop).context("its watch has stalled")?;
@@ -188,10 +227,12 @@ impl Session<'_> {
                 }
                 (Err(error), Some(folder)) if error.is::<Refused>() => {
                     let refused = std::mem::replace(&mut is_careful, true).then_some(folder);
-                    if let Some(folder) = &refused {
+                    // A lease may be shared with keys that the host may no longer write.
+                    leases = Leases::default();
+                    if let Some(folder) = refused.as_ref().filter(|it| it.starts_with(STATE)) {
                         let what =
                             format!("etcd refuses changes under {folder}, which wait on this host");
-                        fleet.link.note(Err(error.context(what)));
+                        fleet.refusals.note(Err(error.context(what)));
                     }
                     aside(self.host, move |host| {
                         host.shared.fleet.ledger.withdraw(refused.as_deref())

@@ -78,13 +78,15 @@ impl Host {
         let mut kept = Vec::new();
         for (scope, leaf) in self.scopes().iter().flat_map(|it| [(it, SETTINGS), (it, TOKENS)]) {
             let found = fleet.ledger.find(&scope.key(&format!("{leaf}*")))?;
-            kept.extend(found.into_iter().map(|(key, value)| Edit::put(key, value, None)));
+            kept.extend(found.into_iter().map(|(key, value)| Edit::put(key, value)));
         }
         let unsent = fleet.unsent()?;
         fleet.ledger.leave(&kept)?;
         *crate::agent::lock(&fleet.host) = None;
         self.shared.rules.stop_sharing();
-        fleet.damage.note(Ok(()));
+        for health in [&fleet.damage, &fleet.refusals] {
+            health.note(Ok(()));
+        }
         drop(turn);
         fleet.reconfigured.notify_one();
         self.catch_up().and(fleet.ledger.scrub())?;

@@ -18,6 +18,7 @@ mod status;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod transport;
 
 use std::path::Path;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
@@ -69,6 +70,7 @@ pub struct Fleet {
     /// Wakes the keeper.
     bell: SyncSender<()>,
     pub link: Health,
+    pub refusals: Health,
     pub keeping: Health,
     /// Keys that are skipped, because they cannot be understood.
     pub damage: Health,
@@ -89,6 +91,7 @@ impl Fleet {
             reconfigured: Notify::new(),
             bell,
             link: Health::default(),
+            refusals: Health::default(),
             keeping: Health::default(),
             damage: Health::default(),
         };
@@ -163,13 +166,13 @@ impl Fleet {
         })
     }
 
-    /// Refuses a command whose change etcd is known not to allow.
-    fn check_allowed(&self, scopes: impl IntoIterator<Item = Scope>) -> Result<()> {
+    /// Refuses a command whose change etcd is known not to allow. Returns whether etcd could be asked.
+    fn check_allowed(&self, scopes: impl IntoIterator<Item = Scope>) -> Result<bool> {
         let keys: std::collections::BTreeSet<_> =
             scopes.into_iter().map(|it| it.key("check")).collect();
         match self.ask(async |etcd| etcd.check_writable(&Vec::from_iter(keys)).await) {
             Err(error) if matches!(error.downcast_ref(), Some(Refusal::Forbidden(_))) => Err(error),
-            _ => Ok(()),
+            asked => Ok(asked.is_ok()),
         }
     }
 

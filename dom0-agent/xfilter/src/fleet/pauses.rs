@@ -22,9 +22,7 @@ impl Host {
         let mut edits = Vec::new();
         for key in scopes.iter().map(|scope| scope.key(PAUSE)) {
             edits.push(match until {
-                Some(end) => {
-                    Edit::put(key, encode(&Pause { until: end, by: fleet.sign(by) }), until)
-                }
+                Some(end) => Edit::put(key, encode(&Pause { until: end, by: fleet.sign(by) })),
                 None => Edit::delete(key),
             });
         }

@@ -8,12 +8,11 @@ use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use uuid::Uuid;
 
-use super::keys::{RECORDS, Scope, decode, encode};
+use super::keys::{RECORDS, RECORDS_KEPT_FOR, Scope, decode, encode, origin_of, record_key};
 use super::ledger::Edit;
 use crate::agent::Host;
 use crate::api::model::{Act, Incident, Selection};
 
-const KEPT_FOR: Duration = Duration::from_secs(7 * 86_400);
 const MAX_PER_VM: usize = 20;
 const MAX_RECORD_BYTES: usize = 16 << 10;
 const CANDIDATES: usize = 2000;
@@ -59,25 +58,12 @@ impl Allowance {
                     continue;
                 }
                 self.spent_bytes += bytes as f64;
-                puts.push(Edit::put(key, value, None));
+                puts.push(Edit::put(key, value));
             }
             total += bytes;
         }
         present.into_keys().map(Edit::delete).chain(puts).collect()
     }
-}
-
-/// Keys sort by time within a folder, and end in the host's name.
-fn leaf(time: Timestamp, state: &str, host: &str) -> String {
-    format!("{:020}:{state}:{host}", time.as_nanosecond())
-}
-
-fn time_of(key: &str) -> Option<Timestamp> {
-    Timestamp::from_nanosecond(key.rsplit('/').next()?.split(':').next()?.parse().ok()?).ok()
-}
-
-pub(super) fn is_from(key: &str, host: &str) -> bool {
-    key.rsplit(':').next() == Some(host)
 }
 
 impl Host {
@@ -92,7 +78,8 @@ impl Host {
         {
             return Ok(());
         }
-        let recent = Selection { since: Some(Timestamp::now() - KEPT_FOR), ..Selection::default() };
+        let recent =
+            Selection { since: Some(Timestamp::now() - RECORDS_KEPT_FOR), ..Selection::default() };
         let (incidents, acts) = history.with_store(|store| {
             Ok((store.incidents(&recent, CANDIDATES)?, store.acts(&recent, CANDIDATES)?))
         })?;
@@ -102,13 +89,12 @@ impl Host {
             let uuid = incident.uuid?;
             let count = *counts.entry(uuid).and_modify(|count| *count += 1).or_insert(1);
             let state = if incident.rule_ended.is_some() { "ended" } else { "new" };
-            let key = Scope::Vm(uuid).under(RECORDS, &leaf(incident.time, state, &host));
+            let key = record_key(&Scope::Vm(uuid), incident.time, state, &host);
             (count <= MAX_PER_VM).then(|| (key, encode(&incident)))
         });
         let own = Scope::Host(host.clone());
         let acts = acts.into_iter().rev().filter(|act| !READS.contains(&act.action.as_str()));
-        let acts =
-            acts.map(|act| (own.under(RECORDS, &leaf(act.time, "act", &host)), encode(&act)));
+        let acts = acts.map(|act| (record_key(&own, act.time, "act", &host), encode(&act)));
         let present = |kind: &str| {
             let found = fleet.ledger.find(&format!("{RECORDS}{kind}/*"))?.into_iter();
             anyhow::Ok(found.map(|(key, value)| (key.clone(), key.len() + value.len())).collect())
@@ -131,6 +117,7 @@ impl Host {
     ) -> Result<Vec<(String, T)>> {
         self.shared.fleet.require_host()?;
         let times = since.unwrap_or(Timestamp::MIN)..=until.unwrap_or(Timestamp::MAX);
+        let time_of = |key: &str| origin_of(key).map(|(time, _)| time);
         self.shared.fleet.ask(async |etcd| {
             let listed = etcd.list(folder, false).await?.0.into_iter().map(|news| news.key);
             let mut keys: Vec<_> =
@@ -140,8 +127,7 @@ impl Host {
             for keys in keys.chunks(100) {
                 for news in etcd.get_each(keys).await? {
                     let record = news.value.and_then(|value| decode(&value).ok());
-                    let host =
-                        news.key.rsplit(':').next().filter(|it| super::keys::is_host_name(it));
+                    let host = origin_of(&news.key).map(|(_, host)| host);
                     found.extend(
                         host.map(str::to_owned).zip(record.filter(|it| fits(&news.key, it))),
                     );
@@ -182,8 +168,7 @@ impl Host {
     pub fn fleet_acts(&self, selection: &Selection, limit: usize) -> Result<Vec<Act>> {
         let vm = self.chosen_vm(selection)?;
         let fits = |key: &str, act: &Act| {
-            let is_own =
-                matches!(Scope::of(RECORDS, key), Some((Scope::Host(it), _)) if is_from(key, &it));
+            let is_own = matches!(Scope::of(RECORDS, key), Some((Scope::Host(it), _)) if origin_of(key).is_some_and(|(_, host)| host == it));
             is_own && vm.is_none_or(|vm| act.uuid == Some(vm))
         };
         let found = self.fleet_records(&format!("{RECORDS}hosts/"), (selection, limit), fits)?;

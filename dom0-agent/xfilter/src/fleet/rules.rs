@@ -13,6 +13,8 @@ use super::random_rule_id;
 use crate::agent::{Host, Refusal};
 use crate::api::model;
 
+const REPEATED: &str = "this host is cut off, and has left alone what it had already; if another has deleted that, it goes";
+
 /// The VMs of this host and of the fleet.
 #[derive(Default)]
 pub struct Directory {
@@ -173,7 +175,7 @@ impl Host {
         for rule in rules {
             by_scope.entry(Scope::of_rule(&rule, &host, how.fleet)).or_default().push(rule);
         }
-        fleet.check_allowed(by_scope.keys().cloned())?;
+        let is_in_touch = fleet.check_allowed(by_scope.keys().cloned())?;
         let (turn, mut plan) = (self.take_turn()?, Plan::new(fleet.sign(by)));
         for (scope, rules) in by_scope {
             let mut present = self.shared_rules(Some(&scope), "*")?;
@@ -198,6 +200,9 @@ impl Host {
             drop(turn);
             self.enforce(&change.removed, "lifted")?;
             warnings.extend(fleet.await_sent(&plan.edits)?);
+            if plan.has_repeats && !is_in_touch {
+                warnings.push(REPEATED.into());
+            }
         }
         let (rules, lifted) =
             (self.show_all(directory, plan.rules)?, self.show_all(directory, plan.lifted)?);
@@ -251,6 +256,7 @@ struct Plan {
     edits: Vec<Edit>,
     rules: Vec<SharedRule>,
     lifted: Vec<SharedRule>,
+    has_repeats: bool,
 }
 
 impl Plan {
@@ -261,6 +267,7 @@ impl Plan {
             edits: Vec::new(),
             rules: Vec::new(),
             lifted: Vec::new(),
+            has_repeats: false,
         }
     }
 
@@ -272,6 +279,7 @@ impl Plan {
             let old = present.remove(&entry.id);
             if let Some(same) = old.as_ref().filter(|old| old.entry.rule == entry.rule) {
                 self.rules.push(same.clone());
+                self.has_repeats = true;
                 continue;
             }
             let entry = Entry { id: self.next_id, ..entry };

@@ -80,8 +80,7 @@ impl Host {
                     check(&name, &value)?;
                     Edit::put(
                         key(uuid, &name),
-                        encode(&Setting { value, by: fleet.sign(by) }),
-                        None,
+                        encode(&Setting { value, by_protect: false, by: fleet.sign(by) }),
                     )
                 }
                 None if known.contains_key(&name) || (name == "mode" && has_mode) => {
@@ -110,11 +109,24 @@ impl Host {
         let (Some(_), Some(uuid), Some(mode)) = (fleet.host(), vm.id.uuid, vm.record().mode) else {
             return Ok(());
         };
-        let setting = Setting { value: mode.to_string(), by: fleet.sign(by) };
+        let setting = Setting { value: mode.to_string(), by_protect: true, by: fleet.sign(by) };
         let _turn = fleet.turn();
-        fleet.edit(&[Edit::put(key(uuid, "mode"), encode(&setting), None)])?;
+        fleet.edit(&[Edit::put(key(uuid, "mode"), encode(&setting))])?;
         vm.set_settings(fleet.settings_of(&vm.id)?);
         self.drop_own_mode(vm)
+    }
+
+    /// For `vm protect` without `--mode`. A VM that is on its way from another host keeps its mode.
+    pub fn forget_mode(&self, vm: &Vm) -> Result<()> {
+        let (fleet, _turn) = (&self.shared.fleet, self.shared.fleet.turn());
+        let Some(uuid) = vm.id.uuid.filter(|uuid| !fleet.is_elsewhere(*uuid)) else {
+            return Ok(());
+        };
+        if fleet.get(&key(uuid, "mode"))?.is_some_and(|setting: Setting| setting.by_protect) {
+            fleet.edit(&[Edit::delete(key(uuid, "mode"))])?;
+            vm.set_settings(fleet.settings_of(&vm.id)?);
+        }
+        Ok(())
     }
 
     fn drop_own_mode(&self, vm: &Vm) -> Result<()> {

@@ -10,9 +10,9 @@ use tokio::time::{Instant, sleep};
 use super::etcd::{Etcd, Refused};
 use super::keys::{
     ALIVE, CLAIM, Claim, PRESENCE, RECEIPT, RECORDS, REPORT, ROLL_CALL, Report, STATE, Scope,
-    decode, is_host_name,
+    decode, is_host_name, origin_of,
 };
-use super::{random_hex, records};
+use super::random_hex;
 use crate::agent::{Host, Refusal};
 use crate::api::model;
 
@@ -47,7 +47,7 @@ impl Host {
     pub fn fleet_status(&self) -> Result<model::Fleet> {
         let (fleet, own) = (&self.shared.fleet, self.shared.fleet.require_host()?);
         let (hosts, problem) = match fleet.ask(async |etcd| self.call_roll(etcd, &own).await) {
-            Ok(hosts) => (hosts, fleet.link.problem()),
+            Ok(hosts) => (hosts, fleet.link.problem().or(fleet.refusals.problem())),
             Err(error) => {
                 let alone = model::FleetHost {
                     name: own.clone(),
@@ -74,7 +74,7 @@ impl Host {
             match etcd.put(&Scope::Host(own.into()).key(ROLL_CALL), random_hex::<8>()).await {
                 // An etcd that is full can still be read.
                 Err(error) if error.is::<Refused>() => i64::MAX,
-                called => called?.revision,
+                called => called?,
             };
         let (mut hosts, mut pause) = (presence(etcd).await?, Duration::from_millis(10));
         while hosts.values().any(|(is_alive, at)| *is_alive && *at < called)
@@ -129,8 +129,10 @@ impl Host {
         keys.remove(&scope.key(RECEIPT));
         let keys = fleet.ask(async |etcd| {
             let all = etcd.list(RECORDS, false).await?.0.into_iter().map(|news| news.key);
-            let mut keys: Vec<_> =
-                keys.into_iter().chain(all.filter(|key| records::is_from(key, name))).collect();
+            let mut keys: Vec<_> = keys
+                .into_iter()
+                .chain(all.filter(|key| origin_of(key).is_some_and(|(_, host)| host == name)))
+                .collect();
             // Last, as it is how a second try finds the host.
             keys.push(scope.under(PRESENCE, REPORT));
             etcd.check_writable(&keys).await?;

@@ -28,7 +28,7 @@ impl Model {
         }
         self.revision += 1;
         for Edit { key, value, .. } in
-            [Edit::put(conditions[0].0.clone(), id, None)].into_iter().chain(edits)
+            [Edit::put(conditions[0].0.clone(), id)].into_iter().chain(edits)
         {
             let news = News { key: key.clone(), value, revision: self.revision };
             if news.value.is_some() {
@@ -101,7 +101,7 @@ proptest! {
             match step {
                 Step::Add => {
                     let key = Scope::Host(["a", "b", "c"][host].into()).rule_key(number);
-                    ledger.edit(&[Edit::put(key.clone(), "new".into(), None)]).unwrap();
+                    ledger.edit(&[Edit::put(key.clone(), "new".into())]).unwrap();
                     expected.insert(key);
                 }
                 Step::Delete(which) if !known.is_empty() => {
@@ -109,7 +109,7 @@ proptest! {
                     expected.remove(which.get(&known));
                 }
                 Step::Hit(which) if !known.is_empty() => {
-                    let put = Edit::put(which.get(&known).clone(), "hit".into(), None);
+                    let put = Edit::put(which.get(&known).clone(), "hit".into());
                     ledger.edit(&[Edit { is_update: true, ..put }]).unwrap();
                 }
                 Step::Send => under_way.extend(batch(ledger)),
@@ -118,7 +118,7 @@ proptest! {
                 Step::Watch => etcd.tell(ledger),
                 Step::CopyAll => {
                     let all = etcd.keys.values().cloned().collect();
-                    ledger.replace(all, ("model", etcd.revision), |_| true).unwrap();
+                    ledger.replace(all, etcd.revision, |_| true).unwrap();
                 }
                 _ => {}
             }

@@ -97,7 +97,7 @@ impl Host {
             (digest(&secret), now + Duration::from_secs(secs), fleet.sign(by));
         let id = sha256[..ID_DIGITS].to_owned();
         let stored = Token { sha256, label: label.clone(), created: now, expires, by: by.clone() };
-        let mut edits = vec![Edit::put(key(uuid, &id), encode(&stored), Some(expires))];
+        let mut edits = vec![Edit::put(key(uuid, &id), encode(&stored))];
         edits.extend(expired.iter().map(|token| Edit::delete(key(uuid, &token.id))));
         fleet.edit(&edits)?;
         let token = model::Token { id, vm: vm.name, uuid, label, created: now, expires, by };

@@ -9,6 +9,7 @@ mod handle;
 mod histograms;
 mod judge;
 mod lookups;
+mod migration;
 mod overload;
 mod port_reuse;
 mod ports;

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use xfilter_datapath::now;
 use xfilter_guest::{Error, Guest, Hardware, Health, Qemu, Sources, recognise};
 
+use super::migration::Migration;
 use super::senders::Blindness;
 use crate::agent::{Machine, Vm, ifindex_of};
 use crate::config::{Backend, Policy};
@@ -29,8 +30,6 @@ const PATIENCE: Duration = Duration::from_millis(1500);
 const REST_PER_VAIN_WAIT: u32 = 10;
 /// A guest that has run for this long without a kernel being recognised is not just booting.
 const ALERT_WHEN_BLIND: Duration = Duration::from_secs(30);
-/// How long after a migrating guest's first packet its new flows may be kept back, for want of senders.
-const ARRIVAL_PATIENCE: Duration = Duration::from_secs(30);
 pub const INTROSPECTION_OFF: &str = "its policy has introspection off";
 const NOT_LOOKED_AT: &str = "the guest has not been looked at yet";
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
@@ -47,14 +46,6 @@ impl Means {
     pub fn of(policy: &Policy) -> Self {
         Self { is_allowed: policy.reads_memory(), backend: policy.backend }
     }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Migration {
-    None,
-    /// With the time of its first packet here, once it has sent one.
-    Arriving(Option<Duration>),
-    Departed,
 }
 
 /// One attempt to recognise the guest.
@@ -191,17 +182,10 @@ impl Sight {
 
     /// Why the sender of a packet that has just come cannot be looked up.
     pub fn blindness(&mut self) -> Blindness {
-        let can_look = self.can_look();
-        match &mut self.migration {
-            _ if !can_look => Blindness::Unreadable,
-            Migration::Arriving(first) => {
-                match now() < *first.get_or_insert(now()) + ARRIVAL_PATIENCE {
-                    true => Blindness::Arriving,
-                    false => Blindness::Awaited,
-                }
-            }
-            _ if self.has_looked => Blindness::Unreadable,
-            _ => Blindness::Awaited,
+        match self.can_look().then(|| self.migration.blindness(now())) {
+            Some(Some(blindness)) => blindness,
+            Some(None) if !self.has_looked => Blindness::Awaited,
+            _ => Blindness::Unreadable,
         }
     }
 
@@ -279,7 +263,7 @@ impl Sight {
 
     pub fn tick(&mut self, is_running: bool, has_ports: bool) {
         // Memory may take any time to arrive, as long as the guest does not run without it.
-        let is_expected = matches!(self.migration, Migration::Arriving(None) | Migration::Departed);
+        let is_expected = self.migration.is_elsewhere();
         self.alert_if_blind(is_running && has_ports && !is_expected);
         let is_known = self.has_looked || self.vm.machine.is_domain();
         let is_here = self.migration == Migration::None;
@@ -387,13 +371,9 @@ impl Sight {
         // Only a monitor that answered can say that the tap is no longer the guest's.
         if !sighting.guest.as_ref().is_err_and(is_busy) {
             (self.tap, self.has_looked) = (sighting.tap, true);
-            self.migration =
-                match (sighting.guest.as_ref().map_err(|e| e.downcast_ref()), self.migration) {
-                    (Err(Some(Error::Arriving)), arriving @ Migration::Arriving(_)) => arriving,
-                    (Err(Some(Error::Arriving)), _) => Migration::Arriving(None),
-                    (Err(Some(Error::Departed)), _) => Migration::Departed,
-                    _ => Migration::None,
-                };
+            if self.migration.learn(sighting.guest.as_ref().err(), now()) {
+                self.pause = Duration::ZERO;
+            }
         }
         self.pause = (2 * self.pause).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         match sighting.guest {

@@ -1,0 +1,60 @@
+//! TCP and TLS to a member of etcd.
+//!
+//! The client library's own way to OpenSSL leaves Nagle's algorithm on, which costs 40 ms a request.
+
+use std::pin::Pin;
+
+use anyhow::{Result, bail};
+use hyper_util::rt::TokioIo;
+use openssl::ssl::{SslConnector, SslFiletype, SslMethod};
+use openssl::x509::X509VerifyResult;
+use openssl::x509::store::X509StoreBuilder;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio_openssl::SslStream;
+use tonic::transport::Channel;
+
+use crate::config::{self, Endpoint, FilePath, unusable};
+
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+fn tls(fleet: &config::Fleet) -> Result<SslConnector> {
+    let mut tls = SslConnector::builder(SslMethod::tls_client())?;
+    tls.set_alpn_protos(b"\x02h2")?;
+    if let Some(FilePath(path)) = &fleet.ca {
+        // In place of the system's authorities, and not beside them.
+        tls.set_cert_store(X509StoreBuilder::new()?.build());
+        tls.set_ca_file(path).map_err(|cause| unusable(path, &cause))?;
+    }
+    if let Some((certificate, key)) = fleet.identity()? {
+        tls.set_certificate_chain_file(certificate)
+            .map_err(|cause| unusable(certificate, &cause))?;
+        tls.set_private_key_file(key, SslFiletype::PEM).map_err(|cause| unusable(key, &cause))?;
+    }
+    Ok(tls.build())
+}
+
+async fn dial(endpoint: &Endpoint, fleet: &config::Fleet) -> Result<Box<dyn Stream>> {
+    let host = endpoint.host.trim_matches(['[', ']']);
+    let tcp = TcpStream::connect((host, endpoint.port)).await?;
+    tcp.set_nodelay(true)?;
+    if !endpoint.uses_tls {
+        return Ok(Box::new(tcp));
+    }
+    let mut stream = SslStream::new(tls(fleet)?.configure()?.into_ssl(host)?, tcp)?;
+    match (Pin::new(&mut stream).connect().await, stream.ssl().verify_result()) {
+        (Ok(()), _) => Ok(Box::new(stream)),
+        (Err(error), X509VerifyResult::OK) => bail!("TLS fails: {error}"),
+        (_, verdict) => bail!("its certificate is not accepted: {verdict}"),
+    }
+}
+
+/// It has one connection and makes no other, as a new one may be to an etcd with another history.
+pub async fn connect(endpoint: &Endpoint, fleet: &config::Fleet) -> Result<Channel> {
+    let mut stream = Some(TokioIo::new(dial(endpoint, fleet).await?));
+    let once = tower::service_fn(move |_| {
+        std::future::ready(stream.take().ok_or("the connection is lost"))
+    });
+    Ok(Channel::from_shared(endpoint.to_string())?.connect_with_connector(once).await?)
+}
