@@ -10,7 +10,7 @@ from lab.network import Network
 from .report import Report
 
 QUICK = ["datapath", "native", "capture", "lookups", "web", "traffic", "footprint"]
-FULL = [*QUICK, "sweeps", "recognition", "floods", "journal", "covert"]
+FULL = [*QUICK, "sweeps", "recognition", "floods", "journal", "fleet", "covert"]
 # It needs a lab with Xen.
 ALL = [*FULL, "xen"]
 
@@ -23,7 +23,7 @@ def main():
     if unknown := [name for name in arguments.experiments if name not in ALL]:
         parser.error(f"{unknown[0]!r} is no experiment; there are {', '.join(ALL)}")
     sys.stdout.reconfigure(line_buffering=True)
-    network, report = Network(sniffs=False), Report(arguments.quick)
+    network, report = Network(), Report(arguments.quick)
     for name in arguments.experiments or (QUICK if arguments.quick else FULL):
         start = time.monotonic()
         importlib.import_module(f"bench.{name}").run(network, report)

@@ -34,6 +34,7 @@ TARGETS = {
     "memory-base": Target("agent memory with no VM", 30, " MB", 1),
     "memory-vm": Target("agent memory for each VM", 2, " MB", 2),
     "idle": Target("idle agent with 200 ports, of a core", 1, "%", 2),
+    "fleet": Target("a rule in force on 20 agents", 1000, " ms", 0),
 }
 
 
