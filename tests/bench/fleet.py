@@ -12,6 +12,7 @@ from pathlib import Path
 from lab.agent import Agent
 from lab.etcd import Etcd, Member
 from lab.native import Native
+from lab.network import HOST
 from lab.paths import CACHE
 from lab.waiting import wait_for
 
@@ -26,6 +27,8 @@ def on_disk(agent, disk):
     """The lab's scratch space is in memory, where writing through costs nothing."""
     agent.state_dir = Path(tempfile.mkdtemp(dir=disk))
     agent.environment["XFILTER_STATE_DIR"] = str(agent.state_dir)
+    # The datagrams that check the rules would look like a scan.
+    agent.config.write_text(f'[policy]\nignore = ["{HOST}"]')
     return agent
 
 
@@ -49,7 +52,8 @@ def spread_ms(agents, vms, *flags):
         return [time_of(it) for it in agent.events("rule-added") if it["rule"]["id"] == rule]
 
     last = max(wait_for(lambda it=agent: heard(it), "the rule")[0] for agent in agents)
-    assert not any(vm.reaches(port) for vm in vms) and vms[-1].reaches(port + 30_000)
+    assert not any(vm.reaches(port) for vm in vms)
+    assert vms[-1].reaches(port + 30_000)
     return 1000 * (last - start)
 
 
