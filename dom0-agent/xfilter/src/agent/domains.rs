@@ -160,6 +160,10 @@ impl Host {
     /// Unless its configuration has a UUID, xl draws one each time that it creates a domain. So
     /// under Xen it is the name that lasts.
     fn move_rules(&self, old: &VmId, new: Uuid) {
+        // The namesake of a domain that has migrated away is another VM.
+        if old.uuid.is_some_and(|uuid| self.shared.fleet.is_elsewhere(uuid)) {
+            return;
+        }
         let moved = |entry: &Entry| Entry {
             rule: Rule { vm: Some(VmRef::Uuid(new)), ..entry.rule.clone() },
             ..entry.clone()

@@ -75,6 +75,7 @@ impl Host {
         // Nothing may be protected from here until the process ends.
         std::mem::forget(self.roster());
         self.exchange_with_ledger();
+        self.shared.fleet.freeze();
         self.collect_flows();
         self.shared.journal.close();
         for handle in std::mem::take(&mut *lock(&self.vms)).into_values() {

@@ -115,6 +115,11 @@ impl Fleet {
         Ok(if self.host().is_some() { self.ledger.unsent()?.len() as u64 } else { 0 })
     }
 
+    /// For an agent that ends. Its VMs then seem to be gone, which must not take their rules away.
+    pub fn freeze(&self) {
+        std::mem::forget(self.turn());
+    }
+
     fn turn(&self) -> MutexGuard<'_, ()> {
         lock(&self.turn)
     }
