@@ -106,7 +106,9 @@ def test_metrics_are_served_on_the_network_only_when_asked_for(agent):
     assert not listens()
 
 
-def test_the_example_alerts_are_valid_and_use_metrics_that_exist(agent, guest):
+def test_the_example_alerts_are_valid_and_use_metrics_that_exist(member, native_vm):
+    agent = member("a")
+    native_vm(agent, "web")
     assert "SUCCESS" in output(PROMTOOL, "check", "rules", "--lint-fatal", RULES)
     exported = {name.split("{")[0] for name in metrics(agent("metrics"))}
     assert set() < set(re.findall(r"xfilter_\w+", RULES.read_text())) <= exported
