@@ -1,5 +1,6 @@
 """A Debian kernel under QEMU, with a shell on a serial port."""
 
+import contextlib
 import copy
 import json
 import re
@@ -142,10 +143,12 @@ class Guest(Console):
 
     def resident_bytes(self):
         """How much of the shared RAM the host has had to provide."""
-        files = Path(f"/proc/{self.process.pid}/fd").iterdir()
-        return sum(
-            512 * file.stat().st_blocks for file in files if "memfd:" in str(file.readlink())
-        )
+        total = 0
+        for file in Path(f"/proc/{self.process.pid}/fd").iterdir():
+            # A monitor's connection may be closing.
+            with contextlib.suppress(FileNotFoundError):
+                total += 512 * file.stat().st_blocks if "memfd:" in str(file.readlink()) else 0
+        return total
 
     def monitor(self, command, **arguments):
         """Runs a QMP command, on a socket that the agent does not use."""
