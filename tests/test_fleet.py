@@ -111,6 +111,7 @@ def test_a_deletion_at_the_very_revision_that_was_compacted_is_not_missed(etcd, 
     wait_for(lambda: len(a.rules()) == 1, "the deletion")
 
 
+@pytest.mark.slow
 def test_a_restored_backup_holds_even_when_etcd_has_passed_its_old_revision(etcd, member):
     a = member("a")
     a.add_rule("deny port 1")
@@ -229,6 +230,7 @@ def test_a_rule_lasts_everywhere_while_it_is_hit_and_ends_everywhere(member, nat
     await_fate(web, 1, True)
 
 
+@pytest.mark.slow
 def test_a_host_joins_with_its_rules_outlasts_a_wiped_etcd_and_leaves(etcd, member, native_vm):
     a, b = member("a", started=False), member("b")
     a.flags = []
