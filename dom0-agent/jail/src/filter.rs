@@ -1,0 +1,242 @@
+//! Says whether a line tells of a failure, and whose.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use xfilter_rules::Proto;
+
+use crate::date::Dates;
+use crate::regex::{Captures, MAX_CAPTURES, Patterns, Program, Syntax};
+use crate::{Definition, Error, MAX_LINE_BYTES, address};
+
+const MAX_PATTERNS: usize = 1000;
+const MAX_PATTERN_BYTES: usize = 64 << 10;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Capture {
+    Address,
+    Content,
+    NoFailure,
+    Vm,
+    Port,
+    Destination,
+    DestinationPort,
+    Proto,
+}
+
+const _: () = assert!((Capture::Proto as usize) < MAX_CAPTURES);
+
+impl Capture {
+    fn of(group: Option<&str>) -> Option<Self> {
+        Some(match group? {
+            "ip4" | "ip6" | "host" => Self::Address,
+            "content" => Self::Content,
+            "nofail" | "mlfgained" => Self::NoFailure,
+            "vm" => Self::Vm,
+            "port" | "fport" => Self::Port,
+            "dst" => Self::Destination,
+            "dst_port" => Self::DestinationPort,
+            "proto" => Self::Proto,
+            _ => return None,
+        })
+    }
+}
+
+/// What a line says. It has an address, a VM or both.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Failure {
+    pub address: Option<IpAddr>,
+    pub vm: Option<String>,
+    /// The sender's own.
+    pub port: Option<u16>,
+    pub destination: Option<IpAddr>,
+    pub destination_port: Option<u16>,
+    pub proto: Option<Proto>,
+}
+
+impl Failure {
+    fn fill(&mut self, text: &[u8], captures: &Captures) {
+        let span = |capture: Capture| captures.get(capture as usize).filter(|it| !it.is_empty());
+        let word = |capture| str::from_utf8(&text[span(capture)?]).ok();
+        let port = |capture| word(capture)?.parse().ok();
+        if let Some(span) = span(Capture::Address) {
+            self.address = address::around(text, span);
+        }
+        self.vm = word(Capture::Vm).map(Into::into).or(self.vm.take());
+        self.port = port(Capture::Port).or(self.port);
+        self.destination_port = port(Capture::DestinationPort).or(self.destination_port);
+        let destination = span(Capture::Destination).and_then(|span| address::parse(&text[span]));
+        self.destination = destination.or(self.destination);
+        self.proto = word(Capture::Proto).and_then(Proto::named).or(self.proto);
+    }
+}
+
+/// A `failregex` that will never count a failure.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unsupported {
+    /// From 1.
+    pub number: usize,
+    pub pattern: String,
+    pub reason: String,
+}
+
+impl fmt::Display for Unsupported {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "failregex {} is not supported: {}: {}", self.number, self.reason, self.pattern)
+    }
+}
+
+#[derive(Clone)]
+pub struct Filter {
+    dates: Dates,
+    prefix: Option<Patterns>,
+    failures: Patterns,
+    exceptions: Patterns,
+    pub unsupported: Vec<Unsupported>,
+    /// Some pattern has a tag for it.
+    pub names_vms: bool,
+    pub names_addresses: bool,
+    /// As patterns see them: without the date, and with a newline.
+    line: Vec<u8>,
+    content: Vec<u8>,
+}
+
+impl Filter {
+    pub fn new(definition: &Definition) -> Result<Self, Error> {
+        let Definition { prefregex, failregex, ignoreregex, datepattern, .. } = definition;
+        if failregex.len() + ignoreregex.len() + datepattern.len() > MAX_PATTERNS {
+            return Err(Error(format!("a filter may have {MAX_PATTERNS} patterns")));
+        }
+        // To pass over one of these would count lines that the filter rules out.
+        let needed = |key: &str, pattern: &String| {
+            let compiled = compile(pattern, definition.is_multiline);
+            compiled.map_err(|cause| Error(format!("{key} is not supported: {cause}: {pattern}")))
+        };
+        let prefix = prefregex.as_ref().map(|pattern| needed("prefregex", pattern)).transpose()?;
+        let exceptions = ignoreregex.iter().map(|pattern| Ok(needed("ignoreregex", pattern)?.0));
+        let exceptions = exceptions.collect::<Result<_, Error>>()?;
+
+        let (mut failures, mut unsupported, mut captured) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, pattern) in failregex.iter().enumerate() {
+            let mut pass_over = |reason: String| {
+                unsupported.push(Unsupported {
+                    number: index + 1,
+                    pattern: pattern.clone(),
+                    reason,
+                });
+            };
+            match compile(pattern, definition.is_multiline) {
+                Ok((program, mut own)) => {
+                    own.extend(prefix.iter().flat_map(|(_, captured)| captured));
+                    if ![Capture::Address, Capture::Vm, Capture::NoFailure]
+                        .iter()
+                        .any(|it| own.contains(it))
+                    {
+                        pass_over("it captures no address, and lines are not joined".into());
+                    }
+                    // It stays, as a line that it takes must not fall to a later pattern.
+                    failures.push(program);
+                    captured.append(&mut own);
+                }
+                Err(cause) => pass_over(cause.to_string()),
+            }
+        }
+        if unsupported.len() == failregex.len() {
+            let causes: Vec<_> = unsupported.iter().map(|it| format!("; {it}")).collect();
+            return Err(Error(format!("it has no failregex that can be used{}", causes.concat())));
+        }
+        Ok(Self {
+            dates: Dates::new(datepattern)?,
+            prefix: prefix.map(|(program, _)| Patterns::new(vec![program])).transpose()?,
+            failures: Patterns::new(failures)?,
+            exceptions: Patterns::new(exceptions)?,
+            unsupported,
+            names_vms: captured.contains(&Capture::Vm),
+            names_addresses: captured.contains(&Capture::Address),
+            line: Vec::new(),
+            content: Vec::new(),
+        })
+    }
+
+    /// A line that is too long is never cut short: the client would choose what it ends in.
+    pub fn find(&mut self, mut line: &[u8]) -> Option<Failure> {
+        while let [rest @ .., b'\n' | b'\r' | 0] = line {
+            line = rest;
+        }
+        let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
+        if line.len() > MAX_LINE_BYTES {
+            return None;
+        }
+        let whole = &mut self.line;
+        whole.clear();
+        whole.extend(line.iter().map(|byte| if *byte == b'\n' { b' ' } else { *byte }));
+        whole.push(b'\n');
+        if let Some(date) = self.dates.find(whole) {
+            whole.drain(date.start.min(line.len())..date.end.min(line.len()));
+        }
+
+        let (whole, mut content) = (&self.line, &self.line);
+        let before = match &mut self.prefix {
+            Some(prefix) => Some(prefix.first(whole)?),
+            None => None,
+        };
+        let part =
+            before.and_then(|it| it.get(Capture::Content as usize)).filter(|it| !it.is_empty());
+        if let Some(part) = part.clone() {
+            self.content.clear();
+            self.content.extend_from_slice(
+                &whole[part.start..part.end.min(whole.len() - 1).max(part.start)],
+            );
+            self.content.push(b'\n');
+            content = &self.content;
+        }
+        let found = self.failures.first(content)?;
+        let is_innocent = |it: &Captures| it.get(Capture::NoFailure as usize).is_some();
+        if before.iter().chain([&found]).any(is_innocent)
+            || self.exceptions.first(whole).is_some()
+            || (part.is_some() && self.exceptions.first(content).is_some())
+        {
+            return None;
+        }
+        let mut failure = Failure::default();
+        before.iter().for_each(|captures| failure.fill(whole, captures));
+        failure.fill(content, &found);
+        (failure.address.is_some() || failure.vm.is_some()).then_some(failure)
+    }
+}
+
+fn compile(pattern: &str, is_multiline: bool) -> Result<(Program, Vec<Capture>), Error> {
+    if pattern.len() > MAX_PATTERN_BYTES {
+        return Err(Error(format!("it may have {MAX_PATTERN_BYTES} bytes")));
+    }
+    if pattern.contains("<SKIPLINES>") || (is_multiline && pattern.contains(r"\n")) {
+        return Err("it spans several lines".into());
+    }
+    let syntax = Syntax::parse(&without_tags(pattern)?)?;
+    let program = Program::new(&syntax, |_, name| Capture::of(name).map(|it| it as usize))?;
+    Ok((program, syntax.names.iter().filter_map(|name| Capture::of(name.as_deref())).collect()))
+}
+
+fn without_tags(pattern: &str) -> Result<String, Error> {
+    let mut pieces = pattern.split('<');
+    let mut regex = String::from(pieces.next().unwrap_or_default());
+    for piece in pieces {
+        let is_name = |tag: &str| {
+            tag.bytes()
+                .all(|it| it.is_ascii_uppercase() || it.is_ascii_digit() || b"_-/".contains(&it))
+        };
+        let (tag, rest) = piece.split_once('>').filter(|(tag, _)| is_name(tag)).unwrap_or_default();
+        let meaning = match tag {
+            "SUBNET" | "CIDR" | "F-SUBNET/" | "F-CIDR/" => {
+                return Err("only single addresses are banned, and no networks".into());
+            }
+            "F-ID/" => Some(r"(?:\S+)".into()),
+            "F-PORT/" => Some(r"(?P<port>\w+)".into()),
+            _ if tag.starts_with("/F-") => Some(")".into()),
+            _ => address::tag(tag)
+                .or_else(|| Some(format!("(?P<{}>", tag.strip_prefix("F-")?.to_lowercase()))),
+        };
+        regex += &meaning.map_or_else(|| format!("<{piece}"), |meaning| meaning + rest);
+    }
+    Ok(regex)
+}
