@@ -5,14 +5,16 @@ CARGO := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="env $(SUDO)" cargo
 CARGO_FLAGS := --release --locked
 VENV := target/lint-venv
 PROMTOOL := target/promtool/promtool
-NGINX := target/nginx/nginx
-ETCD := target/etcd/etcd
+ETCD := target/unpacked/etcd-client target/unpacked/etcd-server
+SERVERS := $(ETCD) target/unpacked/fail2ban target/unpacked/nginx
+SLOW_SERVERS := target/unpacked/bind9 target/unpacked/suricata
 
 PACKAGING := dom0-agent/packaging
 PREFIX := /usr/local
 UNITDIR := $(PREFIX)/lib/systemd/system
 SHARE := $(DESTDIR)$(PREFIX)/share
 XFILTER := target/release/xfilter
+RING := target/ring/libxf_ring.a
 
 BUILD_PACKAGES := rust build-essential ca-certificates clang libclang-dev libelf-dev libprotobuf-dev \
 	libsqlite3-dev libssl-dev pkg-config protobuf-compiler tzdata zlib1g-dev
@@ -23,7 +25,7 @@ LAB_PACKAGES := bpftool $(if $(wildcard /bin/busybox),,busybox) cpio debian-arch
 TEST_PACKAGES := apache2-utils aria2 curl dnsmasq-base dnsperf dropbear-bin dwarves e2fsprogs ethtool \
 	fping hping3 hydra iperf3 libvirt-clients libvirt-daemon lz4 mmdebstrap openssl \
 	python3-statsmodels tcpdump tmux traceroute tshark wget zstd
-BENCH_PACKAGES := libpcap-dev python3-matplotlib
+BENCH_PACKAGES := libpcap-dev python3-matplotlib python3-pyinotify
 XEN_PACKAGES := bison build-essential debian-archive-keyring flex python3
 LINT_PACKAGES := clang-format python3-venv shellcheck
 
@@ -33,8 +35,8 @@ ALL_KERNELS := 6.1+debian+xen,5.10,6.12,backport
 PYTHON := /usr/bin/python3 -B
 lab = $(SUDO) env PATH="$$PATH:/usr/sbin:/sbin" PYTHONPATH=tests CI="$(CI)" $(PYTHON) -m lab $(1) $(PYTHON)
 
-C_FILES := $(wildcard inspector/*/*.[ch] dom0-agent/datapath/bpf/* tests/guest/*.[ch] tests/xen/*.c \
-	tests/bench/programs/*.c)
+C_FILES := $(wildcard inspector/*/*.[ch] ring/*/*.[ch] dom0-agent/datapath/bpf/* tests/guest/*.[ch] \
+	tests/xen/*.c tests/bench/programs/*.c)
 SHELL_FILES := .ci/run $(wildcard scripts/* $(PACKAGING)/debian/p*) $(PACKAGING)/libvirt-hook \
 	$(PACKAGING)/xen-hook tests/guest/init tests/guest/dom0
 
@@ -43,11 +45,16 @@ SHELL_FILES := .ci/run $(wildcard scripts/* $(PACKAGING)/debian/p*) $(PACKAGING)
 	bench-publish clean
 .NOTPARALLEL:
 
-all: toolchain
+all: toolchain $(RING)
 	cargo build $(CARGO_FLAGS) --bins --examples
 
 toolchain:
 	@scripts/install-packages $(BUILD_PACKAGES)
+
+$(RING): $(wildcard ring/src/* ring/include/*)
+	rm -rf $(@D) && mkdir -p $(@D)
+	cd $(@D) && $(CC) -std=gnu11 -O2 -fPIC -Wall -Wextra -Werror -I../../ring/include -c ../../ring/src/*.c
+	$(AR) rcs $@ $(@D)/*.o
 
 helper: toolchain
 	cargo build $(CARGO_FLAGS) --bin xfilter-helper
@@ -60,7 +67,7 @@ $(XFILTER):
 	$(MAKE) all
 
 # It builds only if nothing is built, as root may have no Rust of its own.
-install: $(XFILTER)
+install: $(XFILTER) $(RING)
 	install -D $(XFILTER) "$(DESTDIR)$(PREFIX)/bin/xfilter"
 	install -D -m 644 -t "$(DESTDIR)$(UNITDIR)" $(PACKAGING)/*.service $(PACKAGING)/*.mount
 	install -D $(PACKAGING)/libvirt-hook "$(DESTDIR)/etc/libvirt/hooks/qemu.d/xfilter"
@@ -69,6 +76,9 @@ install: $(XFILTER)
 		"$(DESTDIR)/etc/libvirt/hooks/qemu.d/xfilter" "$(DESTDIR)/etc/xen/scripts/vif-post.d/xfilter.hook"
 	[ -e "$(DESTDIR)/etc/xfilter/xfilter.toml" ] || \
 		install -D -m 644 -t "$(DESTDIR)/etc/xfilter" $(PACKAGING)/xfilter.toml
+	install -D -m 644 -t "$(SHARE)/xfilter/filters" $(PACKAGING)/filters/*
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/include" ring/include/xf_ring.h
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib" $(RING)
 	install -D -m 644 -t "$(SHARE)/doc/xfilter" README.md
 	install -D -m 644 -t "$(SHARE)/doc/xfilter/docs" docs/*.md docs/*.png docs/*.svg docs/openapi.json
 	install -D -m 644 -t "$(SHARE)/doc/xfilter/examples" $(PACKAGING)/prometheus-alerts.yml
@@ -130,16 +140,11 @@ $(PROMTOOL):
 	dpkg-deb --fsys-tarfile $(@D)/*.deb | tar -xmC $(@D) --strip-components 3 ./usr/bin/promtool
 	rm $(@D)/*.deb
 
-# Unpacked, because installing it would start a server.
-$(ETCD):
-	mkdir -p $(@D) && cd $(@D) && apt-get download etcd-client etcd-server
-	for package in $(@D)/*.deb; do \
-		dpkg-deb --fsys-tarfile $$package | tar -xmC $(@D) --strip-components 3 ./usr/bin/ || exit; \
-	done
-	rm $(@D)/*.deb
+target/unpacked/%:
+	scripts/unpack $@
 
 # The guest tests leave a core idle, so what only their last few need is built beside them.
-test: lab deb $(ETCD) $(PROMTOOL) $(VENV)/installed
+test: lab deb $(SERVERS) $(PROMTOOL) $(VENV)/installed
 	@scripts/install-packages $(TEST_PACKAGES) $(XEN_PACKAGES) libclang-rt-dev
 	+scripts/beside '$(MAKE) test-builds xen' $(call lab,$(KERNELS)) -m pytest $(PYTEST_FLAGS)
 	$(MAKE) --no-print-directory check
@@ -158,7 +163,7 @@ test-xen: lab xen $(ETCD)
 	@scripts/install-packages $(TEST_PACKAGES)
 	$(call lab,6.1+xen) -m pytest --matrix -m xen $(PYTEST_FLAGS)
 
-test-all: check deb xen test-dwarf test-git bench-quick $(ETCD) $(PROMTOOL)
+test-all: check deb xen test-dwarf test-git bench-quick $(SERVERS) $(SLOW_SERVERS) $(PROMTOOL)
 	@scripts/install-packages clang-19
 	$(call lab,$(ALL_KERNELS)) -m pytest --matrix $(PYTEST_FLAGS)
 
@@ -167,13 +172,7 @@ fuzz: toolchain
 	@scripts/install-packages libclang-rt-dev
 	scripts/fuzz $(FUZZ_FLAGS)
 
-# Unpacked, because installing it would start a server.
-$(NGINX):
-	mkdir -p $(@D) && cd $(@D) && apt-get download nginx
-	dpkg-deb --fsys-tarfile $(@D)/*.deb | tar -xmC $(@D) --strip-components 3 ./usr/sbin/nginx
-	rm $(@D)/*.deb
-
-bench-tools: lab $(ETCD) $(NGINX)
+bench-tools: lab $(SERVERS)
 	@scripts/install-packages $(TEST_PACKAGES) $(BENCH_PACKAGES)
 
 bench: bench-tools

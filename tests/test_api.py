@@ -29,8 +29,8 @@ def test_every_route_answers_as_described(agent, guest):
     }
     queries = {"/v1/vms/{name}/explain": f"?ip={HOST}&port=1&pid=1", "/v1/flows": f"?victim={HOST}"}
     routes = [(method, path) for path, its in api.DOCUMENT["paths"].items() for method in its]
-    # These take a fleet, or a VM with a UUID, and have their own tests.
-    routes = [route for route in routes if not re.search("fleet|tokens|settings", route[1])]
+    # These take a fleet, a VM with a UUID or a ban, and have their own tests.
+    routes = [route for route in routes if not re.search("fleet|tokens|settings|bans/", route[1])]
     # What erases comes last.
     for method, path in sorted(routes, key=lambda r: (r[0] == "delete", "forget" in r[1])):
         filled = path.format(name="web", field="ipv4-ttl", id=2 if "rules" in path else 1)

@@ -72,9 +72,12 @@ def test_acknowledged_changes_survive_a_kill_and_ids_are_not_reused(agent):
     assert [rule["id"] for rule in agent.rules()] == [kept, deleted + 1]
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_store_of_each_format_opens_whole(agent, version):
-    agent.configure('[libvirt]\nuri = "qemu+unix:///system?socket=/none"')
+    agent.configure("""
+        libvirt.uri = "qemu+unix:///system?socket=/none"
+        jail.ssh = { file = "/none", failregex = "<HOST>", interface = "gone0" }
+    """)
     agent.stop()
     shutil.rmtree(agent.state_dir)
     agent.state_dir.mkdir()
@@ -101,6 +104,11 @@ def test_a_store_of_each_format_opens_whole(agent, version):
             "mail",
         )
         assert "not its control domain" in agent.await_event("xen-failed")["message"]
+    if version >= 4:
+        bans = [
+            (ban["address"], ban["jail"], ban["until"][:4]) for ban in agent.json("jail", "bans")
+        ]
+        assert sorted(bans) == [("198.51.100.7", "ssh", "2100"), ("2001:db8::7", "ssh", "2100")]
 
 
 def test_the_agent_needs_no_configuration_file():

@@ -186,6 +186,19 @@ def test_make_install_gives_a_program_its_manual_and_completions(agent, unprotec
     assert output("bash", "-c", script) == "pause\n"
 
 
+def test_the_manuals_program_writes_to_a_ring_with_what_is_installed(tmp_path):
+    output("make", "-C", REPO, "install", f"DESTDIR={tmp_path}")
+    prefix, ring = tmp_path / "usr/local", tmp_path / "ring"
+    source = re.search(r"```c\n(.*?)```", (REPO / "docs/ring.md").read_text(), re.S)[1]
+    (tmp_path / "app.c").write_text(source.replace("/run/xfilter-logs/app", str(ring)))
+    flags = ["-Wall", "-Wextra", "-Werror", f"-I{prefix}/include", f"-L{prefix}/lib"]
+    output("cc", *flags, "-o", tmp_path / "app", tmp_path / "app.c", "-lxf_ring", "-pthread")
+    output(tmp_path / "app")
+    xfilter = prefix / "bin/xfilter"
+    assert output(xfilter, "ring", "tail", ring) == "refused 198.51.100.7\n"
+    assert "matches: 0" in output(xfilter, "jail", "test", "suricata", "/dev/null")
+
+
 @pytest.mark.from_git
 def test_a_build_from_a_git_url_stops_the_scan(agent, unprotected):
     agent.program = REPO / "target/from-git/bin/xfilter"

@@ -17,6 +17,15 @@ impl Proto {
         if number == Self::ICMPV6 { Self::ICMP } else { Self(number) }
     }
 
+    pub fn named(name: &str) -> Option<Self> {
+        match name.to_ascii_lowercase().as_str() {
+            "tcp" => Some(Self::TCP),
+            "udp" => Some(Self::UDP),
+            "icmp" | "icmpv6" => Some(Self::ICMP),
+            _ => None,
+        }
+    }
+
     pub const fn number(self) -> u8 {
         self.0
     }

@@ -185,12 +185,8 @@ fn ports(word: Word<'_>) -> Result<PortRange, ParseError> {
 }
 
 fn proto(word: Word<'_>) -> Result<Proto, ParseError> {
-    match word.text.to_ascii_lowercase().as_str() {
-        "tcp" => Ok(Proto::TCP),
-        "udp" => Ok(Proto::UDP),
-        "icmp" | "icmpv6" => Ok(Proto::ICMP),
-        _ => value(word, "tcp, udp, icmp, a protocol number or *").map(Proto::new),
-    }
+    let numbered = || value(word, "tcp, udp, icmp, a protocol number or *").map(Proto::new);
+    Proto::named(word.text).map_or_else(numbered, Ok)
 }
 
 fn vm(word: Word<'_>) -> Result<VmRef, ParseError> {

@@ -101,6 +101,16 @@ impl Target {
                     .is_some_and(|inner| range.first <= inner.first && inner.last <= range.last)
             })
     }
+
+    /// Whether both could match one flow.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.ip
+            .zip(other.ip)
+            .is_none_or(|(one, other)| one.contains(&other) || other.contains(&one))
+            && self.proto.zip(other.proto).is_none_or(|(one, other)| one == other)
+            && (self.port.zip(other.port))
+                .is_none_or(|(one, other)| one.first <= other.last && other.first <= one.last)
+    }
 }
 
 /// The sender fields of a rule. `None` is a wildcard.

@@ -19,6 +19,8 @@
 #define XF_MAX_PATTERNS 8
 #define XF_MAX_PORTS 64
 #define XF_FLOWS 16384
+/* On one interface. */
+#define XF_MAX_BANS 1048576
 /* Of the attempts on one destination, the agent hears of this many in an epoch. */
 #define XF_ATTEMPTS_PER_EPOCH 64
 /* A volume is reported at a multiple of this many packets, and at most so often. */

@@ -1,14 +1,13 @@
 //! Puts programs on an interface, beside whatever else the host has there.
 
-use std::ffi::CString;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::{fs, io};
 
-use libbpf_rs::{Link, TC_CUSTOM, TC_EGRESS, TC_INGRESS, TcHook, libbpf_sys as sys};
+use libbpf_rs::{TC_CUSTOM, TC_EGRESS, TC_INGRESS, TcHook, libbpf_sys as sys};
 use netlink_packet_route::tc::TcHandle;
 
+use crate::link::{Program, checked, create_link, pin_link, pinned_link, replace_program};
 use crate::netlink::{self, Filter, ROOT_MAJOR};
 use crate::pins::PortPins;
 use crate::{Doing, Error};
@@ -53,11 +52,6 @@ pub enum Placement {
     BehindLimit,
 }
 
-pub(crate) struct Program {
-    pub fd: OwnedFd,
-    id: u32,
-}
-
 pub(crate) struct Programs {
     pub ingress: Program,
     pub egress: Program,
@@ -65,13 +59,10 @@ pub(crate) struct Programs {
 
 impl Programs {
     pub fn keep(ingress: &impl AsFd, egress: &impl AsFd) -> Result<Self, Error> {
-        let keep = |fd: BorrowedFd<'_>| {
-            Ok(Program {
-                id: libbpf_rs::Program::id_from_fd(fd).doing("keep a program")?,
-                fd: fd.try_clone_to_owned().doing("keep a program")?,
-            })
-        };
-        Ok(Self { ingress: keep(ingress.as_fd())?, egress: keep(egress.as_fd())? })
+        Ok(Self {
+            ingress: Program::keep(ingress.as_fd())?,
+            egress: Program::keep(egress.as_fd())?,
+        })
     }
 
     /// Answers are watched first, so that no attempt is seen without its answer.
@@ -105,10 +96,6 @@ impl Side {
     }
 }
 
-fn checked(status: i32) -> io::Result<i32> {
-    if status < 0 { Err(io::Error::from_raw_os_error(-status)) } else { Ok(status) }
-}
-
 /// The ids of the programs on that side, and then zeroes.
 fn tcx_programs(ifindex: u32, side: Side) -> io::Result<[u32; MAX_TCX_PROGRAMS as usize]> {
     let mut ids = [0; MAX_TCX_PROGRAMS as usize];
@@ -126,47 +113,19 @@ fn tcx_programs(ifindex: u32, side: Side) -> io::Result<[u32; MAX_TCX_PROGRAMS a
 }
 
 fn tcx_link(program: &Program, ifindex: u32, side: Side) -> Result<OwnedFd, Error> {
-    let options = sys::bpf_link_create_opts {
-        sz: size_of::<sys::bpf_link_create_opts>() as _,
-        flags: sys::BPF_F_BEFORE,
-        ..Default::default()
-    };
-    // SAFETY: the options are initialised and outlive the call.
-    let status = unsafe {
-        sys::bpf_link_create(
-            program.fd.as_raw_fd(),
-            ifindex.cast_signed(),
-            side.tcx_point(),
-            &raw const options,
-        )
-    };
-    let link = checked(status).doing("attach with tcx")?;
-    // SAFETY: the descriptor is new and ours.
-    Ok(unsafe { OwnedFd::from_raw_fd(link) })
-}
-
-fn pinned_link(pin: &Path) -> Option<Link> {
-    pin.is_file().then(|| Link::open(pin).ok())?
+    create_link(program, ifindex, side.tcx_point(), sys::BPF_F_BEFORE).doing("attach with tcx")
 }
 
 fn pinned_tcx_link(program: &Program, ifindex: u32, side: Side, pin: &Path) -> Result<(), Error> {
     if let Some(link) = pinned_link(pin) {
-        // SAFETY: both descriptors are open, and the options may be null.
-        let status = unsafe {
-            sys::bpf_link_update(link.as_fd().as_raw_fd(), program.fd.as_raw_fd(), std::ptr::null())
-        };
-        // Someone has detached it.
-        if status != -libc::ENOLINK {
-            return checked(status).map(drop).doing("replace the attached program");
+        match replace_program(&link, program) {
+            // Someone has detached it.
+            Err(error) if error.raw_os_error() == Some(libc::ENOLINK) => {}
+            replaced => return replaced.doing("replace the attached program"),
         }
         fs::remove_file(pin).doing("remove a detached link")?;
     }
-    let link = tcx_link(program, ifindex, side)?;
-    let path = CString::new(pin.as_os_str().as_bytes()).doing("pin the attachment")?;
-    // SAFETY: the descriptor is open and the path is NUL-terminated.
-    checked(unsafe { sys::bpf_obj_pin(link.as_raw_fd(), path.as_ptr()) })
-        .map(drop)
-        .doing("pin the attachment")
+    pin_link(&tcx_link(program, ifindex, side)?, pin)
 }
 
 fn filter(placement: Placement, program: BorrowedFd<'_>, ifindex: u32, side: Side) -> TcHook {

@@ -104,6 +104,17 @@ impl Flows {
         self.entry(flow).is_some()
     }
 
+    /// Each with whether it has been answered.
+    pub fn opened_by_guest(&self) -> impl Iterator<Item = (Flow, bool)> {
+        let all = self.cache.lookup_batch(1024, MapFlags::ANY, MapFlags::ANY).into_iter().flatten();
+        all.filter_map(|(key, state)| {
+            let (key, state): (xf_key, xf_flow) =
+                (pod_read_unaligned(&key), pod_read_unaligned(&state));
+            (u32::from(state.opener) == XF_OPENER_GUEST)
+                .then(|| ((&key).into(), state.awaits_answer == 0))
+        })
+    }
+
     fn entry(&self, flow: &Flow) -> Option<xf_flow> {
         let value = self.cache.lookup(bytes_of(&xf_key::from(flow)), MapFlags::ANY).ok()??;
         Some(pod_read_unaligned(&value))

@@ -27,6 +27,15 @@ impl Interfaces {
         self.ask(libc::SIOCGIFNAME, &mut request).ok().map(|()| request.name())
     }
 
+    pub(crate) fn has_ethernet_frames(&self, name: &str) -> bool {
+        Request::named(name).is_some_and(|mut request| {
+            let is_known = self.ask(libc::SIOCGIFHWADDR, &mut request).is_ok();
+            // SAFETY: any bytes are a valid family.
+            let family = unsafe { request.0.ifr_ifru.ifru_hwaddr.sa_family };
+            is_known && [libc::ARPHRD_ETHER, libc::ARPHRD_LOOPBACK].contains(&family)
+        })
+    }
+
     pub(crate) fn ask(&self, command: libc::Ioctl, request: &mut Request) -> io::Result<()> {
         request.send(&self.0, command)
     }

@@ -5,9 +5,11 @@ mod classifier;
 mod control;
 mod datapath;
 mod flows;
+mod gate;
 mod histograms;
 mod hold;
 mod interfaces;
+mod link;
 mod netlink;
 mod packet;
 mod pattern;
@@ -29,6 +31,7 @@ pub use attach::{Hook, Placement};
 pub use control::{Control, Scrub, Stance, now};
 pub use datapath::{Counters, Datapath, Direction};
 pub use flows::{Flows, Known, Lifetime, Ruling};
+pub use gate::{Gate, GatePins, XdpMode, since_boot};
 pub use histograms::Histograms;
 pub use hold::{Held, QUEUE_PACKETS};
 pub use interfaces::Interfaces;
@@ -38,6 +41,8 @@ pub use pins::{GuestPins, Pins};
 pub use rings::{FlowStart, Ring, Sample};
 pub use shared::XF_FAILED_CLOSED as FAILED_CLOSED;
 pub use twin::{Frame, Twin};
+
+pub const MAX_BANS: usize = shared::XF_MAX_BANS as usize;
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot {action}: {cause}")]

@@ -18,7 +18,7 @@ const LAYOUT_1_PREFIX: &str = "v1-if";
 const CHANGED_MAPS: [&str; 4] = ["xf_control", "xf_counters", "xf_hold_device", "xf_observations"];
 
 pub struct Pins {
-    mount_point: PathBuf,
+    pub(crate) mount_point: PathBuf,
 }
 
 impl Pins {
@@ -85,7 +85,7 @@ impl Pins {
 
     /// Under systemd the agent may not unmount, and need not.
     pub fn unmount_if_empty(&self) {
-        if self.guests().is_empty() {
+        if self.guests().is_empty() && self.gates().is_empty() {
             let _ = umount(&self.mount_point);
         }
     }

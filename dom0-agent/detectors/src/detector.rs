@@ -5,7 +5,9 @@ use std::time::Duration;
 use xfilter_rules::{Flow, Sender, Target};
 
 use crate::docket::Docket;
-use crate::{Action, Baselines, Field, Histogram, Key, Observation, Settings, Symptom};
+use crate::{
+    Action, Baselines, Field, Histogram, Key, Observation, Settings, Symptom, Tip, Witness,
+};
 
 /// All that the configuration, the datapath, reports and metrics know of a detector.
 pub struct Registration {
@@ -103,6 +105,9 @@ pub(crate) trait Detector {
 
     /// Takes what the histograms have counted since the last call, about once a second.
     fn review(&mut self, _counts: &[(Field, Histogram)], _now: Duration, _docket: &mut Docket) {}
+
+    /// Takes a jail's line about the guest.
+    fn tip(&mut self, _tip: &Tip, _now: Duration, _: &mut dyn Witness, _docket: &mut Docket) {}
 
     fn baselines(&mut self) -> Option<&mut Baselines> {
         None

@@ -7,7 +7,8 @@ use xfilter_rules::{Flow, Sender};
 use crate::detector::Detector;
 use crate::docket::Docket;
 use crate::{
-    Action, Baselines, Case, Field, Finding, Histogram, Observation, Outcome, Settings, Watch,
+    Action, Baselines, Case, Field, Finding, Histogram, Observation, Outcome, Settings, Tip, Watch,
+    Witness,
 };
 
 /// With no rule to end it, an attack would be reported over and over.
@@ -97,6 +98,11 @@ impl Detectors {
         self.0
             .iter_mut()
             .for_each(|member| member.detector.review(counts, now, &mut member.docket));
+    }
+
+    /// Takes a jail's line about the guest.
+    pub fn tip(&mut self, tip: &Tip, now: Duration, witness: &mut dyn Witness) {
+        self.0.iter_mut().for_each(|it| it.detector.tip(tip, now, witness, &mut it.docket));
     }
 
     /// `None` while no detector keeps any.

@@ -16,6 +16,7 @@ mod settings;
 mod successes;
 mod symptom;
 mod tally;
+mod tip;
 
 pub use attacks::ALL;
 pub use baseline::{Baseline, Baselines};
@@ -27,3 +28,4 @@ pub use field::{Field, Histogram, MAX_BINS};
 pub use observation::{Happening, Observation};
 pub use settings::{Action, Key, Kind, Settings, Threshold, Value};
 pub use symptom::Symptom;
+pub use tip::{Tip, Witness};

@@ -8,6 +8,7 @@ mod config;
 mod fleet;
 mod health;
 mod history;
+mod jails;
 mod journal;
 mod listener;
 mod metrics;

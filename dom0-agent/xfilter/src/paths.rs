@@ -48,6 +48,18 @@ pub fn alerts() -> PathBuf {
     state_dir().join("alerts.jsonl")
 }
 
+/// Where a filter is looked for by name: the operator's own, those installed with this program,
+/// and fail2ban's.
+pub fn filters() -> Vec<PathBuf> {
+    let program = std::env::current_exe().unwrap_or_default();
+    let prefix = program.ancestors().nth(2).unwrap_or(Path::new("/usr"));
+    vec![
+        "/etc/xfilter/filters".into(),
+        prefix.join("share/xfilter/filters"),
+        "/etc/fail2ban/filter.d".into(),
+    ]
+}
+
 pub fn pins() -> PathBuf {
     run_dir().join("bpf")
 }

@@ -4,6 +4,7 @@ mod bruteforce;
 mod covert;
 mod flood;
 mod listed;
+mod log;
 mod pingsweep;
 mod portscan;
 mod slowscan;
@@ -20,4 +21,5 @@ pub const ALL: &[&Registration] = &[
     &bruteforce::DETECTOR,
     &listed::DETECTOR,
     &covert::DETECTOR,
+    &log::DETECTOR,
 ];

@@ -12,7 +12,7 @@ use crate::api::model::Event;
 
 const KEPT: usize = 4096;
 /// The kinds that an operator should hear of.
-const ALERTS: [&str; 16] = [
+const ALERTS: [&str; 17] = [
     "attack-confirmed",
     "attack-unconfirmed",
     "brake-engaged",
@@ -25,6 +25,7 @@ const ALERTS: [&str; 16] = [
     "libvirt-lost",
     "output-failed",
     "overloaded",
+    "pattern-unsupported",
     "port-clash",
     "port-refused",
     "vm-replaced",

@@ -85,6 +85,7 @@ impl Host {
         for rules in [&self.shared.rules, &self.shared.observed] {
             self.shared.events.failed(None, rules.save());
         }
+        self.shared.events.failed(None, self.shared.jails.bans.save(&self.shared));
         self.settle_history(true);
         self.shared.pins.unmount_if_empty();
     }
@@ -222,7 +223,10 @@ impl Host {
         }
         let joined = self.follow_fleet_settings();
         let synced = self.on_all(Worker::sync);
-        joined.and(synced).context("the configuration is loaded, but not yet in force")?;
+        joined
+            .and(synced)
+            .and(self.follow_jails())
+            .context("the configuration is loaded, but not yet in force")?;
         self.collect_flows();
         self.prune();
         self.shared.events.emit(

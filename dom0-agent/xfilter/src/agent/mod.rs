@@ -57,6 +57,7 @@ use crate::config::Config;
 use crate::fleet::Fleet;
 use crate::health::Health;
 use crate::history::History;
+use crate::jails::{Bans, Jails};
 use crate::journal::Journal;
 use crate::{api, fleet, metrics, owners, paths};
 
@@ -89,12 +90,13 @@ pub struct Shared {
     pub owners: Health,
     pub fleet: Fleet,
     pub helper: Helper,
+    pub jails: Jails,
+    pub store: Arc<Store>,
     retention: Health,
     xen: Health,
     log: Log,
     config: Current,
     libvirt: Link,
-    store: Arc<Store>,
 }
 
 impl Shared {
@@ -177,6 +179,7 @@ fn work(settings: Settings, log: Log) -> Result<()> {
         journal: Journal::new(paths::journal()),
         listener: Health::default(),
         helper: Helper::default(),
+        jails: Jails::new(Bans::new()?),
         retention: Health::default(),
         xen: Health::default(),
         log,
@@ -188,6 +191,7 @@ fn work(settings: Settings, log: Log) -> Result<()> {
     let runtime = new_runtime()?;
     let host = Arc::new(Host::restore(Arc::new(shared))?);
     host.follow_fleet_settings()?;
+    host.start_jails()?;
     spawn("fleet", &host, move |host| host.keep_fleet(&rings))?;
     spawn_async("etcd", &host, fleet::follow_etcd)?;
     // Anyone can keep this one busy.

@@ -142,7 +142,8 @@ impl Host {
 
     /// Returns a warning.
     fn apply_pauses(&self) -> Result<Option<String>> {
-        let synced = self.on_all(Worker::sync);
+        let synced =
+            self.on_all(Worker::sync).and(self.shared.jails.bans.follow_pause(&self.shared));
         let stored = self
             .shared
             .store

@@ -26,6 +26,8 @@ impl Shared {
             ("retention", &self.retention),
             ("metrics", &self.listener),
             ("owners", &self.owners),
+            ("jail-sources", &self.jails.health),
+            ("bans", &self.jails.bans.health),
             ("etcd", &self.fleet.link),
             ("etcd-writes", &self.fleet.refusals),
             ("fleet", &self.fleet.keeping),

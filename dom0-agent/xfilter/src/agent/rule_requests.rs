@@ -225,6 +225,7 @@ impl Host {
     pub fn keep_house(&self, second: u64) {
         self.shared.events.failed(None, self.expire());
         self.shared.events.failed(None, self.expire_pauses());
+        self.keep_jails(second);
         if second.is_multiple_of(60) {
             self.forget_observed();
         }

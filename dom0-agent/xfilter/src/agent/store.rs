@@ -1,11 +1,13 @@
-//! Rules, protected VMs and pauses, in SQLite. A write has reached the disk when it returns.
+//! Rules, protected VMs, pauses and bans, in SQLite. A write has reached the disk when it returns.
 
 use std::collections::HashSet;
+use std::net::{IpAddr, Ipv6Addr};
 use std::path::Path;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
+use jiff::Timestamp;
 use rusqlite::{Connection, Row, Transaction, params};
 use uuid::Uuid;
 use xfilter_rules::{Change, Entry, Full, Rulebook, VmId, parse_rule};
@@ -13,9 +15,10 @@ use xfilter_rules::{Change, Entry, Full, Rulebook, VmId, parse_rule};
 use super::brakes::Pauses;
 use super::{Machine, Record, StoredVm, lock, open_database};
 use crate::config::Mode;
+use crate::jails::StoredBans;
 
 /// The format's version is how many of these have been applied. Released ones never change.
-const MIGRATIONS: [&str; 3] = [
+const MIGRATIONS: [&str; 4] = [
     "
     CREATE TABLE rules (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -42,6 +45,16 @@ const MIGRATIONS: [&str; 3] = [
     );
 ",
     "ALTER TABLE vms ADD COLUMN is_xen INTEGER NOT NULL DEFAULT 0;",
+    "
+    CREATE TABLE bans (
+        id INTEGER PRIMARY KEY, -- A later row overrides an earlier one.
+        interface TEXT NOT NULL,
+        jail TEXT, -- Null lifts the bans.
+        until_ms INTEGER NOT NULL,
+        addresses BLOB NOT NULL -- 16 bytes each, with IPv4 as ::ffff:a.b.c.d.
+    );
+    CREATE INDEX bans_by_end ON bans (until_ms);
+",
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -210,12 +223,62 @@ impl Store {
         Ok(uuids.into_iter().collect())
     }
 
+    /// Oldest first.
+    pub fn bans(&self, interface: &str) -> Result<Vec<StoredBans>> {
+        let mut all = self.rows(
+            "SELECT interface, jail, until_ms, addresses FROM bans ORDER BY id",
+            |row| {
+                let addresses = row.get_ref(3)?.as_blob()?.as_chunks::<16>().0.iter();
+                Ok(StoredBans {
+                    interface: row.get(0)?,
+                    jail: row.get::<_, Option<String>>(1)?.map(Into::into),
+                    until: Timestamp::from_millisecond(row.get(2)?)?,
+                    addresses: addresses.map(|it| Ipv6Addr::from(*it).to_canonical()).collect(),
+                })
+            },
+        )?;
+        all.retain(|row| row.interface == interface);
+        Ok(all)
+    }
+
+    pub fn add_bans(&self, rows: &[StoredBans]) -> Result<()> {
+        let octets = |address: &IpAddr| match address {
+            IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
+            IpAddr::V6(v6) => v6.octets(),
+        };
+        self.write("the bans", |db| {
+            let mut insert = db.prepare("INSERT INTO bans VALUES (NULL, ?, ?, ?, ?)")?;
+            rows.iter().try_for_each(|StoredBans { interface, jail, until, addresses }| {
+                let addresses: Vec<u8> = addresses.iter().flat_map(octets).collect();
+                insert
+                    .execute(params![interface, jail.as_deref(), until.as_millisecond(), addresses])
+                    .map(drop)
+            })
+        })
+    }
+
+    /// Deletes the bans that are over, and those on interfaces that are not wanted.
+    pub fn prune_bans(&self, is_wanted: impl Fn(&str) -> bool) -> Result<()> {
+        let interfaces =
+            self.rows("SELECT DISTINCT interface FROM bans", |row| Ok(row.get::<_, String>(0)?))?;
+        if interfaces.is_empty() {
+            return Ok(());
+        }
+        self.write("the bans", |db| {
+            for interface in interfaces.iter().filter(|it| !is_wanted(it)) {
+                db.execute("DELETE FROM bans WHERE interface = ?", [interface])?;
+            }
+            db.execute("DELETE FROM bans WHERE until_ms < ?", [Timestamp::now().as_millisecond()])
+                .map(drop)
+        })
+    }
+
     /// Those that are not over.
     pub fn pauses(&self) -> Result<Pauses> {
         let pauses = self.rows("SELECT vm, until FROM pauses", |row| {
             Ok((row.get(0)?, row.get::<_, String>(1)?.parse()?))
         })?;
-        Ok(pauses.into_iter().filter(|(_, until)| *until > jiff::Timestamp::now()).collect())
+        Ok(pauses.into_iter().filter(|(_, until)| *until > Timestamp::now()).collect())
     }
 
     /// `pauses` is called with the store locked, so the last to write has the latest.

@@ -19,6 +19,7 @@ use super::baselines::Learnt;
 use super::{Shared, lock};
 use crate::api::model::OpenStack;
 use crate::config::{Mode, Overrides, Policy};
+use crate::jails::Addresses;
 use crate::journal::FlowLog;
 use crate::metrics::VmMetrics;
 
@@ -116,6 +117,7 @@ pub struct Vm {
     pub pins: GuestPins,
     pub flows: FlowLog,
     pub metrics: VmMetrics,
+    pub addresses: Addresses,
     pub baselines: Mutex<Learnt>,
     record: Mutex<Record>,
     report: Mutex<Option<Report>>,
@@ -147,6 +149,7 @@ impl Vm {
             is_claimed: false.into(),
             baselines: Mutex::new(baselines.unwrap_or_default()),
             flows: FlowLog::new(),
+            addresses: Addresses::default(),
             metrics: VmMetrics::new(&id.name),
             id,
             machine,

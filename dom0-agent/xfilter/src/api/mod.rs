@@ -3,6 +3,7 @@
 mod call;
 mod fleet;
 mod host;
+mod jails;
 pub mod model;
 mod records;
 pub mod refusals;
@@ -45,6 +46,7 @@ fn routes() -> Routes {
         host::routes(),
         fleet::routes(),
         tokens::routes(),
+        jails::routes(),
     ];
     all.into_iter().fold(Routes::with_openapi(Document::openapi()), Routes::merge)
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use serde::de::IgnoredAny;
 use serde_json::json;
-use xfilter_datapath::{GuestPins, Pins};
+use xfilter_datapath::{GatePins, GuestPins, Pins};
 
 use super::output::{Output, warn};
 use super::{client, history};
@@ -51,9 +51,11 @@ pub fn detach(output: Output) -> Result<()> {
     }
     let pins = Pins::find(paths::pins());
     let guests = pins.as_ref().map(Pins::guests).unwrap_or_default();
-    let ports: usize = guests.iter().map(|guest| guest.ports().len()).sum();
+    let gates = pins.as_ref().map(Pins::gates).unwrap_or_default();
+    let ports = guests.iter().map(|guest| guest.ports().len()).sum::<usize>() + gates.len();
     // One that fails does not keep the others filtered.
-    let results: Vec<_> = guests.iter().map(GuestPins::remove).collect();
+    let results: Vec<_> =
+        guests.iter().map(GuestPins::remove).chain(gates.iter().map(GatePins::remove)).collect();
     results.into_iter().collect::<Result<(), _>>()?;
     if !has_agent {
         pins.iter().for_each(Pins::unmount_if_empty);

@@ -5,9 +5,11 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Subcommand;
 use serde_json::json;
+use xfilter_jail::Unsupported;
 
 use super::client;
-use super::output::Output;
+use super::output::{Output, warn};
+use crate::agent::plain;
 use crate::api::model::Host;
 use crate::config::{Config, DEFAULT_PATH};
 
@@ -26,8 +28,14 @@ impl Command {
     pub fn run(self, output: Output) -> Result<()> {
         match self {
             Self::Check { file } => {
-                let policy = Config::read(&file)?.host_policy();
-                output.show(&json!({"policy": policy.describe()}), |_| {
+                let config = Config::read(&file)?;
+                for jail in &config.jails {
+                    let name = |it: &Unsupported| {
+                        format!("jail.{}: {}", jail.name, plain(&it.to_string()))
+                    };
+                    warn(&jail.filter.unsupported.iter().map(name).collect::<Vec<_>>());
+                }
+                output.show(&json!({"policy": config.host_policy().describe()}), |_| {
                     "the configuration is valid".into()
                 })
             }

@@ -11,10 +11,12 @@ mod histogram;
 mod history;
 mod hook;
 mod incident;
+mod jail;
 mod lookup;
 mod output;
 mod profile;
 mod replay;
+mod ring;
 mod rule;
 mod time;
 mod token;
@@ -60,6 +62,12 @@ enum Command {
     /// List and change rules
     #[command(subcommand)]
     Rule(rule::Command),
+    /// Show jails and their bans, and try log filters
+    #[command(subcommand)]
+    Jail(jail::Command),
+    /// Inspect, read and feed a log ring in shared memory
+    #[command(subcommand)]
+    Ring(ring::Command),
     /// Show the hosts that share an etcd
     #[command(subcommand)]
     Fleet(fleet::Command),
@@ -143,6 +151,8 @@ impl Cli {
             Command::Ps { name } => vm::processes(&name, output),
             Command::Sockets { name } => vm::sockets(&name, output),
             Command::Rule(command) => command.run(output),
+            Command::Jail(command) => command.run(output),
+            Command::Ring(command) => command.run(output),
             Command::Profile(command) => command.run(output),
             Command::Events { follow } => events::show(follow, output),
             Command::Incident(command) => command.run(output),

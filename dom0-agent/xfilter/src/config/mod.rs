@@ -2,6 +2,7 @@
 
 mod detection;
 mod fleet;
+mod jails;
 mod policy;
 mod records;
 mod values;
@@ -20,6 +21,7 @@ use wildmatch::WildMatch;
 use xfilter_inspector::printable;
 
 pub use self::fleet::{Endpoint, FilePath, Fleet, HostName, Owners, unusable};
+pub use self::jails::{Action, Jail, Source};
 pub use self::policy::{
     Backend, Mode, OnFailure, Overrides, Policy, Preset, UnknownSenders, Widest,
 };
@@ -41,6 +43,7 @@ pub struct Config {
     pub metrics: Metrics,
     pub fleet: Fleet,
     pub owners: Owners,
+    pub jails: Vec<Jail>,
     /// The host's policy, and then the agent's flags.
     host: Vec<Overrides>,
     /// In the order in which they apply: patterns as the file has them, then names, then UUIDs.
@@ -212,6 +215,7 @@ impl Config {
                 ("owners", Value::Table(table)) => {
                     config.owners = section(&key, fold_keys(table, "owners.")?.into())?;
                 }
+                ("jail", Value::Table(tables)) => config.jails = jails::parse(tables)?,
                 ("policy", value) => config.host.push(overrides(&key, value)?),
                 ("vm", Value::Table(vms)) => {
                     for (name, value) in vms {
@@ -219,11 +223,11 @@ impl Config {
                         config.vms.push((name.into(), overrides));
                     }
                 }
-                ("libvirt" | "xen" | "alerts" | "fleet" | "owners" | "vm", _) => {
+                ("libvirt" | "xen" | "alerts" | "fleet" | "owners" | "jail" | "vm", _) => {
                     bail!("{key}: expected a table")
                 }
                 _ => bail!(
-                    "{key}: unknown key; settings belong under [libvirt], [xen], [policy], [vm.NAME], [brake], [history], [journal], [alerts], [metrics], [fleet] or [owners]"
+                    "{key}: unknown key; settings belong under [libvirt], [xen], [policy], [vm.NAME], [brake], [history], [journal], [alerts], [metrics], [fleet], [owners] or [jail.NAME]"
                 ),
             }
         }

@@ -13,7 +13,7 @@ use prometheus::{
 
 pub use self::listener::listen;
 use crate::agent::Host;
-use crate::api::model::{Counters, Outcome, Vm};
+use crate::api::model::{Counters, Jail, Outcome, Vm};
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -138,6 +138,26 @@ impl Scrape {
         let labels = ["vm", "uuid", "mode", "kernel", "project"];
         self.gauge(("vm_info", "A protected VM.", labels), vms.iter().map(about))
     }
+
+    fn jails(&self, jails: &[Jail]) -> Result<()> {
+        type Count = fn(&Jail) -> u64;
+        #[rustfmt::skip]
+        let counters: [(&str, &str, Count); 3] = [
+            ("jail_lines_total", "Lines that a jail has read.", |jail| jail.lines),
+            ("jail_failures_total", "Lines that told of a failure.", |jail| jail.failures),
+            ("jail_bans_total", "Bans that a jail has made.", |jail| jail.bans),
+        ];
+        for (name, help, count) in counters {
+            self.counter((name, help, ["jail"]), jails.iter().map(|it| ([&it.name], count(it))))?;
+        }
+        let banned = jails.iter().map(|jail| ([&jail.name], jail.banned as u64));
+        self.gauge(("jail_banned", "Bans in force.", ["jail"]), banned)?;
+        let interfaces = jails.iter().flat_map(|jail| &jail.interface);
+        self.counter(
+            ("banned_packets_total", "Packets dropped for a ban.", ["interface"]),
+            interfaces.map(|it| ([&it.name], it.dropped)).collect::<BTreeMap<_, _>>(),
+        )
+    }
 }
 
 impl Host {
@@ -145,6 +165,7 @@ impl Host {
         let (shared, status) = (&self.shared, self.status());
         let scrape = Scrape(Registry::new_custom(Some("xfilter".into()), None)?);
         scrape.vms(&self.vms()?)?;
+        scrape.jails(&self.jails())?;
         for handle in self.handles() {
             scrape.add(handle.vm.metrics.lookup_seconds.clone())?;
             scrape.add(handle.vm.metrics.incidents.clone())?;

@@ -77,6 +77,20 @@ impl Lookups {
         attributions
     }
 
+    /// For a flow whose packet left at `sent` or later, and is gone. `None` if it has no socket.
+    pub fn find_past(
+        &mut self,
+        vm: &Vm,
+        sight: &mut Sight,
+        (flow, query): (&Flow, Query),
+        sent: Duration,
+    ) -> Option<Attribution> {
+        let held_since = self.port_reuse.replace_held(Some(sent));
+        let found = self.find(vm, sight, (&[*flow], &[query]), None).pop();
+        self.port_reuse.replace_held(held_since);
+        found.filter(|it| it.doubt != Some(Doubt::NoSocket.to_string()))
+    }
+
     /// With the guest's boot.
     fn search(
         &mut self,

@@ -30,6 +30,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::EventFd;
 use serde_json::json;
 use xfilter_datapath::{Datapath, Interfaces, now};
+use xfilter_detectors::Tip;
 use xfilter_guest::{Guest, State};
 use xfilter_journal::Loss;
 
@@ -294,6 +295,19 @@ impl Worker {
     pub fn make_way_for_limits(&mut self, limited: &[String]) {
         let Some(judge) = &mut self.judge else { return };
         if let Err(error) = self.ports.make_way(&self.vm, limited, &mut judge.datapath) {
+            self.complain(&error);
+        }
+    }
+
+    /// They are dropped while the VM has used up its time.
+    pub fn take_tips(&mut self, tips: &[Tip]) {
+        let Some(judge) = self.judge.as_mut().filter(|_| now() >= self.budget.rests_until()) else {
+            return;
+        };
+        let before = thread_cpu_time();
+        let taken = judge.take_tips(tips, &mut self.sight);
+        self.budget.spend(thread_cpu_time() - before, self.policy.cpu_percent, now());
+        if let Err(error) = taken {
             self.complain(&error);
         }
     }

@@ -80,11 +80,25 @@ impl Ruleset {
         self.ignored.iter().any(|target| target.matches(flow))
     }
 
+    /// What is no evidence: whoever sends it, or if `for_some`, at least when some do.
+    fn exemptions(&self, for_some: bool) -> impl Iterator<Item = &Target> {
+        let rules = self.rules.iter().map(|(_, rule)| rule);
+        let allowed =
+            rules.filter(move |it| it.action == Action::Allow && (for_some || !it.names_sender()));
+        self.ignored.iter().chain(allowed.map(|rule| &rule.target))
+    }
+
     /// Whether headers alone show that the flow is no evidence.
     pub fn exempts(&self, flow: &Flow) -> bool {
-        let allows = |rule: &Rule| rule.action == Action::Allow && !rule.names_sender();
-        self.ignores(flow)
-            || self.rules.iter().any(|(_, rule)| allows(rule) && rule.target.matches(flow))
+        self.exemptions(false).any(|exempt| exempt.matches(flow))
+    }
+
+    pub fn exempts_all_of(&self, target: &Target) -> bool {
+        self.exemptions(false).any(|exempt| exempt.covers(target))
+    }
+
+    pub fn exempts_some_of(&self, target: &Target) -> bool {
+        self.exemptions(true).any(|exempt| exempt.overlaps(target))
     }
 
     pub fn names_senders(&self) -> bool {

@@ -22,6 +22,8 @@ impl Judge {
         self.histograms.save(&self.vm, &mut self.detectors);
         self.detectors = Detectors::new(&self.ruleset.policy.detection);
         self.evidence.keep_only(&[]);
+        self.vm.addresses.clear();
+        self.has_recalled_addresses = false;
         self.update_watch();
     }
 
@@ -63,6 +65,7 @@ impl Judge {
         let sender =
             attribution.filter(|found| !is_too_late(found)).and_then(Attribution::looked_up);
         let frame = case.held.frame();
+        self.vm.addresses.note(flow.src, false);
         for happening in [Some(Happening::Attempt), outcome].into_iter().flatten() {
             let cases =
                 self.detectors.observe(&Observation { time: now(), flow, happening }, sender);
@@ -129,7 +132,11 @@ impl Judge {
                 continue;
             }
             self.detectors.observe(&observation, sender);
-            if is_observing && matches!(happening, Happening::Answered | Happening::Refused) {
+            let is_outcome = matches!(happening, Happening::Answered | Happening::Refused);
+            if is_outcome || happening == Happening::Attempt {
+                self.vm.addresses.note(flow.src, is_outcome);
+            }
+            if is_observing && is_outcome {
                 self.early_outcomes.put(flow, happening);
                 if self.early_outcomes.len() > MAX_EARLY_OUTCOMES {
                     self.early_outcomes.pop_lru();

@@ -1,6 +1,7 @@
 //! Decides held packets.
 
 mod inspection;
+mod tips;
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
@@ -73,6 +74,7 @@ pub struct Judge {
     overload: Overload,
     hits: HashMap<RuleId, u64>,
     counters: Counters,
+    has_recalled_addresses: bool,
 }
 
 impl Judge {
@@ -97,6 +99,7 @@ impl Judge {
             overload: Overload::default(),
             hits: HashMap::new(),
             counters: Counters::default(),
+            has_recalled_addresses: false,
         }
     }
 
@@ -167,6 +170,7 @@ impl Judge {
             self.datapath.control.set_attacked(&[]);
         }
         self.review();
+        self.recall_addresses();
         let kernel = self.datapath.counters()?;
         let before = self.at_last_tick.replace(kernel);
         let shed = |counters: KernelCounters| counters.shed.saturating_sub(counters.rationed);

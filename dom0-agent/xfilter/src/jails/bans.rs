@@ -1,0 +1,394 @@
+//! Who is banned where. The kernel ends each ban by itself; the store is for a host that restarts.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use jiff::Timestamp;
+use serde_json::json;
+use xfilter_datapath::{Gate, Interfaces, MAX_BANS, XdpMode, since_boot};
+
+use crate::agent::{Shared, lock};
+use crate::api::model;
+use crate::config::{Action, Config, Jail};
+use crate::health::Health;
+
+const MAX_NAMED_IN_EVENT: usize = 16;
+/// Rows that a failing store is offered again.
+const MAX_UNSAVED: usize = 100_000;
+
+/// Bans that end in the same second, or their early end. A later row overrides an earlier one.
+pub struct StoredBans {
+    pub interface: String,
+    /// `None` lifts them.
+    pub jail: Option<Arc<str>>,
+    pub until: Timestamp,
+    pub addresses: Vec<IpAddr>,
+}
+
+#[derive(Clone)]
+struct Ban {
+    until: Duration,
+    /// Unknown if the agent was killed before it stored the ban.
+    jail: Option<Arc<str>>,
+}
+
+fn wall_time(time: Duration) -> Timestamp {
+    let boot = Timestamp::now().checked_sub(since_boot());
+    boot.and_then(|boot| boot.checked_add(time)).unwrap_or(Timestamp::MAX)
+}
+
+/// `None` if it is past.
+fn boot_time(time: Timestamp) -> Option<Duration> {
+    Some(
+        since_boot()
+            + time
+                .duration_since(Timestamp::now())
+                .try_into()
+                .ok()
+                .filter(|it: &Duration| !it.is_zero())?,
+    )
+}
+
+/// One interface's.
+struct List {
+    gate: Gate,
+    bans: HashMap<IpAddr, Ban>,
+    /// By the second in which a ban was set to end.
+    ending: BTreeMap<u64, Vec<IpAddr>>,
+    attached: Result<XdpMode, String>,
+}
+
+impl List {
+    /// What the kernel holds is the truth, and the store adds what a restart of the host has lost.
+    fn open(shared: &Shared, interface: &str) -> Result<Self> {
+        let gate = Gate::load(shared.pins.gate(interface))?;
+        let mut bans = HashMap::new();
+        for StoredBans { jail, until, addresses, .. } in shared.store.bans(interface)? {
+            let ban =
+                jail.zip(boot_time(until)).map(|(jail, until)| Ban { until, jail: Some(jail) });
+            for address in addresses {
+                match &ban {
+                    Some(ban) => bans.insert(address, ban.clone()),
+                    None => bans.remove(&address),
+                };
+            }
+        }
+        let mut list = Self {
+            gate,
+            bans: HashMap::new(),
+            ending: BTreeMap::new(),
+            attached: Err(String::new()),
+        };
+        let in_kernel: Vec<_> = list.gate.bans()?.collect();
+        for (address, until) in in_kernel {
+            list.note(address, Ban { until, jail: bans.remove(&address).and_then(|it| it.jail) });
+        }
+        let lost: Vec<_> = bans.into_iter().take(MAX_BANS - list.bans.len()).collect();
+        list.gate
+            .ban(&lost.iter().map(|(address, ban)| (*address, ban.until)).collect::<Vec<_>>())?;
+        lost.into_iter().for_each(|(address, ban)| list.note(address, ban));
+        Ok(list)
+    }
+
+    fn note(&mut self, address: IpAddr, ban: Ban) {
+        self.ending.entry(ban.until.as_secs()).or_default().push(address);
+        self.bans.insert(address, ban);
+    }
+
+    fn lift(&mut self, addresses: &[IpAddr]) -> Result<()> {
+        self.gate.lift(addresses)?;
+        addresses.iter().for_each(|address| _ = self.bans.remove(address));
+        Ok(())
+    }
+
+    /// Frees the bans that the kernel has stopped enforcing, and returns their addresses.
+    fn sweep(&mut self, now: Duration) -> Result<Vec<IpAddr>> {
+        let later = self.ending.split_off(&now.as_secs());
+        let due = std::mem::replace(&mut self.ending, later).into_values().flatten();
+        let mut ended: Vec<_> =
+            due.filter(|it| self.bans.get(it).is_some_and(|ban| ban.until <= now)).collect();
+        ended.sort_unstable();
+        ended.dedup();
+        self.lift(&ended)?;
+        if self.bans.is_empty() {
+            self.bans.shrink_to_fit();
+        }
+        Ok(ended)
+    }
+
+    fn in_force(&self) -> impl Iterator<Item = (&IpAddr, &Ban)> {
+        let now = since_boot();
+        self.bans.iter().filter(move |(_, ban)| ban.until > now)
+    }
+
+    fn shown(&self, (address, ban): (&IpAddr, &Ban)) -> model::Ban {
+        let (interface, jail) =
+            (self.gate.pins.interface.clone(), ban.jail.as_deref().map(Into::into));
+        model::Ban { address: *address, interface, jail, until: wall_time(ban.until) }
+    }
+}
+
+#[derive(Default)]
+struct State {
+    lists: BTreeMap<String, Result<List, String>>,
+    unsaved: Vec<StoredBans>,
+    /// By jail: how many it has banned since the last event, and the first of them.
+    untold: BTreeMap<Arc<str>, (usize, Vec<IpAddr>)>,
+    /// Since the last second.
+    failure: Option<anyhow::Error>,
+}
+
+pub struct Bans {
+    state: Mutex<State>,
+    /// Held while rows are on their way to the store, which they must reach in order.
+    saving: Mutex<()>,
+    interfaces: Interfaces,
+    pub health: Health,
+}
+
+impl Bans {
+    pub fn new() -> Result<Self> {
+        let (state, saving, health) = Default::default();
+        Ok(Self { state, saving, interfaces: Interfaces::open()?, health })
+    }
+
+    /// Returns how many were not banned already.
+    pub(super) fn ban(&self, jail: &Jail, addresses: &[IpAddr]) -> usize {
+        let Action::Ban { interface, bantime, .. } = &jail.action else { return 0 };
+        let State { lists, unsaved, untold, failure } = &mut *lock(&self.state);
+        let Some(Ok(list)) = lists.get_mut(interface) else {
+            self.health.lose(addresses.len() as u64);
+            return 0;
+        };
+        let now = since_boot();
+        let ban = Ban { until: now + *bantime, jail: Some(Arc::clone(&jail.name)) };
+        let mut new = Vec::new();
+        for address in addresses {
+            match list.bans.get(address) {
+                // Lines from before a ban must not prolong it, but a sterner jail may.
+                Some(old)
+                    if old.until >= ban.until || (old.until > now && old.jail == ban.jail) => {}
+                None if list.bans.len() >= MAX_BANS => {
+                    self.health.lose(1);
+                    failure.get_or_insert_with(|| {
+                        anyhow!("{interface} has {MAX_BANS} bans, and takes no more")
+                    });
+                }
+                _ => {
+                    list.note(*address, ban.clone());
+                    new.push(*address);
+                }
+            }
+        }
+        if let Err(error) =
+            list.gate.ban(&new.iter().map(|it| (*it, ban.until)).collect::<Vec<_>>())
+        {
+            self.health.lose(new.len() as u64);
+            *failure = Some(list.lift(&new).err().unwrap_or(error.into()));
+            return 0;
+        }
+        if new.is_empty() {
+            return 0;
+        }
+        let (count, named) = untold.entry(Arc::clone(&jail.name)).or_default();
+        *count += new.len();
+        named.extend(new.iter().take(MAX_NAMED_IN_EVENT - named.len()));
+        let (until, count) = (wall_time(ban.until), new.len());
+        match unsaved.last_mut() {
+            Some(row)
+                if row.jail == ban.jail
+                    && row.interface == *interface
+                    && row.until.as_second() == until.as_second() =>
+            {
+                row.until = until;
+                row.addresses.append(&mut new);
+            }
+            _ => unsaved.push(StoredBans {
+                interface: interface.clone(),
+                jail: ban.jail,
+                until,
+                addresses: new,
+            }),
+        }
+        count
+    }
+
+    /// Lifts the chosen bans before their time, and returns them.
+    fn lift(
+        &self,
+        shared: &Shared,
+        is_chosen: impl Fn(&str, IpAddr, Option<&str>) -> bool,
+    ) -> Result<Vec<model::Ban>> {
+        let mut lifted = Vec::new();
+        let mut state = lock(&self.state);
+        let State { lists, unsaved, .. } = &mut *state;
+        for (interface, list) in lists {
+            let Ok(list) = list else { continue };
+            let chosen = list
+                .in_force()
+                .filter(|(address, ban)| is_chosen(interface, **address, ban.jail.as_deref()));
+            let mut chosen: Vec<_> = chosen.map(|ban| list.shown(ban)).collect();
+            let Some(until) = chosen.iter().map(|ban| ban.until).max() else { continue };
+            let addresses: Vec<_> = chosen.iter().map(|ban| ban.address).collect();
+            list.lift(&addresses)?;
+            // It must outlast the rows that it overrides, whose times are rounded up.
+            let until = until.saturating_add(Duration::from_secs(2))?;
+            unsaved.push(StoredBans { interface: interface.clone(), jail: None, until, addresses });
+            lifted.append(&mut chosen);
+        }
+        drop(state);
+        self.save(shared).context("this is in force, but a restart would undo it")?;
+        Ok(lifted)
+    }
+
+    pub(super) fn unban(&self, shared: &Shared, address: IpAddr) -> Result<Vec<model::Ban>> {
+        self.lift(shared, |_, banned, _| banned == address)
+    }
+
+    /// A ban ends with its jail, and when its address comes to be ignored.
+    pub(super) fn follow(&self, shared: &Shared) {
+        let config = shared.config();
+        let is_wanted = |name: &str| config.jails.iter().any(|it| it.interface() == Some(name));
+        let retired = {
+            let mut state = lock(&self.state);
+            state.lists.retain(|interface, list| is_wanted(interface) && list.is_ok());
+            state.unsaved.retain(|row| is_wanted(&row.interface));
+            for interface in config.jails.iter().filter_map(Jail::interface) {
+                let open = || List::open(shared, interface).map_err(|error| format!("{error:#}"));
+                state.lists.entry(interface.into()).or_insert_with(open);
+            }
+            let gates = shared.pins.gates().into_iter();
+            gates.filter(|pins| !is_wanted(&pins.interface)).try_for_each(|pins| pins.remove())
+        };
+        let is_void = |interface: &str, address, name: Option<&str>| {
+            let mut jails = config.jails.iter().filter(|it| it.interface() == Some(interface));
+            match name {
+                Some(name) => {
+                    jails.find(|it| *it.name == *name).is_none_or(|it| it.ignores(address))
+                }
+                None => jails.any(|it| it.ignores(address)),
+            }
+        };
+        let results = [
+            retired.map_err(Into::into),
+            shared.store.prune_bans(is_wanted),
+            self.lift(shared, is_void).map(drop),
+        ];
+        shared.events.failed(None, results.into_iter().collect());
+        self.keep(shared);
+    }
+
+    /// Once a second.
+    pub(super) fn keep(&self, shared: &Shared) {
+        let (config, mut problems) = (shared.config(), Vec::new());
+        let mut state = lock(&self.state);
+        for (jail, (count, addresses)) in std::mem::take(&mut state.untold) {
+            let message = format!("jail {jail}: {}", some_of(&addresses, count));
+            shared.events.emit(
+                "banned",
+                None,
+                message,
+                json!({"jail": &*jail, "count": count, "addresses": addresses}),
+            );
+        }
+        for (interface, list) in &mut state.lists {
+            let kept = list.as_mut().map_err(|cause| anyhow!("{cause}"));
+            let kept = kept.and_then(|list| self.keep_list(shared, &config, list));
+            problems.push(kept.with_context(|| format!("bans on {interface}")));
+        }
+        problems.extend(state.failure.take().map(Err));
+        drop(state);
+        problems.extend([self.follow_pause(shared), self.save(shared)]);
+        self.health.note(problems.into_iter().collect());
+    }
+
+    fn keep_list(&self, shared: &Shared, config: &Config, list: &mut List) -> Result<()> {
+        let ended = list.sweep(since_boot())?;
+        let interface = &list.gate.pins.interface;
+        if !ended.is_empty() {
+            let (count, addresses) = (ended.len(), &ended[..ended.len().min(MAX_NAMED_IN_EVENT)]);
+            let message = format!("on {interface}: {}", some_of(addresses, count));
+            let details = json!({"interface": interface, "count": count, "addresses": addresses});
+            shared.events.emit("ban-ended", None, message, details);
+        }
+        let wants_generic = |jail: &Jail| matches!(&jail.action, Action::Ban { interface: own, may_be_native: false, .. } if own == interface);
+        let attached = list.gate.attach(&self.interfaces, !config.jails.iter().any(wants_generic));
+        list.attached = attached.map_err(|error| error.to_string());
+        list.attached.clone().map(drop).map_err(anyhow::Error::msg)
+    }
+
+    pub fn follow_pause(&self, shared: &Shared) -> Result<()> {
+        let state = lock(&self.state);
+        let until = shared.brakes.paused_until(None).and_then(boot_time).unwrap_or_default();
+        Ok(state.lists.values().flatten().try_for_each(|list| list.gate.pause_until(until))?)
+    }
+
+    pub fn save(&self, shared: &Shared) -> Result<()> {
+        let _saving = lock(&self.saving);
+        let mut rows = std::mem::take(&mut lock(&self.state).unsaved);
+        if rows.is_empty() {
+            return Ok(());
+        }
+        shared.store.add_bans(&rows).inspect_err(|_| {
+            let unsaved = &mut lock(&self.state).unsaved;
+            rows.append(unsaved);
+            rows.drain(..rows.len().saturating_sub(MAX_UNSAVED));
+            *unsaved = std::mem::take(&mut rows);
+        })
+    }
+
+    /// Those that end last.
+    pub(super) fn list(&self, jail: Option<&str>, limit: usize) -> Vec<model::Ban> {
+        let state = lock(&self.state);
+        let all = state
+            .lists
+            .values()
+            .flatten()
+            .flat_map(|list| list.in_force().map(move |it| (list, it)));
+        let mut all: Vec<_> =
+            all.filter(|(_, (_, ban))| jail.is_none() || ban.jail.as_deref() == jail).collect();
+        let order =
+            |(_, (address, ban)): &(_, (&IpAddr, &Ban))| (std::cmp::Reverse(ban.until), **address);
+        if limit < all.len() {
+            all.select_nth_unstable_by_key(limit, order);
+            all.truncate(limit);
+        }
+        all.sort_unstable_by_key(order);
+        all.into_iter().map(|(list, ban)| list.shown(ban)).collect()
+    }
+
+    /// With how many bans of that jail are in force there.
+    pub(super) fn interface(&self, name: &str, jail: &str) -> (model::BanInterface, usize) {
+        let state = lock(&self.state);
+        let list = state
+            .lists
+            .get(name)
+            .map_or(Err(String::new()), |it| it.as_ref().map_err(Clone::clone));
+        let attached = list.clone().and_then(|list| list.attached.clone());
+        let own = |list: &List| {
+            list.in_force().filter(|(_, it)| it.jail.as_deref() == Some(jail)).count()
+        };
+        let interface = model::BanInterface {
+            name: name.into(),
+            xdp: attached.as_ref().ok().map(|mode| mode.name().into()),
+            problem: attached.err(),
+            dropped: list
+                .as_ref()
+                .ok()
+                .and_then(|list| list.gate.dropped().ok())
+                .unwrap_or_default(),
+        };
+        (interface, list.map_or(0, own))
+    }
+}
+
+fn some_of(addresses: &[IpAddr], count: usize) -> String {
+    let named: Vec<_> = addresses.iter().map(IpAddr::to_string).collect();
+    match count - named.len() {
+        0 => named.join(", "),
+        more => format!("{} and {more} more", named.join(", ")),
+    }
+}

@@ -1,0 +1,219 @@
+//! What a source's thread does with its lines.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::Sender;
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use nix::ifaddrs::getifaddrs;
+use xfilter_datapath::since_boot;
+use xfilter_jail::{Filter, MAX_LINE_BYTES, Strikes};
+
+use super::tips::Tips;
+use super::{Counts, sources};
+use crate::agent::{Host, lock};
+use crate::config::{Action, Config, Source};
+use crate::health::Health;
+
+const RETRY_AFTER: Duration = Duration::from_millis(250);
+const REVIEW_EVERY: Duration = Duration::from_secs(1);
+
+/// A jail's state.
+struct Cell {
+    /// Among the configuration's jails.
+    index: usize,
+    filter: Filter,
+    strikes: Strikes,
+    counts: Arc<Counts>,
+    /// Since the last batch.
+    due: Vec<IpAddr>,
+}
+
+pub struct Desk {
+    host: Arc<Host>,
+    source: Source,
+    health: Arc<Health>,
+    /// Dropped after the first try to open the source.
+    opening: Option<Sender<()>>,
+    config: Arc<Config>,
+    cells: Vec<Cell>,
+    tips: Tips,
+    /// The host's own addresses and its VMs', and when they were listed.
+    spared: (HashSet<IpAddr>, Duration),
+    /// When the batch began.
+    now: Duration,
+    reviewed: Duration,
+    lines: u64,
+}
+
+impl Desk {
+    pub fn new(host: Arc<Host>, source: Source, health: Arc<Health>, opening: Sender<()>) -> Self {
+        let (config, cells, tips, spared, now, reviewed, lines) = Default::default();
+        Self {
+            host,
+            source,
+            health,
+            opening: Some(opening),
+            config,
+            cells,
+            tips,
+            spared,
+            now,
+            reviewed,
+            lines,
+        }
+    }
+
+    pub fn run(mut self) {
+        let source = self.source.clone();
+        let (kind, path) = source.parts();
+        while self.is_wanted() {
+            // A line that provokes a fault must not end the jail.
+            let followed = catch_unwind(AssertUnwindSafe(|| sources::follow(&source, &mut self)))
+                .unwrap_or_else(|_| Err(anyhow!("internal fault; see the agent's log")));
+            if !self
+                .health
+                .note(followed.with_context(|| format!("cannot read the {kind} {path:?}")))
+            {
+                self.opening = None;
+                sleep(RETRY_AFTER);
+            }
+        }
+    }
+
+    /// If it is not, the thread must end.
+    fn is_wanted(&mut self) -> bool {
+        let host = Arc::clone(&self.host);
+        let mut sources = lock(&host.shared.jails.sources);
+        self.begin() || sources.remove(&self.source).is_none()
+    }
+
+    /// The source was not there to be opened at first, so all that it holds is new.
+    pub fn is_reopening(&self) -> bool {
+        self.opening.is_none()
+    }
+
+    pub fn opened(&mut self) {
+        self.health.note(Ok(()));
+        self.opening = None;
+    }
+
+    /// Begins a batch, and returns whether any jail still reads the source.
+    pub fn begin(&mut self) -> bool {
+        self.now = since_boot();
+        let config = self.host.shared.config();
+        if !Arc::ptr_eq(&config, &self.config) {
+            self.configure(config);
+        }
+        !self.cells.is_empty()
+    }
+
+    fn configure(&mut self, config: Arc<Config>) {
+        let mut old = std::mem::take(&mut self.cells);
+        for (index, jail) in
+            config.jails.iter().enumerate().filter(|(_, it)| it.source == self.source)
+        {
+            let counts_alike = |cell: &mut Cell| {
+                let was = &self.config.jails[cell.index];
+                (&was.name, was.maxretry, was.findtime)
+                    == (&jail.name, jail.maxretry, jail.findtime)
+            };
+            let kept = old.extract_if(.., counts_alike).next().map(|cell| cell.strikes);
+            self.cells.push(Cell {
+                index,
+                filter: jail.filter.clone(),
+                strikes: kept.unwrap_or_else(|| Strikes::new(jail.maxretry, jail.findtime)),
+                counts: self.host.shared.jails.counts(&jail.name),
+                due: Vec::new(),
+            });
+        }
+        self.config = config;
+    }
+
+    pub fn take(&mut self, line: &[u8], age: Duration) {
+        if line.len() > MAX_LINE_BYTES {
+            return self.lose(1);
+        }
+        self.lines += 1;
+        for cell in &mut self.cells {
+            let jail = &self.config.jails[cell.index];
+            let Some(failure) = cell.filter.find(line).filter(|_| age <= jail.findtime) else {
+                continue;
+            };
+            if failure.address.is_some_and(|address| jail.ignores(address)) {
+                cell.counts.ignored.fetch_add(1, Relaxed);
+                continue;
+            }
+            cell.counts.failures.fetch_add(1, Relaxed);
+            match (&jail.action, failure.address) {
+                (Action::Inspect { destination }, _) => {
+                    self.tips.add(jail, destination, failure, (self.now, age))
+                }
+                (_, Some(address)) if cell.strikes.add(address, self.now.saturating_sub(age)) => {
+                    cell.due.push(address);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub fn lose(&self, lines: u64) {
+        self.health.lose(lines);
+        self.host.shared.jails.health.lose(lines);
+    }
+
+    /// Acts on the batch.
+    pub fn finish(&mut self) {
+        let is_review_due = self.now >= self.reviewed + REVIEW_EVERY;
+        if self.cells.iter().any(|cell| !cell.due.is_empty())
+            && self.now >= self.spared.1 + REVIEW_EVERY
+        {
+            self.spared = (self.own_addresses(), self.now);
+        }
+        for Cell { index, strikes, counts, due, .. } in &mut self.cells {
+            counts.lines.fetch_add(self.lines, Relaxed);
+            let spared =
+                due.extract_if(.., |it| is_local(*it) || self.spared.0.contains(it)).count();
+            counts.ignored.fetch_add(spared as u64, Relaxed);
+            if !due.is_empty() {
+                let banned = self.host.shared.jails.bans.ban(&self.config.jails[*index], due);
+                counts.bans.fetch_add(banned as u64, Relaxed);
+                due.clear();
+            }
+            if is_review_due {
+                strikes.expire(self.now);
+                self.reviewed = self.now;
+            }
+        }
+        self.lines = 0;
+        self.tips.deliver(&self.host, self.now);
+    }
+
+    /// How long the source may wait for a line.
+    pub fn patience(&self) -> Duration {
+        if self.tips.is_empty() { Duration::from_millis(250) } else { Duration::from_millis(20) }
+    }
+
+    fn own_addresses(&self) -> HashSet<IpAddr> {
+        let own = getifaddrs().into_iter().flatten().filter_map(|interface| {
+            let address = interface.address?;
+            let v4 = address.as_sockaddr_in().map(|it| it.ip().into());
+            v4.or_else(|| address.as_sockaddr_in6().map(|it| it.ip().into()))
+        });
+        own.chain(self.host.handles().iter().flat_map(|it| it.vm.addresses.answered())).collect()
+    }
+}
+
+/// Those that stand for no one client, or that a link needs in order to work.
+fn is_local(address: IpAddr) -> bool {
+    let is_link_local = match address {
+        IpAddr::V4(v4) => v4.is_link_local() || v4.is_broadcast(),
+        IpAddr::V6(v6) => v6.is_unicast_link_local(),
+    };
+    is_link_local || address.is_loopback() || address.is_unspecified() || address.is_multicast()
+}

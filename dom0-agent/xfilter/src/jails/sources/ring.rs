@@ -1,0 +1,43 @@
+//! A ring, whose writers are not trusted.
+
+use std::path::Path;
+use std::thread::sleep;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Result, ensure};
+use xfilter_ring::{Options, Ring};
+
+use super::{Desk, NAP};
+
+const READER: &str = "xfilter";
+const CHECK_EVERY: Duration = Duration::from_millis(250);
+
+pub fn follow(path: &Path, desk: &mut Desk) -> Result<()> {
+    let ring = Ring::open(path, Some(&Options::default()))?;
+    let mut reader = ring.reader(Some(READER), !desk.is_reopening())?;
+    let (mut lost, mut checked, mut patience) = (reader.lost(), Instant::now(), Duration::ZERO);
+    desk.opened();
+    loop {
+        let records = reader.read(patience)?;
+        if !desk.begin() {
+            drop(records);
+            drop(reader);
+            return Ok(ring.forget(READER)?);
+        }
+        let (count, now) = (records.len(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+        records.for_each(|record| desk.take(record.bytes, now.saturating_sub(record.time)));
+        desk.finish();
+        if count == 0 && patience.is_zero() {
+            sleep(NAP);
+        }
+        patience = if count == 0 { desk.patience() } else { Duration::ZERO };
+
+        if checked.elapsed() >= CHECK_EVERY {
+            checked = Instant::now();
+            reader.commit();
+            ensure!(!ring.is_stale(), "it was removed or cut short");
+            let before = std::mem::replace(&mut lost, reader.lost());
+            desk.lose(lost.saturating_sub(before));
+        }
+    }
+}

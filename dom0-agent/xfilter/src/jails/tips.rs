@@ -1,0 +1,122 @@
+//! Takes lines to the VMs that they name.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, TryRecvError};
+use std::time::Duration;
+
+use xfilter_detectors::Tip;
+use xfilter_jail::Failure;
+use xfilter_rules::{Target, VmRef};
+
+use crate::agent::Host;
+use crate::config::Jail;
+use crate::worker::Handle;
+
+/// Whatever a log's rate, a VM's thread gets at most so many lines, so often. The rest are dropped.
+const MAX_PER_VM: usize = 256;
+const DELIVER_EVERY: Duration = Duration::from_millis(20);
+const MAX_WAITING: usize = 16_384;
+/// A VM's thread may take a tick to hear of its first packet.
+const AWAIT_ADDRESS: Duration = Duration::from_millis(1500);
+const MAX_UNCLAIMED: usize = 1024;
+const LIST_EVERY: Duration = Duration::from_millis(250);
+/// An older line cannot be matched with a flow.
+const MAX_AGE: Duration = Duration::from_secs(2);
+
+struct Waiting {
+    tip: Tip,
+    vm: Option<String>,
+    since: Duration,
+}
+
+#[derive(Default)]
+pub struct Tips {
+    waiting: Vec<Waiting>,
+    delivered: Duration,
+    /// The names of the VMs that have used each address.
+    users: HashMap<IpAddr, Vec<String>>,
+    listed: Duration,
+    /// By VM. One that is still busy with its last lines gets no more.
+    receipts: HashMap<String, Receiver<()>>,
+}
+
+impl Tips {
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    pub fn add(
+        &mut self,
+        jail: &Jail,
+        destination: &Target,
+        failure: Failure,
+        (now, age): (Duration, Duration),
+    ) {
+        let Failure { address, vm, port, destination: ip, destination_port, proto } = failure;
+        let target = Target {
+            ip: ip.map(Into::into).or(destination.ip),
+            port: destination_port.map(Into::into).or(destination.port),
+            proto: proto.or(destination.proto),
+        };
+        if self.waiting.len() < MAX_WAITING && age <= MAX_AGE && destination.covers(&target) {
+            let Jail { name, maxretry, findtime, .. } = jail;
+            let (jail, maxretry, findtime) = (Arc::clone(name), *maxretry, *findtime);
+            let tip =
+                Tip { jail, maxretry, findtime, address, port, target, is_address_shared: false };
+            self.waiting.push(Waiting { tip, vm, since: now });
+        }
+    }
+
+    pub fn deliver(&mut self, host: &Host, now: Duration) {
+        if self.waiting.is_empty() || now < self.delivered + DELIVER_EVERY {
+            return;
+        }
+        self.delivered = now;
+        let handles = host.handles();
+        if now >= self.listed + LIST_EVERY {
+            self.list_users(&handles);
+            self.listed = now;
+        }
+        let mut by_vm: HashMap<String, Vec<Tip>> = HashMap::new();
+        for Waiting { tip, vm, since } in std::mem::take(&mut self.waiting) {
+            let named = vm.as_deref().and_then(VmRef::parse).and_then(|it| host.named(&it));
+            let named = named.map(|handle| vec![handle.vm.id.name.clone()]);
+            let by_address = || self.users.get(&tip.address?).filter(|_| vm.is_none());
+            let Some(names) = named.as_ref().or_else(by_address) else {
+                if vm.is_none() && now < since + AWAIT_ADDRESS && self.waiting.len() < MAX_UNCLAIMED
+                {
+                    self.waiting.push(Waiting { tip, vm, since });
+                }
+                continue;
+            };
+            for name in names {
+                let tips = by_vm.entry(name.clone()).or_default();
+                if tips.len() < MAX_PER_VM {
+                    tips.push(Tip { is_address_shared: names.len() > 1, ..tip.clone() });
+                }
+            }
+        }
+        self.receipts.retain(|_, receipt| receipt.try_recv() == Err(TryRecvError::Empty));
+        for handle in handles {
+            if let Some((name, tips)) = by_vm.remove_entry(&handle.vm.id.name) {
+                self.receipts
+                    .entry(name)
+                    .or_insert_with(|| handle.ask(move |it| it.take_tips(&tips)));
+            }
+        }
+    }
+
+    fn list_users(&mut self, handles: &[Arc<Handle>]) {
+        self.users.clear();
+        for vm in handles.iter().map(|handle| &handle.vm) {
+            for address in vm.addresses.used() {
+                let names = self.users.entry(address).or_default();
+                if names.last() != Some(&vm.id.name) {
+                    names.push(vm.id.name.clone());
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,316 @@
+"""Logs that end in bans, judged by what reaches the server."""
+
+import contextlib
+import json
+import os
+import random
+import socket
+import subprocess
+import time
+from datetime import datetime
+
+import pytest
+from lab import fail2ban
+from lab.clients import FLOODER, FLOODER6, GOOD, GOOD6, INTERFACE, SERVER, Clients
+from lab.kernels import output
+from lab.network import HOST, OPEN_PORT
+from lab.paths import NAMED, NGINX, REPO, XFILTER
+from lab.services import await_listener, running
+from lab.waiting import wait_for
+
+HERE = contextlib.nullcontext
+WEB_PORT = 8000
+NGINX_CONFIGURATION = """
+daemon off; master_process off; user root; pid {folder}/pid; error_log {log};
+events {{}}
+http {{
+    access_log off;
+    client_body_temp_path {folder}; proxy_temp_path {folder}; fastcgi_temp_path {folder};
+    uwsgi_temp_path {folder}; scgi_temp_path {folder};
+    limit_req_zone $binary_remote_addr zone=all:1m rate=30r/s;
+    server {{
+        listen [::]:{port} ipv6only=off;
+        location / {{ limit_req zone=all burst=5 nodelay; empty_gif; }}
+    }}
+}}
+"""
+# Over syslog, nginx puts its own date after syslog's.
+SYSLOG_PATTERN = r"^ \S+ nginx: \S+ \S+ \[error\] \S+ \S+ limiting requests, [^,]+, client: <HOST>,"
+
+
+@pytest.fixture
+def clients(network):
+    clients = Clients()
+    yield clients
+    clients.close()
+
+
+def jail(agent, name="web", **keys):
+    lines = [f"{key.replace('_', '-')} = {json.dumps(it, default=str)}" for key, it in keys.items()]
+    agent.configure("\n".join([f"[jail.{name}]", f'interface = "{INTERFACE}"', *lines]))
+
+
+def banned(agent):
+    return {ban["address"] for ban in agent.json("jail", "bans")}
+
+
+def status(agent):
+    (only,) = agent.json("jail", "list")
+    return only
+
+
+def await_lines(agent, count):
+    wait_for(lambda: status(agent)["lines"] >= count, f"{count} lines to be read")
+    assert status(agent)["lines"] == count
+
+
+def is_attached():
+    return "xdp" in output("ip", "link", "show", INTERFACE)
+
+
+class Log:
+    """A file, and the jail that bans at its first line about an address."""
+
+    def __init__(self, agent, path):
+        self.agent, self.path = agent, path
+        path.write_text(f"refused {GOOD}\n")
+        self.configure()
+
+    def configure(self, **keys):
+        jail(self.agent, file=self.path, failregex="^refused <HOST>$", **{"maxretry": 1} | keys)
+
+    def write(self, text):
+        with self.path.open("a") as file:
+            file.write(text)
+
+    def ban(self, address):
+        self.write(f"refused {address}\n")
+        wait_for(lambda: address in banned(self.agent), f"a ban of {address}")
+
+
+@pytest.fixture
+def log(clients, agent, tmp_path):
+    return Log(agent, tmp_path / "log")
+
+
+@contextlib.contextmanager
+def nginx(folder, source):
+    path = folder / source
+    log = {"file": path, "syslog": f"syslog:server=unix:{path}", "ring": "stderr"}[source]
+    (folder / "conf").write_text(NGINX_CONFIGURATION.format(folder=folder, log=log, port=WEB_PORT))
+    command = f"{NGINX} -e stderr -c {folder}/conf"
+    with running(HERE, command, stderr=subprocess.PIPE if source == "ring" else None) as server:
+        if source == "ring":
+            feeder = subprocess.Popen([XFILTER, "ring", "write", path], stdin=server.stderr)
+        await_listener(HERE, WEB_PORT)
+        yield
+    assert source != "ring" or feeder.wait() == 0
+
+
+@pytest.mark.parametrize(
+    ("source", "flooder", "good"),
+    [("file", FLOODER, GOOD), ("ring", FLOODER6, GOOD6), ("syslog", FLOODER, GOOD6)],
+)
+def test_nginx_gets_a_flooder_banned_for_its_time(clients, agent, tmp_path, source, flooder, good):
+    patterns = {"filter": fail2ban.FILTERS / "nginx-limit-req.conf"}
+    patterns = {"failregex": SYSLOG_PATTERN} if source == "syslog" else patterns
+    jail(agent, **{source: tmp_path / source}, **patterns, maxretry=3, bantime=3)
+    with nginx(tmp_path, source):
+        wait_for(lambda: not status(agent)["problem"], "the log to be found")
+        wait_for(lambda: clients.fetch(flooder, WEB_PORT) is None, "a ban", every=0.005)
+        (ban,) = agent.json("jail", "bans")
+        assert (ban["address"], ban["jail"], ban["interface"]) == (flooder, "web", INTERFACE)
+        until = datetime.fromisoformat(ban["until"]).timestamp()
+        assert until <= time.time() + 3
+
+        def is_lifted():
+            assert clients.fetch(good, WEB_PORT, timeout=10) == 200
+            before, has_arrived = time.time(), clients.reaches(flooder)
+            assert time.time() > until - 0.05 if has_arrived else before < until + 0.05
+            return has_arrived
+
+        wait_for(is_lifted, "the ban to end")
+        assert clients.fetch(flooder, WEB_PORT, timeout=10) == 200
+    assert agent.await_event("banned")["addresses"] == [flooder]
+    assert agent.await_event("ban-ended")["addresses"] == [flooder]
+    assert status(agent)["interface"]["dropped"] > 0
+    assert 'xfilter_jail_bans_total{jail="web"} 1' in agent("metrics")
+
+
+def test_the_kernel_keeps_and_ends_bans_while_the_agent_is_dead(clients, agent, log):
+    log.configure(bantime=3)
+    log.ban(FLOODER)
+    agent.stop(kill=True)
+    assert not clients.reaches(FLOODER)
+    wait_for(lambda: clients.reaches(FLOODER), "the ban to end", timeout=10)
+    assert banned(agent.start()) == set()
+
+
+def test_bans_outlast_the_agent_the_kernel_and_the_interface(clients, agent, log):
+    log.ban(FLOODER)
+    log.ban(FLOODER6)
+    agent("jail", "unban", FLOODER6)
+
+    def holds():
+        return not clients.reaches(FLOODER) and clients.reaches(FLOODER6)
+
+    def bans():
+        return [(ban["address"], ban["jail"], ban["until"]) for ban in agent.json("jail", "bans")]
+
+    ((_, _, until),) = bans()
+    assert agent.stop() == 0 and holds()
+    assert banned(agent.start()) == {FLOODER} and holds()
+
+    # It leaves no more than a restart of the host does.
+    agent.stop()
+    agent("detach")
+    assert not is_attached() and clients.reaches(FLOODER)
+    agent.start()
+    ((address, name, restored),) = bans()
+    assert (address, name) == (FLOODER, "web") and holds()
+    assert abs(datetime.fromisoformat(restored) - datetime.fromisoformat(until)).total_seconds() < 1
+
+    clients.unplug()
+    wait_for(lambda: status(agent)["interface"]["problem"], "the interface to be missed")
+    assert "no such interface" in agent.attempt("doctor").stdout
+    clients.plug()
+    wait_for(is_attached, "the program to return")
+    assert holds()
+
+
+def test_an_operator_can_end_a_ban_in_four_ways(clients, agent, log):
+    log.ban(FLOODER)
+    agent("pause")
+    assert clients.reaches(FLOODER)
+    agent("resume")
+    assert not clients.reaches(FLOODER)
+
+    agent("jail", "unban", FLOODER)
+    assert clients.reaches(FLOODER) and "jail unban" in agent("audit")
+    assert "is not banned" in agent.attempt("jail", "unban", FLOODER).stderr
+
+    log.ban(FLOODER)
+    log.ban(FLOODER6)
+    log.configure(ignoreip="198.18.0.64/26 ::1", native_xdp=False)
+    assert clients.reaches(FLOODER) and not clients.reaches(FLOODER6)
+    assert status(agent)["interface"]["xdp"] == "generic"
+
+    agent.configure("")
+    assert clients.reaches(FLOODER6) and not is_attached()
+    assert list((agent.run_dir / "bpf").glob("gate*")) == []
+
+
+def test_the_host_its_vms_and_names_are_never_banned(agent, log, native):
+    native.run(f"nc -z {HOST} {OPEN_PORT}")
+    # The VM's thread takes in the answer before it reports the rule's hit.
+    agent.add_rule("deny port 9")
+    assert not native.reaches(9)
+    wait_for(lambda: agent.rules()[0]["hits"], "the VM's traffic to be seen")
+    spared = [SERVER, native.address, "127.0.0.1", "::1", "fe80::1", "0.0.0.0"]
+    spared += ["localhost", f"{FLOODER}.example.org"]
+    log.write("".join(f"refused {address}\n" for address in spared))
+    log.ban(FLOODER6)
+    assert banned(agent) == {FLOODER6}
+
+
+def test_a_file_is_followed_through_rotation_and_truncation(agent, log, tmp_path):
+    log.write("refused 203.0.113.1\r\nrefused 203.")
+    await_lines(agent, 1)
+    log.write("0.113.2\n")
+    with log.path.open("a") as old:
+        log.path.rename(tmp_path / "log.1")
+        log.ban("203.0.113.3")
+        old.write("refused 203.0.113.4\n")
+    await_lines(agent, 4)
+    # Emptied and filled past its former size, all while the agent was not looking.
+    with log.path.open("r+") as file:
+        file.write("refused 203.0.113.5\nrefused 203.0.113.6\n")
+    await_lines(agent, 6)
+    os.truncate(log.path, 0)
+    log.write(f"{'x' * 70_000}refused 203.0.113.66\nrefused 203.0.113.7\n")
+    await_lines(agent, 7)
+    log.path.unlink()
+    log.ban("203.0.113.8")
+    assert banned(agent) == {f"203.0.113.{n}" for n in range(1, 9)}
+    assert status(agent)["lost_lines"] == 1
+
+
+def test_a_ring_keeps_lines_for_the_agent_and_cannot_hurt_it(clients, agent, tmp_path):
+    ring = tmp_path / "ring"
+    jail(agent, ring=ring, failregex="^refused <HOST>$", maxretry=2)
+
+    def bans(address):
+        agent.attempt("ring", "write", ring, input=f"refused {address}\n" * 2)
+        return address in banned(agent)
+
+    agent.stop()
+    agent("ring", "write", ring, input=f"refused {FLOODER}\n" * 2 + f"refused {FLOODER6}\n")
+    await_lines(agent.start(), 3)
+    assert not clients.reaches(FLOODER) and clients.reaches(FLOODER6)
+
+    noise = random.Random(1)
+    with ring.open("r+b") as file:
+        for _ in range(20):
+            file.seek(64)
+            file.write(noise.randbytes(1 << 20))
+            assert status(agent)["banned"] == 1
+        file.truncate(0)
+    wait_for(lambda: status(agent)["problem"], "the damage to be noticed")
+    ring.unlink()
+    wait_for(lambda: bans("203.0.113.1"), "a new ring to be read")
+    assert banned(agent) == {FLOODER, "203.0.113.1"}
+
+
+def test_a_bad_jail_is_refused_and_the_running_one_stays(clients, agent, log):
+    log.ban(FLOODER)
+    good = {"file": '"/a"', "failregex": '"<HOST>"', "interface": '"eth0"'}
+    for change, cause in [
+        ({"ring": '"/b"'}, "one source"),
+        ({"failregex": '"nobody"'}, "captures no address"),
+        ({"failregex": '"(<HOST>"'}, "not supported"),
+        ({"filter": '"nothing"'}, 'no filter is called "nothing"'),
+        ({"ignoreip": '"example.org"'}, "names are never resolved"),
+        ({"maxretry": "0"}, "maxretry"),
+        ({"bantime": '"soon"'}, "bantime"),
+        ({"action": '"inspect"'}, 'for action = "ban"'),
+        ({"max-retries": "1"}, "unknown field"),
+    ]:
+        keys = "".join(f"{key} = {value}\n" for key, value in (good | change).items())
+        agent.config.write_text(f"[jail.web]\n{keys}")
+        done = agent.attempt("config", "reload")
+        assert done.returncode == 1 and cause in done.stderr, done.stderr
+    assert not clients.reaches(FLOODER)
+
+    jail(agent, file=log.path, failregex=["<HOST>", r"(a)\1 <HOST>"])
+    assert "failregex 2 is not supported" in agent.await_event("pattern-unsupported")["message"]
+    assert "failregex 2" in agent.attempt("config", "check").stderr
+
+
+@pytest.mark.slow
+def test_binds_rate_limit_gets_a_flooder_banned(clients, agent, tmp_path):
+    (tmp_path / "conf").write_text(f"""
+        options {{
+            directory "{tmp_path}"; pid-file none; session-keyfile none; recursion no;
+            dnssec-validation no; rate-limit {{ responses-per-second 5; }};
+        }};
+        controls {{ }};
+        logging {{
+            channel limits {{ file "log"; print-time yes; print-category yes; print-severity yes; }};
+            category query-errors {{ limits; }};
+        }};
+    """)
+    shipped = REPO / "dom0-agent/packaging/filters/bind-rate-limit.conf"
+    jail(agent, file=tmp_path / "log", filter=shipped, maxretry=10)
+    label = f"client {GOOD}#1 (a): rate limit drop".encode()
+    query = b"\0\1\0\0\0\1\0\0\0\0\0\0" + bytes([len(label)]) + label + b"\0\0\1\0\1"
+    with running(HERE, f"{NAMED} -f -c {tmp_path}/conf"):
+        await_listener(HERE, 53)
+        with clients.socket(FLOODER, socket.SOCK_DGRAM) as flooder:
+
+            def floods():
+                for _ in range(20):
+                    flooder.sendto(query, (SERVER, 53))
+                return banned(agent)
+
+            assert wait_for(floods, "a ban") == {FLOODER}
+    assert not clients.reaches(FLOODER)
