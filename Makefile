@@ -7,7 +7,6 @@ VENV := target/lint-venv
 PROMTOOL := target/promtool/promtool
 ETCD := target/unpacked/etcd-client target/unpacked/etcd-server
 SERVERS := $(ETCD) target/unpacked/fail2ban target/unpacked/nginx
-SLOW_SERVERS := target/unpacked/bind9 target/unpacked/suricata
 
 PACKAGING := dom0-agent/packaging
 PREFIX := /usr/local
@@ -31,7 +30,7 @@ LINT_PACKAGES := clang-format python3-venv shellcheck
 
 # Guest tests run on the first kernel, unless they are marked otherwise.
 KERNELS := 6.1+xen,5.10,6.12,backport
-ALL_KERNELS := 6.1+debian+xen,5.10,6.12,backport
+ALL_KERNELS := 6.1+debian+xen+suricata,5.10,6.12,backport
 PYTHON := /usr/bin/python3 -B
 lab = $(SUDO) env PATH="$$PATH:/usr/sbin:/sbin" PYTHONPATH=tests CI="$(CI)" $(PYTHON) -m lab $(1) $(PYTHON)
 
@@ -163,7 +162,7 @@ test-xen: lab xen $(ETCD)
 	@scripts/install-packages $(TEST_PACKAGES)
 	$(call lab,6.1+xen) -m pytest --matrix -m xen $(PYTEST_FLAGS)
 
-test-all: check deb xen test-dwarf test-git bench-quick $(SERVERS) $(SLOW_SERVERS) $(PROMTOOL)
+test-all: check deb xen test-dwarf test-git bench-quick $(SERVERS) target/unpacked/bind9 $(PROMTOOL)
 	@scripts/install-packages clang-19
 	$(call lab,$(ALL_KERNELS)) -m pytest --matrix $(PYTEST_FLAGS)
 

@@ -294,11 +294,15 @@ def test_binds_rate_limit_gets_a_flooder_banned(clients, agent, tmp_path):
             dnssec-validation no; rate-limit {{ responses-per-second 5; }};
         }};
         controls {{ }};
+        zone "." {{ type primary; file "zone"; }};
         logging {{
             channel limits {{ file "log"; print-time yes; print-category yes; print-severity yes; }};
-            category query-errors {{ limits; }};
+            category rate-limit {{ limits; }};
         }};
     """)
+    (tmp_path / "zone").write_text(
+        "@ 1 SOA a. a. 1 1 1 1 1\n@ NS a.\n* A 192.0.2.1\na A 192.0.2.1\n"
+    )
     shipped = REPO / "dom0-agent/packaging/filters/bind-rate-limit.conf"
     jail(agent, file=tmp_path / "log", filter=shipped, maxretry=10)
     label = f"client {GOOD}#1 (a): rate limit drop".encode()

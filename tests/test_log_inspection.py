@@ -5,8 +5,9 @@ import json
 import subprocess
 
 import pytest
+from lab import suricata
 from lab.network import HOST, OPEN_PORT
-from lab.paths import NGINX, REPO, SURICATA
+from lab.paths import NGINX, REPO
 from lab.services import await_listener, running
 from lab.waiting import wait_for
 
@@ -94,9 +95,7 @@ def test_a_suricata_alert_ends_in_a_rule_against_its_process(agent, guest, netwo
     )
     shipped = REPO / "dom0-agent/packaging/filters/suricata.conf"
     inspect(agent, tmp_path / "eve.json", f'filter = "{shipped}[signature=7]"')
-    command = (
-        f"{SURICATA} -c {tmp_path}/yaml -S {tmp_path}/rules -l {tmp_path} --pcap=target0 -k none"
-    )
+    command = f"{suricata.COMMAND} -c {tmp_path}/yaml -S {tmp_path}/rules -l {tmp_path} --pcap=target0 -k none"
     with running(network.at_target, command, stdout=subprocess.DEVNULL):
         bystander = guest.spawn(f"stream udp {HOST} {OPEN_PORT} 100 100000 20", 501)
         attacker = guest.spawn(f"stream udp {HOST} {OPEN_PORT} 666 100000 50", 501)

@@ -35,6 +35,8 @@ TARGETS = {
     "memory-vm": Target("agent memory for each VM", 2, " MB", 2),
     "idle": Target("idle agent with 200 ports, of a core", 1, "%", 2),
     "fleet": Target("a rule in force on 20 agents", 1000, " ms", 0),
+    "banned": Target("unwanted packets dropped by bans, worst case", 99, "%", 2, True),
+    "lines": Target("log lines per CPU second over fail2ban's, worst case", 100, TIMES, 0, True),
 }
 
 

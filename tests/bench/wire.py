@@ -46,14 +46,18 @@ def packet(proto, dst, ports, size=64, flags=ACK, number=0):
     return header[:10] + checksum.to_bytes(2) + addresses + transport
 
 
+def open_tap(name):
+    descriptor = os.open("/dev/net/tun", os.O_RDWR)
+    fcntl.ioctl(descriptor, TUNSETIFF, struct.pack("16sH22x", name.encode(), IFF_TAP | IFF_NO_PI))
+    return descriptor
+
+
 class Wire:
     """A tap on the lab's bridge. A stopped QEMU holds it too, so that it can be protected."""
 
     def __init__(self, network):
         self.network, self.tap = network, f"wire{network.add_host()}"
-        self.descriptor = os.open("/dev/net/tun", os.O_RDWR)
-        request = struct.pack("16sH22x", self.tap.encode(), IFF_TAP | IFF_NO_PI)
-        fcntl.ioctl(self.descriptor, TUNSETIFF, request)
+        self.descriptor = open_tap(self.tap)
         ip(f"link set {self.tap} master {BRIDGE} up\n")
         self.agent = self._qemu = None
 

@@ -1,21 +1,26 @@
 """Runs a command in the lab: `python3 -m lab KERNELS COMMAND...`, as root.
 
 KERNELS are separated by commas. With "+debug" one gets its debug vmlinux too, with "+debian" a
-Debian system to boot, and with "+xen" a Xen to run on. The command gets network, mount and pid
-namespaces of its own. It has no route out, and however it ends, the kernel then removes every
-process, device, mount and scratch file that it made.
+Debian system to boot, with "+xen" a Xen to run on, and with "+suricata" that to watch it. The
+command gets network, mount and pid namespaces of its own. It has no route out, and however it ends,
+the kernel then removes every process, device, mount and scratch file that it made.
 """
 
 import os
 import subprocess
 import sys
 
-from . import debian, kernels, xen_tools
+from . import debian, kernels, suricata, xen_tools
 from .paths import CACHE, SCRATCH
 
 # The shell stays as pid 1 to reap orphans, as libvirt waits for its QEMUs to vanish.
 ENTER = 'mount -t tmpfs lab "$0" && mount -t sysfs lab /sys && ip link set lo up && "$@"; exit'
-EXTRAS = {"debug": kernels.fetch_debug, "debian": debian.fetch, "xen": lambda _: xen_tools.fetch()}
+EXTRAS = {
+    "debug": kernels.fetch_debug,
+    "debian": debian.fetch,
+    "xen": lambda _: xen_tools.fetch(),
+    "suricata": lambda _: suricata.fetch(),
+}
 
 
 def main(names, *command):
