@@ -69,6 +69,7 @@ $(XFILTER):
 install: $(XFILTER) $(RING)
 	install -D $(XFILTER) "$(DESTDIR)$(PREFIX)/bin/xfilter"
 	install -D -m 644 -t "$(DESTDIR)$(UNITDIR)" $(PACKAGING)/*.service $(PACKAGING)/*.mount
+	install -D -m 644 $(PACKAGING)/tmpfiles.conf "$(DESTDIR)$(PREFIX)/lib/tmpfiles.d/xfilter.conf"
 	install -D $(PACKAGING)/libvirt-hook "$(DESTDIR)/etc/libvirt/hooks/qemu.d/xfilter"
 	install -D $(PACKAGING)/xen-hook "$(DESTDIR)/etc/xen/scripts/vif-post.d/xfilter.hook"
 	sed -i 's|@BINDIR@|$(PREFIX)/bin|' "$(DESTDIR)$(UNITDIR)/xfilter.service" \
@@ -87,7 +88,7 @@ install: $(XFILTER) $(RING)
 	$(XFILTER) completions bash >"$(SHARE)/bash-completion/completions/xfilter"
 	$(XFILTER) completions zsh >"$(SHARE)/zsh/vendor-completions/_xfilter"
 	$(XFILTER) completions fish >"$(SHARE)/fish/vendor_completions.d/xfilter.fish"
-	@[ -n "$(DESTDIR)" ] || echo "Next: systemctl enable --now xfilter; systemctl reload libvirtd"
+	@[ -n "$(DESTDIR)" ] || echo "Next: systemd-tmpfiles --create; systemctl enable --now xfilter; systemctl reload libvirtd"
 
 deb: all
 	@scripts/install-packages debhelper

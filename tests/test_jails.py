@@ -13,7 +13,7 @@ import pytest
 from lab import fail2ban
 from lab.clients import FLOODER, FLOODER6, GOOD, GOOD6, INTERFACE, SERVER, Clients
 from lab.kernels import output
-from lab.network import HOST, OPEN_PORT
+from lab.network import HOST, OPEN_PORT, ip
 from lab.paths import NAMED, NGINX, REPO, XFILTER
 from lab.services import await_listener, running
 from lab.waiting import wait_for
@@ -191,7 +191,7 @@ def test_an_operator_can_end_a_ban_in_four_ways(clients, agent, log):
 
     log.ban(FLOODER)
     log.ban(FLOODER6)
-    log.configure(ignoreip="198.18.0.64/26 ::1", native_xdp=False)
+    log.configure(ignoreip="::ffff:198.18.0.64/122 10.0.0.0/255.0.0.0, ::1", bantime="1y", native_xdp=False)
     assert clients.reaches(FLOODER) and not clients.reaches(FLOODER6)
     assert status(agent)["interface"]["xdp"] == "generic"
 
@@ -200,13 +200,14 @@ def test_an_operator_can_end_a_ban_in_four_ways(clients, agent, log):
     assert list((agent.run_dir / "bpf").glob("gate*")) == []
 
 
-def test_the_host_its_vms_and_names_are_never_banned(agent, log, native):
+def test_the_host_its_gateways_its_vms_and_names_are_never_banned(agent, log, native):
     native.run(f"nc -z {HOST} {OPEN_PORT}")
     # The VM's thread takes in the answer before it reports the rule's hit.
     agent.add_rule("deny port 9")
     assert not native.reaches(9)
     wait_for(lambda: agent.rules()[0]["hits"], "the VM's traffic to be seen")
-    spared = [SERVER, native.address, "127.0.0.1", "::1", "fe80::1", "0.0.0.0"]
+    ip(f"route add 203.0.113.0/24 via {GOOD}\nroute add 2001:db8:3::/64 via {GOOD6}\n")
+    spared = [SERVER, GOOD, GOOD6, native.address, "127.0.0.1", "::1", "fe80::1", "0.0.0.0"]
     spared += ["localhost", f"{FLOODER}.example.org"]
     log.write("".join(f"refused {address}\n" for address in spared))
     log.ban(FLOODER6)
@@ -233,6 +234,29 @@ def test_a_file_is_followed_through_rotation_and_truncation(agent, log, tmp_path
     log.ban("203.0.113.8")
     assert banned(agent) == {f"203.0.113.{n}" for n in range(1, 9)}
     assert status(agent)["lost_lines"] == 1
+
+
+def test_old_lines_are_not_read_as_new(agent, log, tmp_path):
+    (tmp_path / "old").write_text("refused 203.0.113.66\n")
+    log.write("".join(f"other line {number}\n" for number in range(100)))
+    await_lines(agent, 100)
+    output("sed", "-i", "/line 1/d", log.path)
+    log.ban("203.0.113.1")
+    # It cannot be opened for a while.
+    log.path.rename(tmp_path / "away")
+    log.path.mkdir()
+    wait_for(lambda: status(agent)["problem"], "the folder to be noticed")
+    log.path.rmdir()
+    (tmp_path / "away").rename(log.path)
+    log.ban("203.0.113.2")
+    assert status(agent)["lines"] == 102 and GOOD not in banned(agent)
+
+    jail(agent, file=tmp_path / "mount/old", failregex="^refused <HOST>$", maxretry=1)
+    (tmp_path / "mount").symlink_to(tmp_path)
+    wait_for(lambda: not status(agent)["problem"], "the file to be found")
+    log.path = tmp_path / "old"
+    log.ban("203.0.113.3")
+    assert banned(agent) == {f"203.0.113.{n}" for n in (1, 2, 3)}
 
 
 def test_a_ring_keeps_lines_for_the_agent_and_cannot_hurt_it(clients, agent, tmp_path):
@@ -268,6 +292,7 @@ def test_a_bad_jail_is_refused_and_the_running_one_stays(clients, agent, log):
         ({"ring": '"/b"'}, "one source"),
         ({"failregex": '"nobody"'}, "captures no address"),
         ({"failregex": '"(<HOST>"'}, "not supported"),
+        ({"failregex": '"^%(__prefix_line)s<HOST>"'}, "only in a filter file"),
         ({"filter": '"nothing"'}, 'no filter is called "nothing"'),
         ({"ignoreip": '"example.org"'}, "names are never resolved"),
         ({"maxretry": "0"}, "maxretry"),

@@ -84,6 +84,18 @@ def test_lines_without_a_port_convict_only_a_sole_sender(agent, guest, network, 
         assert agent.await_rule()["pid"] == first.pid
 
 
+def test_a_line_may_name_the_vm_itself(agent, guest, tmp_path):
+    log = tmp_path / "log"
+    log.touch()
+    inspect(agent, log, r"failregex = '^<F-VM>\S+</F-VM> port <F-PORT/>$'", "maxretry = 1")
+    sender = guest.spawn(f"stream tcp {HOST} {OPEN_PORT} 100 100000 50", 501)
+    port = wait_for(lambda: [it for it in guest.network.seen() if it.dst == HOST], "traffic")[-1].src_port
+    log.write_text(f"other port {port}\nweb port {port}\n")
+    rule = agent.await_rule()
+    assert (rule["pid"], rule["ip"], rule["port"]) == (sender.pid, HOST, OPEN_PORT)
+    assert agent.json("jail", "list")[0]["undelivered"] == 1
+
+
 @pytest.mark.slow
 def test_a_suricata_alert_ends_in_a_rule_against_its_process(agent, guest, network, tmp_path):
     (tmp_path / "rules").write_text(

@@ -99,6 +99,17 @@ def test_a_line_that_is_too_long_is_counted_and_not_cut(ring):
     assert (done.stdout, done.stderr) == ("a\nb\n", "xfilter: records lost: 1\n")
 
 
+def test_a_damaged_record_is_lost_and_hides_no_later_one(ring):
+    xfilter("ring", "write", ring, input="damaged\n")
+    with ring.open("r+b") as file:
+        file.seek(file.read().index(b"damaged") - 16)
+        file.write((1 << 40).to_bytes(8, "little"))
+    done = xfilter.attempt("ring", "tail", ring, "--reader", "copy")
+    assert (done.stdout, done.stderr) == ("", "xfilter: records lost: 1\n")
+    xfilter("ring", "write", ring, input="whole\n")
+    assert xfilter("ring", "tail", ring, "--reader", "copy") == "whole\n"
+
+
 def test_what_is_no_ring_is_refused_and_left_alone(ring, tmp_path):
     xfilter("ring", "write", ring, input="")
     whole = ring.read_bytes()

@@ -12,6 +12,8 @@
 #define COPY_WORDS (2 * XF_RING_MAX_RECORD_BYTES / 8)
 /* A reader that is overtaken this often in one segment gives the others a turn. */
 #define MAX_TRIES 8
+/* Only a damaged ring has many records whose number is past. */
+#define MAX_SKIPS 4096
 
 struct xf_ring_intake {
     struct xf_ring_reader *reader;
@@ -62,13 +64,13 @@ static void lose_up_to(struct place *place, uint64_t sequence)
 /* Copies from `place` towards `head`, which is at most a segment away, and moves it on. What is no
  * record ends the copy and is skipped, with all behind it. */
 static int copy_records(struct xf_ring_intake *intake, struct place *place, uint64_t head,
-                        struct xf_ring_record *records, int most)
+                        uint64_t claimed, struct xf_ring_record *records, int most)
 {
     const struct xf_ring *ring = intake->reader->ring;
     const word *words = ring->words + intake->held * ring->segment_words;
     uint64_t mask = ring->segment_words - 1, *to = intake->copy;
-    int count = 0;
-    while (count < most && place->position != head) {
+    int count = 0, skips = 0;
+    while (count < most && skips < MAX_SKIPS && place->position != head) {
         uint64_t at = place->position;
         uint64_t sequence = get(&words[at & mask]), stamp = get(&words[(at + 1) & mask]);
         uint32_t length = length_of(stamp);
@@ -80,8 +82,10 @@ static int copy_records(struct xf_ring_intake *intake, struct place *place, uint
         if (size > (uint64_t)(intake->copy + COPY_WORDS - to))
             break;
         place->position += size;
-        if (sequence < place->sequence)
+        if (sequence < place->sequence || sequence >= claimed) {
+            skips++;
             continue;
+        }
         lose_up_to(place, sequence);
         place->sequence++;
         records[count++] =
@@ -102,10 +106,14 @@ static int read_held(struct xf_ring_intake *intake, struct xf_ring_record *recor
         uint64_t settled = get(&segment->settled);
         uint64_t tail = get(&segment->tail);
         uint64_t head = get(&segment->head);
+        uint64_t claimed = get(&segment->claimed);
+        /* Neither is past it but by damage, which must not make all later records look old. */
+        settled = settled < claimed ? settled : claimed;
+        place.sequence = place.sequence <= claimed ? place.sequence : settled;
         uint64_t start = place.position = place.position < tail ? tail : place.position;
         int count = 0;
         if (head - start <= ring->segment_words)
-            count = copy_records(intake, &place, head, records, most);
+            count = copy_records(intake, &place, head, claimed, records, most);
         else /* The writer has lapped us since we read the tail, or the ring is damaged. */
             place = (struct place){head, start > head ? settled : place.sequence, place.lost};
         if (get(&segment->tail) > start) {

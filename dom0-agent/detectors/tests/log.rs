@@ -84,6 +84,19 @@ fn lines_about_flows_that_the_guest_never_had_convict_nobody() {
 }
 
 #[test]
+fn forged_datagrams_from_every_port_do_not_convict_whoever_holds_some() {
+    let (mut guest, mut sockets) = (Guest::with_only("log"), Sockets::default());
+    let held = (100..1000).step_by(20).map(|port| Flow { proto: Proto::UDP, ..from_port(port) });
+    sockets.open = held.map(|flow| (flow, process(8, 8))).collect();
+    for port in 1..1000 {
+        let mut tip = line(Some(port));
+        tip.target.proto = Some(Proto::UDP);
+        tell(&mut guest, &tip, &mut sockets);
+    }
+    assert!(guest.culprit().is_none());
+}
+
+#[test]
 fn a_port_that_has_just_changed_hands_convicts_neither_holder() {
     let (mut guest, mut sockets) = (Guest::with_only("log"), Sockets::default());
     for port in 1..500 {

@@ -5,10 +5,11 @@ use std::ops::Range;
 use crate::Error;
 use crate::regex::{Anchor, Node, Patterns, Program, Syntax};
 
-/// The formats that need no `datepattern`. Where two fit, the earlier wins.
+/// The formats that need no `datepattern`. Where two fit, the earlier wins. A year at the end must
+/// not be the start of an IPv6 address.
 const USUAL: [&str; 12] = [
     r"%ExY[-/.]%m[-/.]%d(?:T| {1,2})%H:%M:%S(?:[.,]%f)?(?:\s*%z)?",
-    r"(?:%a )?%b %d (?:%k:%M:%S(?:\.%f)?(?: %ExY)?|%ExY %k:%M:%S(?:\.%f)?)",
+    r"(?:%a )?%b %d (?:%k:%M:%S(?:\.%f)?(?: %ExY(?!:[\da-f:]))?|%ExY %k:%M:%S(?:\.%f)?)",
     r"%d[-/]%m[-/](?:%ExY|%y) %k:%M:%S",
     r"%d[-/]%b[-/]%ExY[ :]?%H:%M:%S(?:\.%f)?(?: %z)?",
     r"%m/%d/%ExY:%H:%M:%S",
@@ -18,7 +19,7 @@ const USUAL: [&str; 12] = [
     r"%b %d, %ExY %I:%M:%S %p",
     r"%b-%d-%y %k:%M:%S",
     r"%ExY%Exm%Exd(?:T| {1,2})%ExH%ExM%ExS(?:[.,]%f)?(?:\s*%z)?",
-    r"(?:%Z|%z) (?:%a )?%b %d %k:%M:%S(?:\.%f)?(?: %ExY)?",
+    r"(?:%Z|%z) (?:%a )?%b %d %k:%M:%S(?:\.%f)?(?: %ExY(?!:[\da-f:]))?",
 ];
 const EPOCH: &str = r"\d{10,11}\b(?:\.\d{3,6})?";
 const LONG_EPOCH: &str = r"\d{10,11}(?:\d{3}(?:\.\d{1,6}|\d{3})?)?";

@@ -50,12 +50,42 @@ impl Definition {
         values.definition().map_err(|cause| Error(format!("{path:?}: {cause}")))
     }
 
+    /// With patterns that come from no filter file: after its own, or for the prefix and the date,
+    /// in their place.
+    pub fn with(
+        mut self,
+        failregex: &[String],
+        ignoreregex: &[String],
+        prefregex: Option<&str>,
+        datepattern: &[String],
+    ) -> Result<Self, Error> {
+        let all = failregex.iter().chain(ignoreregex).map(String::as_str).chain(prefregex);
+        if let Some((name, _)) = all.flat_map(|it| it.split('%').skip(1)).find_map(reference) {
+            return Err(Error(format!("%({name})s has a meaning only in a filter file")));
+        }
+        self.failregex.extend_from_slice(failregex);
+        self.ignoreregex.extend_from_slice(ignoreregex);
+        self.prefregex = prefregex.map(Into::into).or(self.prefregex);
+        if !datepattern.is_empty() {
+            // As it is written in fail2ban's files, or not.
+            self.datepattern = datepattern.iter().map(|it| it.replace("%%", "%")).collect();
+        }
+        Ok(self)
+    }
+
     /// One file, without its includes.
     pub fn parse(text: &str) -> Result<Self, Error> {
         let mut values = Values::default();
         values.merge(ini::parse(text)?)?;
         values.definition()
     }
+}
+
+/// The name in `(name)s`, and what follows.
+fn reference(text: &str) -> Option<(&str, &str)> {
+    let text = text.strip_prefix('(')?;
+    let (name, rest) = text.split_at(text.find(['(', ')', '?', '|', '\\'])?);
+    Some((name, rest.strip_prefix(")s")?))
 }
 
 /// `key=value, key="value, with commas"`
@@ -177,8 +207,7 @@ impl Values {
         let mut result = String::new();
         while let Some((before, rest)) = text.split_once('%') {
             result.push_str(before);
-            let Some((name, after)) = rest.strip_prefix('(').and_then(|it| it.split_once(")s"))
-            else {
+            let Some((name, after)) = reference(rest) else {
                 result.push('%');
                 text = rest.strip_prefix('%').unwrap_or(rest);
                 continue;

@@ -15,6 +15,8 @@ const MAX_PATTERN_BYTES: usize = 64 << 10;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Capture {
     Address,
+    /// The pattern spells out a colon before the address, which therefore starts no earlier.
+    AddressStart,
     Content,
     NoFailure,
     Vm,
@@ -30,6 +32,7 @@ impl Capture {
     fn of(group: Option<&str>) -> Option<Self> {
         Some(match group? {
             "ip4" | "ip6" | "host" => Self::Address,
+            "address_start" => Self::AddressStart,
             "content" => Self::Content,
             "nofail" | "mlfgained" => Self::NoFailure,
             "vm" => Self::Vm,
@@ -60,7 +63,9 @@ impl Failure {
         let word = |capture| str::from_utf8(&text[span(capture)?]).ok();
         let port = |capture| word(capture)?.parse().ok();
         if let Some(span) = span(Capture::Address) {
-            self.address = address::around(text, span);
+            let start = captures.get(Capture::AddressStart as usize).map(|it| it.start);
+            let start = start.filter(|it| *it == span.start).unwrap_or(0);
+            self.address = address::around(&text[start..], span.start - start..span.end - start);
         }
         self.vm = word(Capture::Vm).map(Into::into).or(self.vm.take());
         self.port = port(Capture::Port).or(self.port);
@@ -93,8 +98,7 @@ pub struct Filter {
     failures: Patterns,
     exceptions: Patterns,
     pub unsupported: Vec<Unsupported>,
-    /// Some pattern has a tag for it.
-    pub names_vms: bool,
+    /// Some pattern has a tag for one.
     pub names_addresses: bool,
     /// As patterns see them: without the date, and with a newline.
     line: Vec<u8>,
@@ -151,7 +155,6 @@ impl Filter {
             failures: Patterns::new(failures)?,
             exceptions: Patterns::new(exceptions)?,
             unsupported,
-            names_vms: captured.contains(&Capture::Vm),
             names_addresses: captured.contains(&Capture::Address),
             line: Vec::new(),
             content: Vec::new(),
@@ -236,6 +239,14 @@ fn without_tags(pattern: &str) -> Result<String, Error> {
             _ => address::tag(tag)
                 .or_else(|| Some(format!("(?P<{}>", tag.strip_prefix("F-")?.to_lowercase()))),
         };
+        let after_any = [".*:", ".+:", r"\S*:", r"\S+:"].iter().any(|it| regex.ends_with(it));
+        if regex.ends_with(':')
+            && !regex.ends_with("(?:")
+            && !after_any
+            && address::tag(tag).is_some()
+        {
+            regex += "(?P<address_start>)";
+        }
         regex += &meaning.map_or_else(|| format!("<{piece}"), |meaning| meaning + rest);
     }
     Ok(regex)

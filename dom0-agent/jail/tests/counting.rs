@@ -63,7 +63,7 @@ fn a_million_addresses_are_not_all_kept_and_hide_no_persistent_one() {
         assert!(!strikes.add(client(number), Duration::ZERO));
         bans += usize::from(number % 200_000 == 0 && strikes.add(client(0), Duration::ZERO));
     }
-    assert!(bans == 1 && strikes.addresses() <= 1 << 19);
-    strikes.expire(Duration::from_secs(601));
-    assert_eq!(strikes.addresses(), 0);
+    assert_eq!(bans, 1);
+    assert!((0..4).all(|_| !strikes.add(client(1), Duration::ZERO)));
+    assert!((0..4).any(|_| strikes.add(client(1_000_000), Duration::ZERO)));
 }

@@ -95,3 +95,17 @@ fn a_newline_within_a_record_starts_no_line() {
     assert_eq!(address(&mut filter, "user a\nrefused 192.0.2.1"), None);
     assert!(address(&mut filter, "refused 192.0.2.1\r\n").is_some());
 }
+
+#[test]
+fn an_ipv6_address_takes_in_neither_a_label_nor_a_year() {
+    for (pattern, line) in [
+        (r"^denied \d+:<ADDR>$", "denied 443:2001:db8::1"),
+        ("^bad:<HOST>$", "bad:2001:db8::1"),
+        ("^ <ADDR> denied$", "Dec 26 10:00:00 2001:db8::1 denied"),
+        ("^ <ADDR> denied$", "Dec 26 10:00:00 2026 2001:db8::1 denied"),
+        ("^.*:<ADDR>$", "from:2001:db8::1"),
+    ] {
+        let found = address(&mut filter(&format!("failregex = {pattern}")), line);
+        assert_eq!(found.as_deref(), Some("2001:db8::1"), "{pattern}");
+    }
+}

@@ -76,7 +76,10 @@ impl Detector for Log {
     }
 
     fn tip(&mut self, tip: &Tip, now: Duration, witness: &mut dyn Witness, docket: &mut Docket) {
-        let open = self.inquiries.iter().position(|inquiry| inquiry.target.covers(&tip.target));
+        let open = self
+            .inquiries
+            .iter()
+            .position(|it| it.jail == tip.jail && it.target.covers(&tip.target));
         let Some(index) = open.or_else(|| self.count(tip, now, witness, docket)) else { return };
         if let Some(outcome) = self.inquiries[index].weigh(tip, now, witness) {
             let symptom = self.inquiries.remove(index).target.into();
@@ -129,7 +132,7 @@ impl Log {
         }
         let (count, confirm) = (tip.maxretry, tip.maxretry.min(MAX_CONFIRM));
         docket.report(target.into(), Outcome::Suspected { count, needed: count, confirm, earlier });
-        self.inquiries.push(Inquiry::new(target, confirm, now, witness));
+        self.inquiries.push(Inquiry::new(&tip.jail, target, confirm, now, witness));
         Some(self.inquiries.len() - 1)
     }
 }
@@ -169,6 +172,7 @@ impl Users {
 type Known = (Flow, Option<(Duration, Sender)>);
 
 struct Inquiry {
+    jail: Arc<str>,
     target: Target,
     opened: Duration,
     confirm: usize,
@@ -184,9 +188,16 @@ struct Inquiry {
 }
 
 impl Inquiry {
-    fn new(target: Target, confirm: usize, now: Duration, witness: &mut dyn Witness) -> Self {
+    fn new(
+        jail: &Arc<str>,
+        target: Target,
+        confirm: usize,
+        now: Duration,
+        witness: &mut dyn Witness,
+    ) -> Self {
         let open = witness.flows(&target);
         let mut inquiry = Self {
+            jail: Arc::clone(jail),
             target,
             opened: now,
             confirm,
@@ -279,13 +290,14 @@ impl Inquiry {
     }
 
     fn weigh(&mut self, tip: &Tip, now: Duration, witness: &mut dyn Witness) -> Option<Outcome> {
-        // An early line may be about a flow that ended unseen, and must weigh against any other.
-        // Later, the attempts that the datapath leaves out are no more one sender's than another's.
+        // An early line may be about a flow that ended unseen, and must weigh against any other. So
+        // must one about a datagram, or a forger could sweep the ports until some of them fit.
+        // The connections that the datapath leaves out later are as much anyone's.
         let is_early = now < self.opened + LAG;
+        let weighs_untraced = is_early || tip.target.proto != Some(Proto::TCP);
+        let untraced = weighs_untraced.then_some((Sender::Unknown, tip.target));
         let piece = match tip.port {
-            Some(_) => self
-                .by_port(tip, now, witness)
-                .or(is_early.then_some((Sender::Unknown, tip.target))),
+            Some(_) => self.by_port(tip, now, witness).or(untraced),
             None => {
                 let sole = self.by_elimination(tip, witness).inspect_err(|why| self.obstacle = why);
                 sole.ok().flatten().filter(|_| !is_early).map(|sender| (sender, tip.target))

@@ -10,7 +10,6 @@ use regex_syntax::hir::{Class, ClassBytes, ClassBytesRange, Hir, Look, Repetitio
 use super::syntax::{Anchor, Node};
 use crate::Error;
 
-const MAX_NFA_BYTES: usize = 32 << 20;
 const CACHE_BYTES: usize = 4 << 20;
 const NEVER_GIVES_UP: &str = "the automaton is not set to give up";
 
@@ -57,13 +56,13 @@ pub struct Automaton {
 }
 
 impl Automaton {
-    pub fn new(patterns: &[&Hir], is_reversed: bool) -> Result<Self, Error> {
+    pub fn new(patterns: &[&Hir], is_reversed: bool, max_bytes: usize) -> Result<Self, Error> {
         const TOO_LARGE: &str = "the patterns are too large";
         let config = thompson::Config::new()
             .utf8(false)
             .reverse(is_reversed)
             .which_captures(WhichCaptures::None)
-            .nfa_size_limit(Some(MAX_NFA_BYTES));
+            .nfa_size_limit(Some(max_bytes));
         let nfa = thompson::Compiler::new().configure(config).build_many_from_hir(patterns);
         let config = DFA::config()
             .match_kind(MatchKind::All)

@@ -11,6 +11,7 @@ const MAX_NODES: usize = 100_000;
 const MAX_STATES: usize = 8192;
 const MAX_CONDITIONS: usize = 3;
 const MAX_LOOKAROUNDS: usize = 64;
+const MAX_LOOKAROUND_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy)]
 pub enum Step {
@@ -220,7 +221,8 @@ impl<'a> Compiler<'a> {
                 "a lookaround may hold no tag, and no group that a conditional asks about".into()
             );
         }
-        let automaton = Automaton::new(&[&translate(node, true)?], !is_behind)?;
+        let automaton =
+            Automaton::new(&[&translate(node, true)?], !is_behind, MAX_LOOKAROUND_BYTES)?;
         self.program.lookarounds.push(Lookaround { automaton, table: Vec::new() });
         self.look_nodes.push(node);
         Ok(self.look_nodes.len() - 1)

@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::program::{Lookaround, Program, Step};
 use super::syntax::{Anchor, is_word};
 
-pub const MAX_CAPTURES: usize = 8;
+pub const MAX_CAPTURES: usize = 9;
 const UNSET: usize = usize::MAX;
 
 #[derive(Clone, Copy)]

@@ -90,10 +90,11 @@ fn list(jails: &[Jail]) -> String {
             jail.lost_lines.to_string(),
             jail.failures.to_string(),
             jail.banned.to_string(),
+            jail.undelivered.to_string(),
         ]
     };
     titled(
-        ["NAME", "SOURCE", "ACTION", "LINES", "LOST", "FAILURES", "BANNED"],
+        ["NAME", "SOURCE", "ACTION", "LINES", "LOST", "FAILURES", "BANNED", "UNDELIVERED"],
         jails.iter().map(row),
     )
 }
@@ -134,10 +135,11 @@ impl Match {
 }
 
 fn test(filter: &str, log: &Path, output: Output) -> Result<()> {
-    let is_pattern = ["<HOST>", "<ADDR>", "<F-VM>"].iter().any(|tag| filter.contains(tag))
-        && Definition::read(filter, &paths::filters()).is_err();
+    let is_pattern =
+        ["<HOST>", "<ADDR>", "<IP4>", "<IP6>", "<F-"].iter().any(|tag| filter.contains(tag))
+            && Definition::read(filter, &paths::filters()).is_err();
     let definition = match is_pattern {
-        true => Ok(Definition { failregex: vec![filter.into()], ..Definition::default() }),
+        true => Definition::default().with(&[filter.into()], &[], None, &[]),
         false => Definition::read(filter, &paths::filters()),
     };
     let mut filter =

@@ -128,7 +128,12 @@ impl TryFrom<Value> for BanTime {
         if value.as_integer() == Some(-1) || value.as_str().is_some_and(|it| it.trim() == "-1") {
             return Ok(Self(FOREVER));
         }
-        Span::try_from(value).map(|span| Self(span.0))
+        // fail2ban's month and year, which have no fixed length elsewhere.
+        let text = value.as_str().unwrap_or_default().trim().to_lowercase();
+        let long = [("mo", 2_629_800), ("y", 31_557_600)].into_iter().find_map(|(unit, secs)| {
+            Some(secs * i64::from(text.strip_suffix(unit)?.trim().parse::<u16>().ok()?))
+        });
+        Span::try_from(long.map_or(value, Value::Integer)).map(|span| Self(span.0))
     }
 }
 
@@ -209,20 +214,16 @@ impl Written {
         }
     }
 
-    /// The jail's own patterns come after the filter's, or for the prefix and the date, in their place.
     fn filter(&self) -> Result<Filter> {
         ensure!(
             self.filter.is_some() || !self.failregex.0.is_empty(),
             "give it a filter or a failregex"
         );
         let read = |filter: &String| Definition::read(filter.trim(), &paths::filters());
-        let mut definition = self.filter.as_ref().map(read).transpose()?.unwrap_or_default();
-        definition.failregex.extend_from_slice(&self.failregex.0);
-        definition.ignoreregex.extend_from_slice(&self.ignoreregex.0);
-        definition.prefregex = self.prefregex.clone().or(definition.prefregex);
-        if !self.datepattern.0.is_empty() {
-            definition.datepattern.clone_from(&self.datepattern.0);
-        }
+        let definition = self.filter.as_ref().map(read).transpose()?.unwrap_or_default();
+        let Self { failregex, ignoreregex, prefregex, datepattern, .. } = self;
+        let definition =
+            definition.with(&failregex.0, &ignoreregex.0, prefregex.as_deref(), &datepattern.0)?;
         Ok(Filter::new(&definition)?)
     }
 }
@@ -231,12 +232,25 @@ fn networks(lines: &[String]) -> Result<Vec<IpNet>> {
     let words =
         lines.iter().flat_map(|line| line.split([' ', '\t', ','])).filter(|it| !it.is_empty());
     let network = |word: &str| {
-        let address = || word.parse().map(|address: IpAddr| address.to_canonical().into()).ok();
-        let network = word.parse().ok().or_else(address);
-        network
+        network(word)
             .with_context(|| format!("{word:?} is no address or network; names are never resolved"))
     };
     let networks = words.take(MAX_IGNORED + 1).map(network).collect::<Result<Vec<_>>>()?;
     ensure!(networks.len() <= MAX_IGNORED, "it may have {MAX_IGNORED} entries");
     Ok(IpNet::aggregate(&networks))
+}
+
+fn network(word: &str) -> Option<IpNet> {
+    let (written, mask) = word.split_once('/').map_or((word, None), |(it, mask)| (it, Some(mask)));
+    let written: IpAddr = written.parse().ok()?;
+    let net = match mask.map(|mask| (mask.parse(), mask.parse())) {
+        None => written.into(),
+        Some((Ok(length), _)) => IpNet::new(written, length).ok()?,
+        Some((_, mask)) => IpNet::with_netmask(written, mask.ok()?).ok()?,
+    };
+    // A log's ::ffff:a.b.c.d is taken for IPv4.
+    match written.to_canonical() {
+        v4 if v4 != written => IpNet::new(v4, net.prefix_len().checked_sub(96)?).ok(),
+        _ => Some(net),
+    }
 }

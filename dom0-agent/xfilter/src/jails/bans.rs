@@ -1,11 +1,12 @@
 //! Who is banned where. The kernel ends each ban by itself; the store is for a host that restarts.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use foldhash::HashMap;
 use jiff::Timestamp;
 use serde_json::json;
 use xfilter_datapath::{Gate, Interfaces, MAX_BANS, XdpMode, since_boot};
@@ -65,7 +66,7 @@ impl List {
     /// What the kernel holds is the truth, and the store adds what a restart of the host has lost.
     fn open(shared: &Shared, interface: &str) -> Result<Self> {
         let gate = Gate::load(shared.pins.gate(interface))?;
-        let mut bans = HashMap::new();
+        let mut bans = HashMap::default();
         for StoredBans { jail, until, addresses, .. } in shared.store.bans(interface)? {
             let ban =
                 jail.zip(boot_time(until)).map(|(jail, until)| Ban { until, jail: Some(jail) });
@@ -78,7 +79,7 @@ impl List {
         }
         let mut list = Self {
             gate,
-            bans: HashMap::new(),
+            bans: HashMap::default(),
             ending: BTreeMap::new(),
             attached: Err(String::new()),
         };
@@ -145,14 +146,16 @@ pub struct Bans {
     state: Mutex<State>,
     /// Held while rows are on their way to the store, which they must reach in order.
     saving: Mutex<()>,
+    /// So that the last to follow the configuration has the latest.
+    following: Mutex<()>,
     interfaces: Interfaces,
     pub health: Health,
 }
 
 impl Bans {
     pub fn new() -> Result<Self> {
-        let (state, saving, health) = Default::default();
-        Ok(Self { state, saving, interfaces: Interfaces::open()?, health })
+        let (state, saving, following, health) = Default::default();
+        Ok(Self { state, saving, following, interfaces: Interfaces::open()?, health })
     }
 
     /// Returns how many were not banned already.
@@ -250,6 +253,7 @@ impl Bans {
 
     /// A ban ends with its jail, and when its address comes to be ignored.
     pub(super) fn follow(&self, shared: &Shared) {
+        let _following = lock(&self.following);
         let config = shared.config();
         let is_wanted = |name: &str| config.jails.iter().any(|it| it.interface() == Some(name));
         let retired = {
@@ -279,6 +283,11 @@ impl Bans {
         ];
         shared.events.failed(None, results.into_iter().collect());
         self.keep(shared);
+    }
+
+    /// Whether an interface's list could not be opened, which `follow` tries again.
+    pub(super) fn lacks_a_list(&self) -> bool {
+        lock(&self.state).lists.values().any(Result::is_err)
     }
 
     /// Once a second.
@@ -314,7 +323,10 @@ impl Bans {
             let details = json!({"interface": interface, "count": count, "addresses": addresses});
             shared.events.emit("ban-ended", None, message, details);
         }
-        let wants_generic = |jail: &Jail| matches!(&jail.action, Action::Ban { interface: own, may_be_native: false, .. } if own == interface);
+        let wants_generic = |jail: &Jail| {
+            let is_generic = matches!(jail.action, Action::Ban { may_be_native: false, .. });
+            is_generic && jail.interface() == Some(interface)
+        };
         let attached = list.gate.attach(&self.interfaces, !config.jails.iter().any(wants_generic));
         list.attached = attached.map_err(|error| error.to_string());
         list.attached.clone().map(drop).map_err(anyhow::Error::msg)

@@ -1,6 +1,5 @@
 //! What a source's thread does with its lines.
 
-use std::collections::HashSet;
 use std::net::IpAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -10,10 +9,10 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use nix::ifaddrs::getifaddrs;
 use xfilter_datapath::since_boot;
 use xfilter_jail::{Filter, MAX_LINE_BYTES, Strikes};
 
+use super::spared::Spared;
 use super::tips::Tips;
 use super::{Counts, sources};
 use crate::agent::{Host, lock};
@@ -30,8 +29,8 @@ struct Cell {
     filter: Filter,
     strikes: Strikes,
     counts: Arc<Counts>,
-    /// Since the last batch.
-    due: Vec<IpAddr>,
+    /// The batch's, with their times. Counted in one go, they overlap their waits for memory.
+    failures: Vec<(IpAddr, Duration)>,
 }
 
 pub struct Desk {
@@ -43,8 +42,7 @@ pub struct Desk {
     config: Arc<Config>,
     cells: Vec<Cell>,
     tips: Tips,
-    /// The host's own addresses and its VMs', and when they were listed.
-    spared: (HashSet<IpAddr>, Duration),
+    spared: Spared,
     /// When the batch began.
     now: Duration,
     reviewed: Duration,
@@ -72,14 +70,14 @@ impl Desk {
     pub fn run(mut self) {
         let source = self.source.clone();
         let (kind, path) = source.parts();
+        let mut progress = sources::Progress::default();
         while self.is_wanted() {
             // A line that provokes a fault must not end the jail.
-            let followed = catch_unwind(AssertUnwindSafe(|| sources::follow(&source, &mut self)))
-                .unwrap_or_else(|_| Err(anyhow!("internal fault; see the agent's log")));
-            if !self
-                .health
-                .note(followed.with_context(|| format!("cannot read the {kind} {path:?}")))
-            {
+            let follow = AssertUnwindSafe(|| sources::follow(&source, &mut self, &mut progress));
+            let followed = catch_unwind(follow)
+                .unwrap_or_else(|_| Err(anyhow!("internal fault; see the agent's log")))
+                .with_context(|| format!("cannot read the {kind} {path:?}"));
+            if !self.health.note(followed) {
                 self.opening = None;
                 sleep(RETRY_AFTER);
             }
@@ -129,7 +127,7 @@ impl Desk {
                 filter: jail.filter.clone(),
                 strikes: kept.unwrap_or_else(|| Strikes::new(jail.maxretry, jail.findtime)),
                 counts: self.host.shared.jails.counts(&jail.name),
-                due: Vec::new(),
+                failures: Vec::new(),
             });
         }
         self.config = config;
@@ -152,12 +150,12 @@ impl Desk {
             cell.counts.failures.fetch_add(1, Relaxed);
             match (&jail.action, failure.address) {
                 (Action::Inspect { destination }, _) => {
-                    self.tips.add(jail, destination, failure, (self.now, age))
+                    let is_taken = self.tips.add(jail, destination, failure, (self.now, age));
+                    cell.counts.undelivered.fetch_add((!is_taken).into(), Relaxed);
                 }
-                (_, Some(address)) if cell.strikes.add(address, self.now.saturating_sub(age)) => {
-                    cell.due.push(address);
+                (_, address) => {
+                    cell.failures.extend(address.zip(Some(self.now.saturating_sub(age))))
                 }
-                _ => {}
             }
         }
     }
@@ -170,20 +168,16 @@ impl Desk {
     /// Acts on the batch.
     pub fn finish(&mut self) {
         let is_review_due = self.now >= self.reviewed + REVIEW_EVERY;
-        if self.cells.iter().any(|cell| !cell.due.is_empty())
-            && self.now >= self.spared.1 + REVIEW_EVERY
-        {
-            self.spared = (self.own_addresses(), self.now);
-        }
-        for Cell { index, strikes, counts, due, .. } in &mut self.cells {
+        for Cell { index, strikes, counts, failures, .. } in &mut self.cells {
             counts.lines.fetch_add(self.lines, Relaxed);
-            let spared =
-                due.extract_if(.., |it| is_local(*it) || self.spared.0.contains(it)).count();
-            counts.ignored.fetch_add(spared as u64, Relaxed);
+            let due = failures.drain(..).filter(|(address, time)| strikes.add(*address, *time));
+            let mut due: Vec<_> = due.map(|(address, _)| address).collect();
             if !due.is_empty() {
-                let banned = self.host.shared.jails.bans.ban(&self.config.jails[*index], due);
+                self.spared.refresh(&self.host, self.now);
+                let spared = due.extract_if(.., |it| self.spared.contains(*it)).count();
+                counts.ignored.fetch_add(spared as u64, Relaxed);
+                let banned = self.host.shared.jails.bans.ban(&self.config.jails[*index], &due);
                 counts.bans.fetch_add(banned as u64, Relaxed);
-                due.clear();
             }
             if is_review_due {
                 strikes.expire(self.now);
@@ -198,22 +192,4 @@ impl Desk {
     pub fn patience(&self) -> Duration {
         if self.tips.is_empty() { Duration::from_millis(250) } else { Duration::from_millis(20) }
     }
-
-    fn own_addresses(&self) -> HashSet<IpAddr> {
-        let own = getifaddrs().into_iter().flatten().filter_map(|interface| {
-            let address = interface.address?;
-            let v4 = address.as_sockaddr_in().map(|it| it.ip().into());
-            v4.or_else(|| address.as_sockaddr_in6().map(|it| it.ip().into()))
-        });
-        own.chain(self.host.handles().iter().flat_map(|it| it.vm.addresses.answered())).collect()
-    }
-}
-
-/// Those that stand for no one client, or that a link needs in order to work.
-fn is_local(address: IpAddr) -> bool {
-    let is_link_local = match address {
-        IpAddr::V4(v4) => v4.is_link_local() || v4.is_broadcast(),
-        IpAddr::V6(v6) => v6.is_unicast_link_local(),
-    };
-    is_link_local || address.is_loopback() || address.is_unspecified() || address.is_multicast()
 }

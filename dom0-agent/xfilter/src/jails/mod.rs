@@ -5,6 +5,7 @@ mod bans;
 mod desk;
 mod requests;
 mod sources;
+mod spared;
 mod tips;
 
 use std::collections::BTreeMap;
@@ -33,6 +34,7 @@ struct Counts {
     lines: AtomicU64,
     failures: AtomicU64,
     ignored: AtomicU64,
+    undelivered: AtomicU64,
     bans: AtomicU64,
 }
 
@@ -110,7 +112,11 @@ impl Host {
         if second.is_multiple_of(60) {
             self.shared.events.failed(None, self.shared.store.prune_bans(|_| true));
         }
-        self.shared.jails.bans.keep(&self.shared);
+        let bans = &self.shared.jails.bans;
+        if second.is_multiple_of(10) && bans.lacks_a_list() {
+            bans.follow(&self.shared);
+        }
+        bans.keep(&self.shared);
         self.note_sources();
     }
 }

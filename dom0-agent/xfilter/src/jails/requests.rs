@@ -35,6 +35,7 @@ impl Host {
             lost_lines: health.lost(),
             failures: counts.failures.load(Relaxed),
             ignored: counts.ignored.load(Relaxed),
+            undelivered: counts.undelivered.load(Relaxed),
             bans: counts.bans.load(Relaxed),
             banned: banned.unwrap_or_default(),
             interface,

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::Duration;
 
@@ -47,26 +48,30 @@ impl Tips {
         self.waiting.is_empty()
     }
 
+    /// Returns whether it was taken.
     pub fn add(
         &mut self,
         jail: &Jail,
         destination: &Target,
         failure: Failure,
         (now, age): (Duration, Duration),
-    ) {
+    ) -> bool {
         let Failure { address, vm, port, destination: ip, destination_port, proto } = failure;
         let target = Target {
             ip: ip.map(Into::into).or(destination.ip),
             port: destination_port.map(Into::into).or(destination.port),
             proto: proto.or(destination.proto),
         };
-        if self.waiting.len() < MAX_WAITING && age <= MAX_AGE && destination.covers(&target) {
+        let is_taken =
+            self.waiting.len() < MAX_WAITING && age <= MAX_AGE && destination.covers(&target);
+        if is_taken {
             let Jail { name, maxretry, findtime, .. } = jail;
             let (jail, maxretry, findtime) = (Arc::clone(name), *maxretry, *findtime);
             let tip =
                 Tip { jail, maxretry, findtime, address, port, target, is_address_shared: false };
             self.waiting.push(Waiting { tip, vm, since: now });
         }
+        is_taken
     }
 
     pub fn deliver(&mut self, host: &Host, now: Duration) {
@@ -79,31 +84,36 @@ impl Tips {
             self.list_users(&handles);
             self.listed = now;
         }
+        self.receipts.retain(|_, receipt| receipt.try_recv() == Err(TryRecvError::Empty));
+        let give_up =
+            |tip: &Tip| host.shared.jails.counts(&tip.jail).undelivered.fetch_add(1, Relaxed);
         let mut by_vm: HashMap<String, Vec<Tip>> = HashMap::new();
         for Waiting { tip, vm, since } in std::mem::take(&mut self.waiting) {
             let named = vm.as_deref().and_then(VmRef::parse).and_then(|it| host.named(&it));
             let named = named.map(|handle| vec![handle.vm.id.name.clone()]);
             let by_address = || self.users.get(&tip.address?).filter(|_| vm.is_none());
             let Some(names) = named.as_ref().or_else(by_address) else {
-                if vm.is_none() && now < since + AWAIT_ADDRESS && self.waiting.len() < MAX_UNCLAIMED
-                {
+                let may_wait = now < since + AWAIT_ADDRESS && self.waiting.len() < MAX_UNCLAIMED;
+                if vm.is_none() && may_wait {
                     self.waiting.push(Waiting { tip, vm, since });
+                } else {
+                    give_up(&tip);
                 }
                 continue;
             };
             for name in names {
                 let tips = by_vm.entry(name.clone()).or_default();
-                if tips.len() < MAX_PER_VM {
+                if tips.len() < MAX_PER_VM && !self.receipts.contains_key(name) {
                     tips.push(Tip { is_address_shared: names.len() > 1, ..tip.clone() });
+                } else {
+                    give_up(&tip);
                 }
             }
         }
-        self.receipts.retain(|_, receipt| receipt.try_recv() == Err(TryRecvError::Empty));
         for handle in handles {
-            if let Some((name, tips)) = by_vm.remove_entry(&handle.vm.id.name) {
-                self.receipts
-                    .entry(name)
-                    .or_insert_with(|| handle.ask(move |it| it.take_tips(&tips)));
+            let own = by_vm.remove_entry(&handle.vm.id.name).filter(|(_, tips)| !tips.is_empty());
+            if let Some((name, tips)) = own {
+                self.receipts.insert(name, handle.ask(move |it| it.take_tips(&tips)));
             }
         }
     }

@@ -20,8 +20,10 @@ pub struct Jail {
     /// Lines that were too long, or that the ring had no room for.
     pub lost_lines: u64,
     pub failures: u64,
-    /// Failures from `ignoreip`, and bans that would have hit the host or one of its VMs.
+    /// Failures from `ignoreip`, and bans that would have hit the host, a gateway or a VM.
     pub ignored: u64,
+    /// Failures to inspect that named no protected VM, or came too late or too fast for it.
+    pub undelivered: u64,
     pub bans: u64,
     /// How many of its bans are in force.
     pub banned: usize,

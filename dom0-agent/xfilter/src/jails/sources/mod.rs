@@ -10,16 +10,17 @@ use std::time::Duration;
 use anyhow::Result;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+pub use self::file::Progress;
 use super::desk::Desk;
 use crate::config::Source;
 
 /// After catching up, so that a busy writer's lines come in batches and wake nobody one by one.
-const NAP: Duration = Duration::from_millis(2);
+const NAP: Duration = Duration::from_millis(4);
 
-pub fn follow(source: &Source, desk: &mut Desk) -> Result<()> {
+pub fn follow(source: &Source, desk: &mut Desk, progress: &mut Progress) -> Result<()> {
     match source {
         Source::Ring(path) => ring::follow(path, desk),
-        Source::File(path) => file::follow(path, desk),
+        Source::File(path) => file::follow(path, desk, progress),
         Source::Syslog(path) => syslog::follow(path, desk),
     }
 }

@@ -11,11 +11,17 @@ use super::{Desk, NAP};
 
 const READER: &str = "xfilter";
 const CHECK_EVERY: Duration = Duration::from_millis(250);
+/// Pages that a writer has left out would be charged to the agent.
+const MAX_BYTES: u64 = 256 << 20;
 
 pub fn follow(path: &Path, desk: &mut Desk) -> Result<()> {
     let ring = Ring::open(path, Some(&Options::default()))?;
+    let stat = ring.stat();
+    let bytes = u64::from(stat.segments) * u64::from(stat.segment_bytes);
+    ensure!(bytes <= MAX_BYTES, "a jail's ring may have {} MiB", MAX_BYTES >> 20);
     let mut reader = ring.reader(Some(READER), !desk.is_reopening())?;
     let (mut lost, mut checked, mut patience) = (reader.lost(), Instant::now(), Duration::ZERO);
+    let mut was_stale = false;
     desk.opened();
     loop {
         let records = reader.read(patience)?;
@@ -35,9 +41,11 @@ pub fn follow(path: &Path, desk: &mut Desk) -> Result<()> {
         if checked.elapsed() >= CHECK_EVERY {
             checked = Instant::now();
             reader.commit();
-            ensure!(!ring.is_stale(), "it was removed or cut short");
             let before = std::mem::replace(&mut lost, reader.lost());
             desk.lose(lost.saturating_sub(before));
+            // What it still holds is read first.
+            ensure!(!was_stale, "it was removed or cut short");
+            was_stale = ring.is_stale();
         }
     }
 }
