@@ -101,6 +101,9 @@ def xfilter(source, folder, log, bantime):
     agent.environment["XFILTER_STATE_DIR"] = str(folder / "state")
     keys = f'{source} = "{log}"\nfilter = "{folder}/filter.d/flood.conf"\ninterface = "{TAP}"'
     agent.config.write_text(f"[jail.flood]\n{keys}\nmaxretry = {MAXRETRY}\nbantime = {bantime}")
+    if source == "ring":
+        # The server shares its core with the agent, and logs on while that waits for its turn.
+        agent("ring", "write", log, "--segments", 1, "--segment-size", "16MiB", input="")
     agent.start()
     yield lambda: (agent.json("jail", "list")[0]["lines"], agent.cpu_seconds())
     agent.close()
