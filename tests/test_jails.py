@@ -191,7 +191,9 @@ def test_an_operator_can_end_a_ban_in_four_ways(clients, agent, log):
 
     log.ban(FLOODER)
     log.ban(FLOODER6)
-    log.configure(ignoreip="::ffff:198.18.0.64/122 10.0.0.0/255.0.0.0, ::1", bantime="1y", native_xdp=False)
+    log.configure(
+        ignoreip="::ffff:198.18.0.64/122 10.0.0.0/255.0.0.0, ::1", bantime="1y", native_xdp=False
+    )
     assert clients.reaches(FLOODER) and not clients.reaches(FLOODER6)
     assert status(agent)["interface"]["xdp"] == "generic"
 
@@ -321,7 +323,9 @@ def test_binds_rate_limit_gets_a_flooder_banned(clients, agent, tmp_path):
         controls {{ }};
         zone "." {{ type primary; file "zone"; }};
         logging {{
-            channel limits {{ file "log"; print-time yes; print-category yes; print-severity yes; }};
+            channel limits {{
+                file "log"; print-time yes; print-category yes; print-severity yes;
+            }};
             category rate-limit {{ limits; }};
         }};
     """)

@@ -89,7 +89,8 @@ def test_a_line_may_name_the_vm_itself(agent, guest, tmp_path):
     log.touch()
     inspect(agent, log, r"failregex = '^<F-VM>\S+</F-VM> port <F-PORT/>$'", "maxretry = 1")
     sender = guest.spawn(f"stream tcp {HOST} {OPEN_PORT} 100 100000 50", 501)
-    port = wait_for(lambda: [it for it in guest.network.seen() if it.dst == HOST], "traffic")[-1].src_port
+    sent = wait_for(lambda: [it for it in guest.network.seen() if it.dst == HOST], "traffic")
+    port = sent[-1].src_port
     log.write_text(f"other port {port}\nweb port {port}\n")
     rule = agent.await_rule()
     assert (rule["pid"], rule["ip"], rule["port"]) == (sender.pid, HOST, OPEN_PORT)
@@ -107,7 +108,8 @@ def test_a_suricata_alert_ends_in_a_rule_against_its_process(agent, guest, netwo
     )
     shipped = REPO / "dom0-agent/packaging/filters/suricata.conf"
     inspect(agent, tmp_path / "eve.json", f'filter = "{shipped}[signature=7]"')
-    command = f"{suricata.COMMAND} -c {tmp_path}/yaml -S {tmp_path}/rules -l {tmp_path} --pcap=target0 -k none"
+    files = f"-c {tmp_path}/yaml -S {tmp_path}/rules -l {tmp_path}"
+    command = f"{suricata.COMMAND} {files} --pcap=target0 -k none"
     with running(network.at_target, command, stdout=subprocess.DEVNULL):
         bystander = guest.spawn(f"stream udp {HOST} {OPEN_PORT} 100 100000 20", 501)
         attacker = guest.spawn(f"stream udp {HOST} {OPEN_PORT} 666 100000 50", 501)
