@@ -108,7 +108,10 @@ def test_a_token_reaches_nothing_but_its_vms_generated_rules(any_agent, native_v
     }
     for path, methods in api.DOCUMENT["paths"].items():
         filled = path.format(
-            name="mail", id=theirs["id"] if "rules" in path else 2, field="ipv4-ttl"
+            name="mail",
+            id=theirs["id"] if "rules" in path else 2,
+            field="ipv4-ttl",
+            address="198.51.100.8",
         )
         requests |= {(method.upper(), f"{filled}?vm={mail.uuid}&fleet=true") for method in methods}
     for method, path in sorted(requests):
