@@ -330,6 +330,7 @@ def secured(network):
     etcd.stop()
 
 
+@pytest.mark.slow
 def test_the_manuals_roles_keep_a_host_to_its_own_vms(secured, native_vm):
     etcd, start = secured
 

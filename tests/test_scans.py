@@ -5,7 +5,7 @@ import json
 import socket
 
 import pytest
-from lab.cases import one_quick
+from lab.cases import one_quick, one_quick_row
 from lab.guest import Shape
 from lab.network import HOST, HOST6, OPEN_PORT, SILENT_HOST, SILENT_HOST6
 from lab.scans import assert_only_the_scanner_is_stopped, nmap, scan_until_blocked
@@ -23,8 +23,8 @@ def test_nmap_is_stopped_and_bystanders_lose_nothing(agent, guest, kind, uid, ta
     ("kind", "uid", "target"),
     [
         ("-sF", 0, HOST),
-        ("-sN", 0, HOST),
-        ("-sX", 0, HOST),
+        pytest.param("-sN", 0, HOST, marks=pytest.mark.slow),
+        pytest.param("-sX", 0, HOST, marks=pytest.mark.slow),
         ("-sU --min-rate 200", 0, HOST),
         ("-sS -f", 0, HOST),
         ("-sS --min-rate 50000", 0, SILENT_HOST),
@@ -40,7 +40,7 @@ def test_other_kinds_of_scan_are_stopped(agent, guest, network, kind, uid, targe
     assert 0 < len(network.probed()) <= 100
 
 
-@pytest.mark.parametrize(("kind", "uid"), [("-sT", 501), ("-sS", 0)])
+@pytest.mark.parametrize(("kind", "uid"), one_quick_row(("-sT", 501), ("-sS", 0)))
 @pytest.mark.parametrize("flags", [("--lookup", "traversal"), ("--attach", "clsact")])
 def test_the_traversal_and_clsact_stop_a_scan_too(agent, unprotected, flags, kind, uid):
     agent.restart(*flags).protect(unprotected)
@@ -70,7 +70,7 @@ def test_a_loop_with_one_process_per_port_is_stopped_at_its_user(agent, guest, n
 
 
 @pytest.mark.parametrize(
-    "targets", [[HOST] * 6, [f"198.51.100.{n}" for n in range(1, 7)]], ids=["one", "six"]
+    "targets", one_quick([HOST] * 6, [f"198.51.100.{n}" for n in range(1, 7)]), ids=["one", "six"]
 )
 def test_five_scans_by_a_user_become_one_rule_that_spares_the_rest(agent, guest, network, targets):
     guest.spawn("httpd -f -p 8000 -h /www", 501)
@@ -88,6 +88,7 @@ def test_five_scans_by_a_user_become_one_rule_that_spares_the_rest(agent, guest,
     assert network.fetch_page(guest, 8000) == "Still here.\n"
 
 
+@pytest.mark.slow
 def test_scans_by_five_users_become_one_rule_for_the_vm(agent, guest, network):
     guest.spawn("httpd -f -p 8000 -h /www", 501)
     for n in range(1, 6):
@@ -135,6 +136,7 @@ def test_an_allowed_user_may_scan(agent, guest, network):
     assert agent.events("attack-suspected") == []
 
 
+@pytest.mark.slow
 def test_a_scan_that_stops_short_raises_an_alert_and_makes_no_rule(agent, guest):
     guest.run(nmap("-sT", HOST, "1-24"), 501)
     assert wait_for(lambda: agent.vm()["phase"] == "inspection", "the inspection phase")
