@@ -139,8 +139,9 @@ def test_the_unit_follows_the_systems_libvirt_and_its_bandwidth_limits(host):
     assert agent.events("hook-missed") == []
 
     limited, free = (port["name"] for port in vm["ports"])
+    earlier = len(agent.events("filter-restored"))
     host.run(f"virsh domiftune db {limited} --live --outbound 200")
-    agent.await_event("filter-restored")
+    assert agent.await_event("filter-restored", earlier + 1)["vm"] == "db"
     filters = host.run(f"tc filter show dev {limited} ingress; tc filter show dev {limited}")
     assert all(part in filters for part in ("rate 1600Kbit", "xf_from_guest", "xf_to_guest"))
     assert "Exclusivity" in host.run(f"! virsh domiftune db {free} --live --outbound 200")
