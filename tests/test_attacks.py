@@ -78,7 +78,7 @@ def test_observing_a_flood_names_its_sender_and_drops_nothing(agent, unprotected
 @pytest.mark.parametrize("kind", ["syn-random", "udp", "icmp"])
 def test_a_flood_with_no_sender_gets_a_header_rule_at_the_default_rate(agent, native, kind):
     flags, proto, port = FLOODS[kind]
-    command = f"timeout 30 hping3 -n -q -i u10 {flags} {SILENT_HOST}"
+    command = f"timeout 30 hping3 -n -q --flood {flags} {SILENT_HOST}"
     with running(native.inside, command, stderr=subprocess.DEVNULL):
         rule = agent.await_rule()
     name = {socket.IPPROTO_TCP: "tcp", socket.IPPROTO_UDP: "udp", socket.IPPROTO_ICMP: "icmp"}
