@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
 
-use crate::interfaces::Request;
+use crate::interfaces::{Request, flags};
 use crate::{Interfaces, Parsed, parse};
 
 /// A guest that outruns the agent by this many packets loses the rest.
@@ -118,8 +118,4 @@ impl AsFd for HoldDevice {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.tap.as_fd()
     }
-}
-
-fn flags(flags: libc::c_int) -> libc::c_short {
-    flags.try_into().expect("these interface flags fit a short")
 }

@@ -72,3 +72,7 @@ impl Request {
         Ok(nix::errno::Errno::result(status).map(drop)?)
     }
 }
+
+pub(crate) fn flags(flags: libc::c_int) -> libc::c_short {
+    flags.try_into().expect("these interface flags fit a short")
+}

@@ -15,6 +15,7 @@ mod packet;
 mod pattern;
 mod pins;
 mod rings;
+mod tap;
 mod twin;
 
 #[allow(non_camel_case_types, dead_code, clippy::all, clippy::undocumented_unsafe_blocks)]
@@ -35,11 +36,13 @@ pub use gate::{Gate, GatePins, XdpMode, since_boot};
 pub use histograms::Histograms;
 pub use hold::{Held, QUEUE_PACKETS};
 pub use interfaces::Interfaces;
+pub use netlink::ask_netlink;
 pub use packet::{Kind, Packet, Parsed, parse};
 pub use pattern::{Denials, Pattern};
 pub use pins::{GuestPins, Pins};
 pub use rings::{FlowStart, Ring, Sample};
 pub use shared::XF_FAILED_CLOSED as FAILED_CLOSED;
+pub use tap::lasting_tap;
 pub use twin::{Frame, Twin};
 
 pub const MAX_BANS: usize = shared::XF_MAX_BANS as usize;

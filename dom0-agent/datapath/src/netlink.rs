@@ -3,8 +3,8 @@
 use std::io;
 
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage,
-    NetlinkPayload, Nla,
+    NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkDeserializable,
+    NetlinkMessage, NetlinkPayload, NetlinkSerializable, Nla,
 };
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::link::{InfoKind, LinkAttribute, LinkInfo, LinkMessage};
@@ -18,9 +18,19 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 /// The handle that libvirt and Open vSwitch give a root qdisc, and expect of one that they replace.
 pub(crate) const ROOT_MAJOR: u16 = 1;
 
+/// One interface's odd attribute must not hide the others.
 fn exchange(request: Message, flags: u16) -> io::Result<Vec<Message>> {
-    let socket = Socket::new(NETLINK_ROUTE)?;
-    let mut request = NetlinkMessage::from(request);
+    Ok(ask_netlink(NETLINK_ROUTE, request, flags)?.into_iter().flatten().collect())
+}
+
+/// A reply that cannot be read is `None`.
+pub fn ask_netlink<M>(protocol: isize, request: M, flags: u16) -> io::Result<Vec<Option<M>>>
+where
+    M: NetlinkSerializable + NetlinkDeserializable,
+{
+    let socket = Socket::new(protocol)?;
+    let mut request =
+        NetlinkMessage::new(Default::default(), NetlinkPayload::InnerMessage(request));
     request.header.flags = NLM_F_REQUEST | flags;
     request.finalize();
     let mut bytes = vec![0; request.buffer_len()];
@@ -34,14 +44,14 @@ fn exchange(request: Message, flags: u16) -> io::Result<Vec<Message>> {
         socket.recv(&mut datagram, 0)?;
         let mut rest = &datagram[..];
         while let Some(length) = rest.first_chunk().map(|length| u32::from_ne_bytes(*length)) {
-            // One interface's odd attribute must not hide the others.
-            match NetlinkMessage::<Message>::deserialize(rest).map(|reply| reply.payload) {
-                Ok(NetlinkPayload::InnerMessage(reply)) => replies.push(reply),
+            match NetlinkMessage::<M>::deserialize(rest).map(|reply| reply.payload) {
+                Ok(NetlinkPayload::InnerMessage(reply)) => replies.push(Some(reply)),
                 Ok(NetlinkPayload::Error(error)) if error.code.is_some() => {
                     return Err(error.into());
                 }
                 Ok(NetlinkPayload::Error(_) | NetlinkPayload::Done(_)) => return Ok(replies),
-                _ => {}
+                Ok(_) => {}
+                Err(_) => replies.push(None),
             }
             rest = rest.get((length as usize).max(1).next_multiple_of(4)..).unwrap_or_default();
         }

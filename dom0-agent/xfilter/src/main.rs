@@ -10,6 +10,7 @@ mod health;
 mod history;
 mod jails;
 mod journal;
+mod link;
 mod listener;
 mod metrics;
 mod owners;

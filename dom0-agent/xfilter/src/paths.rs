@@ -77,6 +77,14 @@ pub fn helper_socket() -> PathBuf {
     run_dir().join("helper.sock")
 }
 
+pub fn links() -> PathBuf {
+    run_dir().join("links")
+}
+
+pub fn link_socket(name: &str) -> PathBuf {
+    links().join(format!("{name}.sock"))
+}
+
 /// A socket's address holds only 108 bytes, so it is reached through a descriptor for its folder.
 pub fn with_address_of<T>(
     socket: &Path,

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Subcommand;
-use serde_json::json;
+use serde_json::{Map, json};
 use xfilter_jail::Unsupported;
 
 use super::client;
@@ -35,9 +35,10 @@ impl Command {
                     };
                     warn(&jail.filter.unsupported.iter().map(name).collect::<Vec<_>>());
                 }
-                output.show(&json!({"policy": config.host_policy().describe()}), |_| {
-                    "the configuration is valid".into()
-                })
+                let links: Map<_, _> =
+                    config.links.iter().map(|it| (it.name.clone(), it.describe())).collect();
+                let all = json!({"policy": config.host_policy().describe(), "links": links});
+                output.show(&all, |_| "the configuration is valid".into())
             }
             Self::Reload => output.show(&client::post("/v1/config/reload", &())?, |host: &Host| {
                 format!("{:?} is in force", host.config)

@@ -12,6 +12,7 @@ mod history;
 mod hook;
 mod incident;
 mod jail;
+mod link;
 mod lookup;
 mod output;
 mod profile;
@@ -68,6 +69,9 @@ enum Command {
     /// Inspect, read and feed a log ring in shared memory
     #[command(subcommand)]
     Ring(ring::Command),
+    /// Carry VMs' traffic to another host in cells that hide its sizes and timing
+    #[command(subcommand)]
+    Link(link::Command),
     /// Show the hosts that share an etcd
     #[command(subcommand)]
     Fleet(fleet::Command),
@@ -153,6 +157,7 @@ impl Cli {
             Command::Rule(command) => command.run(output),
             Command::Jail(command) => command.run(output),
             Command::Ring(command) => command.run(output),
+            Command::Link(command) => command.run(output),
             Command::Profile(command) => command.run(output),
             Command::Events { follow } => events::show(follow, output),
             Command::Incident(command) => command.run(output),

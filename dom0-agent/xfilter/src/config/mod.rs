@@ -3,6 +3,7 @@
 mod detection;
 mod fleet;
 mod jails;
+mod links;
 mod policy;
 mod records;
 mod values;
@@ -22,6 +23,7 @@ use xfilter_inspector::printable;
 
 pub use self::fleet::{Endpoint, FilePath, Fleet, HostName, Owners, unusable};
 pub use self::jails::{Action, Jail, Source};
+pub use self::links::{Link, is_link_name};
 pub use self::policy::{
     Backend, Mode, OnFailure, Overrides, Policy, Preset, UnknownSenders, Widest,
 };
@@ -44,6 +46,8 @@ pub struct Config {
     pub fleet: Fleet,
     pub owners: Owners,
     pub jails: Vec<Jail>,
+    /// The agent does not run them.
+    pub links: Vec<Link>,
     /// The host's policy, and then the agent's flags.
     host: Vec<Overrides>,
     /// In the order in which they apply: patterns as the file has them, then names, then UUIDs.
@@ -157,44 +161,63 @@ impl Selector {
     }
 }
 
+fn read<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {path:?}"))?;
+    ensure!(
+        bytes.len() as u64 <= MAX_BYTES,
+        "{path:?}: it may have at most {} MiB",
+        MAX_BYTES >> 20
+    );
+    parse(&xfilter_rules::decode(&bytes)).map_err(|error| {
+        // Keys and values are echoed, and may hold anything.
+        let cause = printable(error.to_string().as_bytes()).replace("\\x22", "\"");
+        anyhow!("{path:?}: {}", cause.chars().take(600).collect::<String>())
+    })
+}
+
+/// Its sections, by their names in lower case.
+fn document(text: &str) -> Result<Table> {
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    let file: Table = text.parse().map_err(|error: toml::de::Error| {
+        let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start.min(text.len()))];
+        let index = before.iter().filter(|byte| **byte == b'\n').count();
+        let line: String =
+            text.lines().nth(index).unwrap_or_default().trim().chars().take(80).collect();
+        // A webhook's address is often its only secret.
+        let line =
+            line.split_once("://").map_or(line.clone(), |(start, _)| format!("{start}://..."));
+        anyhow!("line {}, `{line}`: {}", index + 1, error.message())
+    })?;
+    let mut file = fold_keys(file, "")?;
+    match file.remove("format") {
+        None | Some(Value::Integer(FORMAT)) => {}
+        Some(_) => bail!("format: this xFilter reads format {FORMAT}"),
+    }
+    Ok(file)
+}
+
+impl Link {
+    /// Reads its own table alone, so that no other mistake in the file keeps it down.
+    pub fn read(path: &Path, name: &str) -> Result<Self> {
+        read(path, |text| {
+            let table = document(text)?.remove("link").and_then(|it| it.get(name).cloned());
+            let table = table.with_context(|| format!("there is no [link.{name}]"))?;
+            links::parse_one(name.into(), table)
+        })
+    }
+}
+
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
-            .with_context(|| format!("cannot read {path:?}"))?;
-        ensure!(
-            bytes.len() as u64 <= MAX_BYTES,
-            "{path:?}: it may have at most {} MiB",
-            MAX_BYTES >> 20
-        );
-        Self::parse(&xfilter_rules::decode(&bytes)).map_err(|error| {
-            // Keys and values are echoed, and may hold anything.
-            let cause = printable(error.to_string().as_bytes()).replace("\\x22", "\"");
-            anyhow!("{path:?}: {}", cause.chars().take(600).collect::<String>())
-        })
+        read(path, Self::parse)
     }
 
     fn parse(text: &str) -> Result<Self> {
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-        let file: Table = text.parse().map_err(|error: toml::de::Error| {
-            let before =
-                &text.as_bytes()[..error.span().map_or(0, |span| span.start.min(text.len()))];
-            let index = before.iter().filter(|byte| **byte == b'\n').count();
-            let line: String =
-                text.lines().nth(index).unwrap_or_default().trim().chars().take(80).collect();
-            // A webhook's address is often its only secret.
-            let line =
-                line.split_once("://").map_or(line.clone(), |(start, _)| format!("{start}://..."));
-            anyhow!("line {}, `{line}`: {}", index + 1, error.message())
-        })?;
-        let mut file = fold_keys(file, "")?;
-        match file.remove("format") {
-            None | Some(Value::Integer(FORMAT)) => {}
-            Some(_) => bail!("format: this xFilter reads format {FORMAT}"),
-        }
         let mut config = Self::default();
-        for (key, value) in file {
+        for (key, value) in document(text)? {
             match (key.as_str(), value) {
                 ("libvirt", Value::Table(table)) => {
                     config.libvirt = section(&key, fold_keys(table, "libvirt.")?.into())?;
@@ -216,6 +239,7 @@ impl Config {
                     config.owners = section(&key, fold_keys(table, "owners.")?.into())?;
                 }
                 ("jail", Value::Table(tables)) => config.jails = jails::parse(tables)?,
+                ("link", Value::Table(tables)) => config.links = links::parse(tables)?,
                 ("policy", value) => config.host.push(overrides(&key, value)?),
                 ("vm", Value::Table(vms)) => {
                     for (name, value) in vms {
@@ -223,11 +247,11 @@ impl Config {
                         config.vms.push((name.into(), overrides));
                     }
                 }
-                ("libvirt" | "xen" | "alerts" | "fleet" | "owners" | "jail" | "vm", _) => {
+                ("libvirt" | "xen" | "alerts" | "fleet" | "owners" | "jail" | "link" | "vm", _) => {
                     bail!("{key}: expected a table")
                 }
                 _ => bail!(
-                    "{key}: unknown key; settings belong under [libvirt], [xen], [policy], [vm.NAME], [brake], [history], [journal], [alerts], [metrics], [fleet], [owners] or [jail.NAME]"
+                    "{key}: unknown key; settings belong under [libvirt], [xen], [policy], [vm.NAME], [brake], [history], [journal], [alerts], [metrics], [fleet], [owners], [jail.NAME] or [link.NAME]"
                 ),
             }
         }

@@ -1,5 +1,6 @@
 //! The Prometheus metrics. They are put together for each scrape, from counts that are kept anyway.
 
+mod links;
 mod listener;
 
 use std::collections::BTreeMap;
@@ -14,6 +15,7 @@ use prometheus::{
 pub use self::listener::listen;
 use crate::agent::Host;
 use crate::api::model::{Counters, Jail, Outcome, Vm};
+use crate::link;
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -52,6 +54,14 @@ impl VmMetrics {
 struct Scrape(Registry);
 
 impl Scrape {
+    fn new() -> Result<Self> {
+        Ok(Self(Registry::new_custom(Some("xfilter".into()), None)?))
+    }
+
+    fn text(&self) -> Result<String> {
+        Ok(TextEncoder::new().encode_to_string(&self.0.gather())?)
+    }
+
     fn add(&self, metric: impl Collector + 'static) -> Result<()> {
         Ok(self.0.register(Box::new(metric))?)
     }
@@ -70,12 +80,20 @@ impl Scrape {
 
     fn gauge<const N: usize>(
         &self,
-        (name, help, labels): (&str, &str, [&str; N]),
+        family: (&str, &str, [&str; N]),
         rows: impl IntoIterator<Item = ([impl AsRef<str>; N], u64)>,
+    ) -> Result<()> {
+        self.measure(family, rows.into_iter().map(|(values, value)| (values, value as f64)))
+    }
+
+    fn measure<const N: usize>(
+        &self,
+        (name, help, labels): (&str, &str, [&str; N]),
+        rows: impl IntoIterator<Item = ([impl AsRef<str>; N], f64)>,
     ) -> Result<()> {
         let family = GaugeVec::new(Opts::new(name, help), &labels)?;
         for (values, value) in rows {
-            family.with_label_values(&values.each_ref().map(AsRef::as_ref)).set(value as f64);
+            family.with_label_values(&values.each_ref().map(AsRef::as_ref)).set(value);
         }
         self.add(family)
     }
@@ -163,9 +181,10 @@ impl Scrape {
 impl Host {
     pub fn metrics(&self) -> Result<String> {
         let (shared, status) = (&self.shared, self.status());
-        let scrape = Scrape(Registry::new_custom(Some("xfilter".into()), None)?);
+        let scrape = Scrape::new()?;
         scrape.vms(&self.vms()?)?;
         scrape.jails(&self.jails())?;
+        scrape.links(&link::status::all()?)?;
         for handle in self.handles() {
             scrape.add(handle.vm.metrics.lookup_seconds.clone())?;
             scrape.add(handle.vm.metrics.incidents.clone())?;
@@ -216,6 +235,12 @@ impl Host {
         }
         scrape
             .gauge(("build_info", "The agent's version.", ["version"]), [([status.version], 1)])?;
-        Ok(TextEncoder::new().encode_to_string(&scrape.0.gather())?)
+        scrape.text()
     }
+}
+
+pub fn of_links() -> Result<String> {
+    let scrape = Scrape::new()?;
+    scrape.links(&link::status::all()?)?;
+    scrape.text()
 }
