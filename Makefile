@@ -30,7 +30,7 @@ LINT_PACKAGES := clang-format python3-venv shellcheck
 
 # Guest tests run on the first kernel, unless they are marked otherwise.
 KERNELS := 6.1+xen,5.10,6.12,backport
-ALL_KERNELS := 6.1+debian+xen+suricata,5.10,6.12,backport
+ALL_KERNELS := 6.1+debian+xen+suricata+strongswan,5.10,6.12,backport
 PYTHON := /usr/bin/python3 -B
 lab = $(SUDO) env PATH="$$PATH:/usr/sbin:/sbin" PYTHONPATH=tests CI="$(CI)" $(PYTHON) -m lab $(1) $(PYTHON)
 
@@ -40,8 +40,8 @@ SHELL_FILES := .ci/run $(wildcard scripts/* $(PACKAGING)/debian/p*) $(PACKAGING)
 	$(PACKAGING)/xen-hook tests/guest/init tests/guest/dom0
 
 .PHONY: all toolchain helper xen install deb lab demo lint format openapi test-builds check test \
-	test-dwarf test-git test-xen test-all fuzz bench-tools bench bench-quick bench-xen \
-	bench-publish clean
+	test-dwarf test-git test-xen test-link test-all fuzz bench-tools bench bench-quick \
+	bench-xen bench-publish clean
 .NOTPARALLEL:
 
 all: toolchain $(RING)
@@ -72,7 +72,7 @@ install: $(XFILTER) $(RING)
 	install -D -m 644 $(PACKAGING)/tmpfiles.conf "$(DESTDIR)$(PREFIX)/lib/tmpfiles.d/xfilter.conf"
 	install -D $(PACKAGING)/libvirt-hook "$(DESTDIR)/etc/libvirt/hooks/qemu.d/xfilter"
 	install -D $(PACKAGING)/xen-hook "$(DESTDIR)/etc/xen/scripts/vif-post.d/xfilter.hook"
-	sed -i 's|@BINDIR@|$(PREFIX)/bin|' "$(DESTDIR)$(UNITDIR)/xfilter.service" \
+	sed -i 's|@BINDIR@|$(PREFIX)/bin|' "$(DESTDIR)$(UNITDIR)"/xfilter*.service \
 		"$(DESTDIR)/etc/libvirt/hooks/qemu.d/xfilter" "$(DESTDIR)/etc/xen/scripts/vif-post.d/xfilter.hook"
 	[ -e "$(DESTDIR)/etc/xfilter/xfilter.toml" ] || \
 		install -D -m 644 -t "$(DESTDIR)/etc/xfilter" $(PACKAGING)/xfilter.toml
@@ -162,6 +162,11 @@ test-git: lab
 test-xen: lab xen $(ETCD)
 	@scripts/install-packages $(TEST_PACKAGES)
 	$(call lab,6.1+xen) -m pytest --matrix -m xen $(PYTEST_FLAGS)
+
+test-link: lab $(PROMTOOL)
+	@scripts/install-packages $(TEST_PACKAGES)
+	$(CARGO) test $(CARGO_FLAGS) --package xfilter-link
+	$(call lab,6.1+strongswan) -m pytest --matrix -m link -rP $(PYTEST_FLAGS)
 
 test-all: check deb xen test-dwarf test-git bench-quick $(SERVERS) target/unpacked/bind9 $(PROMTOOL)
 	@scripts/install-packages clang-19

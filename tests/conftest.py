@@ -10,6 +10,7 @@ from lab.libvirt import Libvirt
 from lab.native import Native
 from lab.network import Network
 from lab.paths import BUILDING
+from lab.sites import Sites
 from lab.xen import KINDS, Dom0Agent, Domain
 
 KERNELS = os.environ.get("XFILTER_LAB_KERNELS", "").split(",")
@@ -159,6 +160,25 @@ def native_vm(network):
     yield start
     for sender in senders:
         sender.stop()
+
+
+@pytest.fixture(scope="session")
+def booted_sites():
+    pairs = {}
+    yield pairs
+    for pair in pairs.values():
+        pair.stop()
+
+
+@pytest.fixture
+def sites(booted_sites, network, kernel):
+    """Two guests that act as hosts, with no IPsec or link between them yet."""
+    pair = booted_sites.pop(kernel, None) or Sites(network, kernel)
+    yield pair
+    for site in pair.both:
+        print(site.run("xfilter link status site", check=False))
+    pair.clear()
+    booted_sites[kernel] = pair
 
 
 @pytest.fixture

@@ -84,3 +84,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The rules on {{ $labels.instance }} are out of step with etcd; see xfilter fleet status.
+
+      - alert: XFilterLinkDown
+        expr: xfilter_link_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The link {{ $labels.link }} on {{ $labels.instance }} carries nothing; see xfilter link status.

@@ -78,6 +78,20 @@ class Report:
             axes.set_xlabel(x_label)
             axes.grid(alpha=0.3)
         all_axes[0].set_ylabel(y_label)
+        self._save(name, figure, axes)
+
+    def timeline(self, name, y_label, seconds, lines, areas):
+        figure = Figure(figsize=(9, 3.6), layout="constrained")
+        axes = figure.subplots()
+        for label, values in areas.items():
+            axes.fill_between(seconds, values, label=label, step="pre", color="0.8", linewidth=0)
+        for label, values in lines.items():
+            axes.step(seconds, values, label=label, linewidth=1)
+        axes.set(xlabel="seconds", ylabel=y_label, xlim=(0, seconds[-1]), ylim=(0, None))
+        axes.grid(alpha=0.3)
+        self._save(name, figure, axes)
+
+    def _save(self, name, figure, axes):
         figure.legend(*axes.get_legend_handles_labels(), loc="upper center", ncols=3, frameon=False)
         figure.get_layout_engine().set(rect=(0, 0, 1, 0.85))
         with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": name}):

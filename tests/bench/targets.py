@@ -37,6 +37,9 @@ TARGETS = {
     "fleet": Target("a rule in force on 20 agents", 1000, " ms", 0),
     "banned": Target("unwanted packets dropped by bans, worst case", 99, "%", 2, True),
     "lines": Target("log lines per CPU second over fail2ban's, worst case", 100, TIMES, 0, True),
+    "link-throughput": Target("an on-demand link's throughput, of plain ESP's", 85, "%", 1, True),
+    "link-overhead": Target("its overhead", 20, "%", 1),
+    "link-leak": Target("its bound", 0.6, " bit/s", 3),
 }
 
 

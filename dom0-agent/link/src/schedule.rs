@@ -45,18 +45,18 @@ pub struct Schedule {
 
 impl Schedule {
     /// Bursts are at least `burst_gap` apart.
-    pub fn new(mode: Mode, timing: Timing, burst_gap: Duration) -> Self {
+    pub fn new(mode: Mode, timing: Timing, burst_gap: Duration, origin: Duration) -> Self {
         let mut schedule = Self {
             timing,
             burst_gap,
             mode,
             cells: 0,
-            origin: Duration::ZERO,
+            origin,
             past: 0,
             error_secs: 0.0,
             error_variance: 0.0,
         };
-        schedule.restart(mode, Duration::ZERO);
+        schedule.restart(mode, origin);
         schedule
     }
 

@@ -11,7 +11,7 @@ use netlink_packet_xfrm::constants::{
 };
 use netlink_packet_xfrm::policy::{DelGetMessage, ModifyMessage as Policy};
 use netlink_packet_xfrm::state::{GetDumpMessage, ModifyMessage as State};
-use netlink_packet_xfrm::{Address, Selector, UserTemplate, XfrmAttrs, XfrmMessage};
+use netlink_packet_xfrm::{Address, Id, Selector, UserTemplate, XfrmAttrs, XfrmMessage};
 use nix::libc;
 use xfilter_link::Framing;
 
@@ -115,7 +115,8 @@ fn template(policies: &[Policy], direction: u8, from: IpAddr, to: IpAddr) -> Res
                 && only.optional == 0
                 && [XFRM_MODE_TRANSPORT, XFRM_MODE_TUNNEL].contains(&only.mode) =>
         {
-            Ok(*only)
+            // strongSwan names the state too, but the socket must go on with the next at once.
+            Ok(UserTemplate { id: Id { spi: 0, ..only.id }, ..*only })
         }
         _ => bail!("the IPsec policy {way} must require ESP, and nothing else"),
     }
@@ -181,7 +182,6 @@ fn framing_of(states: &[State], template: &UserTemplate, to: IpAddr) -> Result<F
             matches!(attribute, EncryptionAlg(_) | EncryptionAlgAead(_) | AuthenticationAlg(_))
         });
         (info.id.proto, info.mode, info.reqid) == (template.id.proto, template.mode, template.reqid)
-            && [0, info.id.spi].contains(&template.id.spi)
             && ip(info.id.daddr, info.family) == Some(outer)
             && is_plain(&state.nlas)
             && has_keys

@@ -42,17 +42,17 @@ impl<'a> Pacer<'a> {
     pub fn new(link: &Link, shared: &'a Shared, outlet: Outlet) -> Self {
         let mut random: StdRng = rand::make_rng();
         let controller = Controller::new(link.modes.clone(), link.budget, link.burst_gap);
-        let path = lock(&shared.pacer).path;
+        let (path, now) = (lock(&shared.pacer).path, shared.start.elapsed());
         let mut pacer = Self {
             shared,
             blur: link.blur,
             outbound: Outbound::new(outlet, random.random()),
             random,
-            schedule: Schedule::new(path.fit(controller.mode()), link.timing, link.burst_gap),
+            schedule: Schedule::new(path.fit(controller.mode()), link.timing, link.burst_gap, now),
             controller,
             path,
-            slot_end: SLOT,
-            offered: (Duration::ZERO, 0, 0),
+            slot_end: now + SLOT,
+            offered: (now, 0, 0),
             sent: Sent { is_real_time: ask_for_real_time(), ..Sent::default() },
             buffer: vec![0; MAX_CELL_BYTES.into()],
         };
