@@ -109,9 +109,7 @@ def test_metrics_are_served_on_the_network_only_when_asked_for(agent):
 def test_the_example_alerts_are_valid_and_use_metrics_that_exist(member, native_vm):
     agent = member("a")
     native_vm(agent, "web")
-    # What a link that was killed leaves behind.
-    (agent.run_dir / "links").mkdir()
-    (agent.run_dir / "links/site.sock").touch()
     assert "SUCCESS" in output(PROMTOOL, "check", "rules", "--lint-fatal", RULES)
     exported = {name.split("{")[0] for name in metrics(agent("metrics"))}
-    assert set() < set(re.findall(r"xfilter_\w+", RULES.read_text())) <= exported
+    # A link's are there only while one runs, and have their own test.
+    assert set() < set(re.findall(r"xfilter_(?!link_)\w+", RULES.read_text())) <= exported

@@ -1,13 +1,14 @@
 """A link's configuration, commands and metrics, on this machine and with no ESP."""
 
 import json
+import re
 import signal
 import subprocess
 
 import pytest
 from lab.kernels import output
 from lab.network import ip, links
-from lab.paths import PROMTOOL
+from lab.paths import PROMTOOL, REPO
 from lab.waiting import wait_for
 
 pytestmark = pytest.mark.link
@@ -34,9 +35,7 @@ def start(agent, network):
 
 
 def test_an_unused_link_leaves_no_trace(agent):
-    assert agent.json("link", "status") == [] and "link" not in agent("metrics").replace(
-        "link=", ""
-    )
+    assert agent.json("link", "status") == [] and "_link_" not in agent("metrics")
     assert agent("link", "metrics") == "" and not (agent.run_dir / "links").exists()
     assert 'no link "../agent" runs here' in agent.attempt("link", "status", "../agent").stderr
 
@@ -48,6 +47,9 @@ def test_the_agent_exports_a_links_metrics_and_tells_of_its_death(agent, start):
         [PROMTOOL, "check", "metrics"], input=exported, text=True, capture_output=True
     )
     assert checked.returncode == 0, checked.stderr
+    rules = (REPO / "dom0-agent/packaging/prometheus-alerts.yml").read_text()
+    alerted = re.findall(r"xfilter_link_\w+", rules)
+    assert alerted and all(f"\n{name}{{" in exported for name in alerted)
     bound = agent.json("link", "status", "site")["leak"]["bits_per_sec"]
     assert 0.55 < bound <= 0.6
     assert f'xfilter_link_leak_bound_per_second{{link="site"}} {bound}\n' in exported
@@ -97,6 +99,7 @@ def test_a_bad_table_is_named_and_makes_nothing(agent, network):
         ("192.0.2.202", "0.0.0.0", "link.site.peer: expected the IP address"),
         ("0.6", '0.6\nmin-rate = "2Mbit"', "min-rate: it is above rate"),
         ("0.6", "0.6\nblur = 5", "link.site.blur: expected a time from 0 to 500ms"),
+        ("0.6", "0.6\nport = 4500", "link.site.port: expected a whole number from 1 to 1023"),
         ("0.6", "0.6\ncolour = 5", "unknown field `colour`"),
     ]:
         agent.config.write_text(TABLE.replace(old, new))

@@ -7,8 +7,9 @@ import pytest
 from lab import strongswan
 from lab.cases import one_quick_row
 from lab.paths import REPO
-from lab.sites import LINK, PORT
-from lab.wiretap import tapping
+from lab.signals import datagrams
+from lab.sites import ALGORITHMS, LINK, PORT
+from lab.wiretap import tapping, timed
 
 pytestmark = pytest.mark.link
 
@@ -44,6 +45,8 @@ def test_without_sound_esp_nothing_is_sent(sites, policy, state, reason):
     [
         ("proto 1 dir out priority 1", "narrower"),
         ("dir out priority 1", "must require ESP"),
+        ("dir out priority 100", "must require ESP"),
+        ("dir in priority 1 tmpl proto esp", "need a reqid"),
         ("dir out priority 1 tmpl proto comp tmpl proto esp reqid 7", "must require ESP"),
         ("dir in priority 1 tmpl proto esp reqid 7 level use", "must require ESP"),
     ],
@@ -52,6 +55,21 @@ def test_a_policy_that_comes_first_and_is_weaker_stops_the_link(sites, policy, r
     sites.start_link(rate="1Mbit")
     sites.a.ip(f"xfrm policy add src 192.0.2.0/24 dst 192.0.2.0/24 {policy}")
     sites.a.await_state("no-esp", reason)
+
+
+@pytest.mark.slow
+def test_a_weak_state_that_comes_later_stops_both_ways(sites):
+    sites.start_link(rate="1Mbit")
+    weak = f"proto esp spi 9999 reqid 7 {ALGORITHMS['null']}"
+    sender, receiver = datagrams(sites)
+    with sender, receiver:
+        sites.b.ip(f"xfrm state add src {sites.b.address} dst {sites.a.address} {weak}")
+        before = sites.b.await_state("no-esp", "does not encrypt")["counters"]["received_cells"]
+        with tapping(sites.b) as capture:
+            sender.send(b"?")
+            time.sleep(1)
+        assert capture == [] and not list(timed(receiver))
+    assert sites.b.counters()["received_cells"] <= before + 1
 
 
 @pytest.mark.slow
@@ -100,4 +118,5 @@ def test_the_manuals_set_up_works_with_strongswan_and_outlasts_new_keys(sites):
         sites.transfer(1_000_000)
     assert len({packet.packet[20:24] for packet in capture if packet.is_esp}) > 1
     for site, lost in zip(sites.both, before, strict=True):
-        assert site.counters()["lost_cells"] <= lost + 3 and site.counters()["sessions"] == 1
+        # The responder's new state is used a round trip early. A second's gap would cost over 100.
+        assert site.counters()["lost_cells"] <= lost + 25 and site.counters()["sessions"] == 1

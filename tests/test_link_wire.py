@@ -90,6 +90,24 @@ def test_a_transfer_outlasts_the_peers_restart_and_nothing_leaves_bare(sites, si
 
 
 @pytest.mark.slow
+def test_a_wire_that_is_cut_one_way_is_told_at_both_ends_and_mends(sites):
+    sites.start_link(rate="1Mbit")
+    sites.a.disturb("loss 100%")
+    sites.a.await_state("no-peer", "is heard, but does not hear")
+    sites.b.await_state("no-peer", "no cell from")
+    sites.a.disturb(None)
+    sites.await_up()
+    sites.transfer(50_000)
+
+
+@pytest.mark.slow
+def test_a_host_that_misses_cells_says_so(sites):
+    sites.start_link(rate="1Mbit")
+    sites.a.run(f"kill -STOP {sites.a.job.pid}; usleep 400000; kill -CONT {sites.a.job.pid}")
+    assert sites.a.await_state("up", "has not kept the rate")["counters"]["missed_cells"] > 20
+
+
+@pytest.mark.slow
 def test_replayed_cells_deliver_nothing_even_to_a_receiver_that_has_restarted(sites):
     sites.start_link(rate="1Mbit")
     sender, receiver = datagrams(sites)
@@ -119,7 +137,9 @@ def test_bare_cells_are_not_read_and_bad_ones_are_only_counted(sites):
     forge(
         sites.b, sites.a.address, socket.IPPROTO_UDP, struct.pack("!HHHH", PORT, PORT, 9, 0) + b"x"
     )
-    junk = f"head -c 1000 /dev/urandom | tr '\\1' x | /opt/nc -u -q0 -p {PORT} {sites.b.address} {PORT}"
+    # None has the right version by chance.
+    junk = "head -c 1000 /dev/urandom | tr '\\1' x"
+    junk += f" | /opt/nc -u -q0 -p {PORT} {sites.b.address} {PORT}"
     sites.a.run(f"for i in $(seq 10); do {junk}; done")
     wait_for(lambda: sites.b.counters()["bad_cells"] >= 10, "the bad cells")
     assert sites.b.counters()["received_cells"] == before + 10

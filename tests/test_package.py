@@ -15,6 +15,7 @@ from lab.libvirt import interface
 from lab.network import BRIDGE, HOST, HOST6, OPEN_PORT
 from lab.paths import REPO
 from lab.scans import assert_scan_is_stopped, opens
+from lab.sites import ALGORITHMS
 from lab.waiting import wait_for
 
 INSTALL = "dpkg --force-unsafe-io -i /xfilter.deb"
@@ -147,6 +148,28 @@ def test_the_unit_follows_the_systems_libvirt_and_its_bandwidth_limits(host):
     assert "Exclusivity" in host.run(f"! virsh domiftune db {free} --live --outbound 200")
     agent("vm", "unprotect", "db")
     host.run(f"virsh domiftune db {free} --live --outbound 200 && virsh destroy db")
+
+
+@pytest.mark.slow
+def test_a_links_unit_comes_up_in_real_time_and_its_device_outlasts_it(host):
+    near, far = "198.51.100.10", "198.51.100.20"
+    host.run("ip netns add far && ip link add wire up type veth peer wire netns far")
+    for inside, local, peer in ("", near, far), ("-n far", far, near):
+        host.run(f"ip {inside} address add {local}/24 dev wire && ip {inside} link set wire up")
+        for way, src, dst in ("out", local, peer), ("in", peer, local):
+            esp = f"src {src} dst {dst} proto esp reqid 1"
+            state = f"ip {inside} xfrm state add {esp} spi 1{src[-2:]}0 {ALGORITHMS['gcm']}"
+            host.run(re.sub(r"([()])", r"\\\1", state))
+            host.run(f"ip {inside} xfrm policy add src {src} dst {dst} dir {way} tmpl {esp}")
+        name = "far" if inside else "near"
+        table = f'[link.{name}]\\nlocal="{local}"\\npeer="{peer}"\\nrate="500kbit"\\n'
+        host.run(f"printf '{table}' >>/etc/xfilter/xfilter.toml")
+    host.run("systemctl start xfilter-link@near")
+    other = host.spawn("ip netns exec far xfilter link run far")
+    wait_for(lambda: 'link_up{link="near"} 1' in host.run("xfilter metrics"), "the link", 60)
+    assert "at real-time priority" in host.run("xfilter link status near")
+    host.run("systemctl stop xfilter-link@near && ip link del near")
+    assert "near" not in host.run("xfilter link status") and other.stop()
 
 
 @pytest.mark.slow

@@ -91,3 +91,9 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The link {{ $labels.link }} on {{ $labels.instance }} carries nothing; see xfilter link status.
+
+      - alert: XFilterLinkBehind
+        expr: increase(xfilter_link_cells_total{kind="missed"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has not kept the rate of the link {{ $labels.link }}, so its bound may not hold."

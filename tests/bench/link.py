@@ -26,7 +26,8 @@ CASES = {
 }
 TRANSFER_SECS, PAUSE_SECS = 45, 15
 # Seconds, and the share of the wire that the VMs ask for.
-PHASES = [(5, 0), (25, 1), (15, 0), (30, 0.15), (30, 0.5), (15, 0), *[(15, 1), (10, 0)] * 4, (40, 0)]
+PHASES = [(5, 0), (25, 1), (15, 0), (30, 0.15), (30, 0.5), (15, 0)]
+PHASES += [(15, 1), (10, 0)] * 4 + [(40, 0)]
 
 
 def start(sites, keys):

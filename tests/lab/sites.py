@@ -14,7 +14,7 @@ from .network import Namespace, ip
 from .paths import SCRATCH, XFILTER
 from .waiting import wait_for
 
-LINK, PORT = "site", 4797
+LINK, PORT = "site", 297
 MODULES = ["tun", "bridge", "xfrm_user", "esp4", "esp6", "sch_netem"]
 CRYPTO = ["gcm", "ghash-generic", "ctr", "seqiv", "drbg", "sha512_generic", "jitterentropy_rng"]
 CRYPTO += ["authenc", "echainiv", "cbc"]
@@ -139,9 +139,8 @@ class Sites:
         self.limit(None)
         for site in self.both:
             with site.inside():
-                ip(
-                    "route flush proto 99\nroute flush cache\nneighbour flush all\ntcp_metrics flush\n"
-                )
+                ip("route flush proto 99\nroute flush cache\n")
+                ip("neighbour flush all\ntcp_metrics flush\n")
 
     def limit(self, rate):
         """The wire's rate each way. It counts IP packets, without their Ethernet header."""
@@ -157,8 +156,8 @@ class Sites:
     def add_states(self, ipv6=False, mode="transport", algorithms="gcm"):
         """They have no replay window, which leaves that to the link."""
         commands = [
-            f"xfrm state add src {src} dst {dst} proto esp spi {0x1000 + index} reqid 7 mode {mode} "
-            f"{ALGORITHMS[algorithms]}"
+            f"xfrm state add src {src} dst {dst} proto esp spi {0x1000 + index} reqid 7 "
+            f"mode {mode} {ALGORITHMS[algorithms]}"
             for index, (src, dst) in enumerate(self.ends(ipv6))
         ]
         self.each(lambda site: site.ip(*commands))

@@ -65,6 +65,10 @@ impl Budget {
         self.tokens() == self.size
     }
 
+    pub(crate) fn is_ample(&self) -> bool {
+        2 * self.tokens() > self.size
+    }
+
     pub(crate) fn pass_slot(&mut self) {
         self.credit += u64::from(!self.is_full());
     }

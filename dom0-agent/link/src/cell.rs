@@ -1,23 +1,25 @@
 //! A cell: a header, pieces of packets, and zeroes up to its size. A dummy has no pieces.
 
-use zerocopy::network_endian::{U32, U64};
+use zerocopy::network_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 pub const VERSION: u8 = 1;
 pub const HEADER_BYTES: usize = size_of::<Header>();
 /// A jumbo frame with its tags fits.
 pub const MAX_PACKET_BYTES: usize = 9300;
-pub const MAX_WINDOW_CELLS: u8 = 64;
+pub const MAX_WINDOW_CELLS: u16 = 4096;
+/// Flags: the cell is the last of its window; its sender hears a peer.
+pub const CLOSES: u8 = 1;
+pub const HEARS: u8 = 2;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct Header {
     pub version: u8,
-    /// Zero, and ignored.
-    pub reserved: u8,
+    /// Unknown ones are ignored.
+    pub flags: u8,
     /// Its place in a window of cells, which is delivered whole or not at all.
-    pub place: u8,
-    pub window: u8,
+    pub place: U16,
     pub session: U32,
     pub challenge: U32,
     pub echo: U32,
@@ -64,8 +66,7 @@ pub fn parse(cell: &[u8]) -> Option<(Header, &[u8])> {
     let mut pieces = Pieces(body);
     pieces.by_ref().for_each(drop);
     let is_sound = header.version == VERSION
-        && header.place < header.window
-        && header.window <= MAX_WINDOW_CELLS
+        && header.place.get() < MAX_WINDOW_CELLS
         && header.sequence.get() < 1 << 63
         && pieces.0.iter().take(TAG_BYTES).all(|byte| *byte == 0);
     is_sound.then(|| (header, &body[..body.len() - pieces.0.len()]))

@@ -11,8 +11,10 @@ use crate::path::Path;
 const BUSY: f64 = 0.9;
 /// Senders that are held back do not show what they want, so this many rises reach the top.
 const RISES: u32 = 2;
-/// How long demand must have been low.
-const CALM_SLOTS: usize = 15;
+/// Of the top rate, what prompt answers alone may take. Acknowledgements ask for them too.
+const PROMPT_SHARE: f64 = 0.05;
+/// How long demand must have been low; with at most half a bucket, the second.
+const CALM_SLOTS: (usize, usize) = (10, 25);
 /// A fall must leave this share of the rate at most; with a full bucket, the second.
 const WORTH_A_TOKEN: (f64, f64) = (0.5, 0.85);
 
@@ -35,20 +37,22 @@ pub struct Controller {
     modes: Modes,
     budget: Budget,
     mode: Mode,
-    /// Past this cells go in bursts, and more of them shorten no wait.
     prompt_cells_per_sec: f64,
     recent: VecDeque<Need>,
 }
 
 impl Controller {
     pub fn new(modes: Modes, budget: Budget, burst_gap: Duration) -> Self {
-        let most_cells = modes.all().iter().map(|mode| mode.cells_per_sec()).fold(0.0, f64::max);
+        let affordable = PROMPT_SHARE * modes.top().bits_per_sec as f64;
+        let cheap = modes.all().iter().filter(|mode| mode.bits_per_sec as f64 <= affordable);
+        let most_cells = cheap.map(|mode| mode.cells_per_sec()).fold(0.0, f64::max);
+        // Past one in a gap, cells go in bursts, and more of them shorten no wait.
         Self {
             mode: modes.all()[0],
             prompt_cells_per_sec: BUSY * BUSY * most_cells.min(1.0 / burst_gap.as_secs_f64()),
             modes,
             budget,
-            recent: VecDeque::with_capacity(CALM_SLOTS),
+            recent: VecDeque::with_capacity(CALM_SLOTS.1),
         }
     }
 
@@ -67,10 +71,8 @@ impl Controller {
             bytes_per_sec: demand.bytes_per_sec + demand.backlog_bytes / SLOT.as_secs_f64(),
             cells_per_sec: demand.packets_per_sec.min(self.prompt_cells_per_sec),
         };
-        if self.recent.len() == CALM_SLOTS {
-            self.recent.pop_front();
-        }
-        self.recent.push_back(need);
+        self.recent.truncate(CALM_SLOTS.1 - 1);
+        self.recent.push_front(need);
         let is_enough = suffices(self.mode, need, path);
         let wanted = if is_enough { self.fall(path) } else { self.rise(need, path) };
         if wanted != self.mode && self.budget.spend() {
@@ -101,10 +103,11 @@ impl Controller {
 
     /// It keeps the tokens with which to rise again, and goes by the peak of the last seconds.
     fn fall(&self, path: Path) -> Mode {
-        if self.budget.tokens() <= RISES || self.recent.len() < CALM_SLOTS {
+        let calm = if self.budget.is_ample() { CALM_SLOTS.0 } else { CALM_SLOTS.1 };
+        if self.budget.tokens() <= RISES || self.recent.len() < calm {
             return self.mode;
         }
-        let peak = self.recent.iter().fold(Need::default(), |peak, need| Need {
+        let peak = self.recent.iter().take(calm).fold(Need::default(), |peak, need| Need {
             bytes_per_sec: peak.bytes_per_sec.max(need.bytes_per_sec / BUSY),
             cells_per_sec: peak.cells_per_sec.max(need.cells_per_sec),
         });
@@ -122,5 +125,5 @@ impl Controller {
 
 fn suffices(mode: Mode, need: Need, path: Path) -> bool {
     need.bytes_per_sec <= BUSY * path.capacity(mode)
-        && need.cells_per_sec <= BUSY * path.fit(mode).cells_per_sec()
+        && need.cells_per_sec <= BUSY * mode.cells_per_sec()
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rand::Rng;
 
-use crate::cell::{self, MAX_PACKET_BYTES, Pieces};
+use crate::cell::{self, CLOSES, MAX_PACKET_BYTES, Pieces};
 use crate::mode::MAX_CELL_BYTES;
 use crate::order::Order;
 use crate::session::{Greeting, Session, Standing};
@@ -27,8 +27,8 @@ pub struct Received {
 }
 
 struct Waiting {
-    place: u8,
-    window: u8,
+    place: u16,
+    closes: bool,
     pieces: Box<[u8]>,
 }
 
@@ -61,11 +61,12 @@ impl<R: Rng> Inbound<R> {
     }
 
     pub fn greeting(&self) -> Greeting {
-        self.session.greeting
+        self.session.greeting()
     }
 
-    pub fn has_peer(&self) -> bool {
-        self.session.has_peer()
+    /// Whether each end hears the other.
+    pub fn is_mutual(&self) -> bool {
+        self.session.is_mutual()
     }
 
     pub fn receive(&mut self, cell: &[u8], now: Duration, deliver: impl FnMut(&[u8])) {
@@ -90,8 +91,12 @@ impl<R: Rng> Inbound<R> {
             }
         }
         self.heard = now;
-        let waiting = Waiting { place: header.place, window: header.window, pieces: pieces.into() };
-        self.counts.reordered_cells += u64::from(self.order.push(sequence, waiting, now));
+        let (place, closes) = (header.place.get(), header.flags & CLOSES != 0);
+        if self.order.push(sequence, Waiting { place, closes, pieces: pieces.into() }, now) {
+            self.counts.reordered_cells += 1;
+        } else {
+            self.session.believe(header);
+        }
     }
 
     /// To be called as time passes, if no cell comes.
@@ -106,13 +111,13 @@ impl<R: Rng> Inbound<R> {
                     continue;
                 }
             }
-            let is_last = cell.place + 1 == cell.window;
+            let is_last = cell.closes;
             self.window.push(cell);
             if is_last {
                 self.unpack(&mut deliver);
             }
         }
-        if self.has_peer() && now >= self.heard + SILENCE {
+        if self.greeting().hears && now >= self.heard + SILENCE {
             self.session.part(&mut self.random);
         }
     }

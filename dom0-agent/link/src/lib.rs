@@ -18,7 +18,7 @@ mod schedule;
 mod session;
 
 pub use budget::{Budget, SLOT};
-pub use cell::{HEADER_BYTES, MAX_PACKET_BYTES};
+pub use cell::{HEADER_BYTES, MAX_PACKET_BYTES, MAX_WINDOW_CELLS};
 pub use controller::{Controller, Demand};
 pub use inbound::{Inbound, Received};
 pub use mode::{LEAST_CELLS_PER_SEC, MAX_CELL_BYTES, MIN_CELL_BYTES, Mode, Modes};

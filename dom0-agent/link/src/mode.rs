@@ -29,6 +29,12 @@ impl Mode {
         cells.try_into().unwrap_or(u64::MAX)
     }
 
+    /// The fewest cells that take at least that time.
+    pub fn cells_to_fill(self, time: Duration) -> u64 {
+        let whole = self.cells_in(time);
+        whole + u64::from(self.time_for(whole) < time)
+    }
+
     pub(crate) fn time_for(self, cells: u64) -> Duration {
         let nanos = u128::from(cells) * self.cell_nanobits() / u128::from(self.bits_per_sec);
         Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX))
@@ -53,9 +59,9 @@ impl Modes {
     }
 
     /// Small cells are for a prompt answer at a low rate. So none comes more often than the top
-    /// mode's, or than twice in `burst_gap`, which bounds their cost in CPU too.
+    /// mode's, or than once in `burst_gap`, which bounds their cost in CPU too.
     pub fn ladder(top: Mode, least_bits_per_sec: u64, burst_gap: Duration) -> Self {
-        let most_cells = top.cells_per_sec().max(2.0 / burst_gap.as_secs_f64());
+        let most_cells = top.cells_per_sec().max(1.0 / burst_gap.as_secs_f64());
         let rates = std::iter::successors(Some(top.bits_per_sec), |rate| {
             Some(rate * STEP_PERCENT / 100).filter(|rate| *rate >= least_bits_per_sec.max(1))
         });

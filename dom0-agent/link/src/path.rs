@@ -40,9 +40,12 @@ pub struct Path {
 }
 
 impl Path {
-    /// The same rate, in cells that fit.
+    /// As many cells, of a size that fits. To make up the rate with more of them would let anyone
+    /// on the wire overload the host.
     pub fn fit(self, mode: Mode) -> Mode {
-        Mode { cell_bytes: mode.cell_bytes.min(self.mtu), ..mode }
+        let cell_bytes = mode.cell_bytes.min(self.mtu);
+        let bits_per_sec = mode.bits_per_sec * u64::from(cell_bytes) / u64::from(mode.cell_bytes);
+        Mode { bits_per_sec, cell_bytes }
     }
 
     /// The bytes a second that a mode has for the queue.
@@ -60,6 +63,7 @@ pub struct PathMtu {
     values: Vec<u16>,
     mtu: u16,
     changed: Option<Duration>,
+    has_fallen: bool,
 }
 
 impl PathMtu {
@@ -67,22 +71,24 @@ impl PathMtu {
         let least = if is_ipv6 { LEAST_IPV6_MTU } else { 0 };
         let lower = PLATEAUS.into_iter().filter(|it| (least..cell_bytes).contains(it));
         let values = [cell_bytes].into_iter().chain(lower).collect();
-        Self { values, mtu: cell_bytes, changed: None }
+        Self { values, mtu: cell_bytes, changed: None, has_fallen: false }
     }
 
-    /// To wait with a second decrease would stop the link. It goes to the lowest value, which
-    /// leaves room for no third.
+    /// To wait with a decrease would stop the link. So a second in a row goes to the lowest value,
+    /// which leaves room for no third. The first is usual after a rise: the kernel forgets a path's
+    /// MTU, and learns it again.
     pub fn follow(&mut self, fits: impl Fn(u16) -> bool, now: Duration) -> u16 {
         let lowest = self.values[self.values.len() - 1];
         let wanted = self.values.iter().copied().find(|mtu| fits(*mtu)).unwrap_or(lowest);
         let is_held = self.changed.is_some_and(|changed| now < changed + MTU_HOLD);
         let mtu = match (is_held, wanted < self.mtu) {
             (false, _) => wanted,
-            (true, true) => lowest,
+            (true, true) if self.has_fallen => lowest,
+            (true, true) => wanted,
             (true, false) => self.mtu,
         };
         if mtu != self.mtu {
-            (self.mtu, self.changed) = (mtu, Some(now));
+            (self.has_fallen, self.mtu, self.changed) = (mtu < self.mtu, mtu, Some(now));
         }
         self.mtu
     }

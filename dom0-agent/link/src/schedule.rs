@@ -61,8 +61,7 @@ impl Schedule {
     }
 
     pub fn restart(&mut self, mode: Mode, origin: Duration) {
-        let whole = mode.cells_in(self.burst_gap);
-        self.cells = whole + u64::from(mode.time_for(whole) < self.burst_gap);
+        self.cells = mode.cells_to_fill(self.burst_gap);
         (self.mode, self.origin, self.past) = (mode, origin, 0);
     }
 

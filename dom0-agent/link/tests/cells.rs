@@ -86,7 +86,7 @@ fn pair(window: u64) -> (Sender, Receiver) {
         let cell = sender.cell(100, &receiver);
         receiver.take(&cell);
     }
-    assert!(receiver.inbound.has_peer());
+    assert!(receiver.inbound.greeting().hears);
     (sender, receiver)
 }
 
@@ -173,7 +173,7 @@ fn a_cell_has_this_form() {
     let cells = [sender.cell(33, &receiver), sender.cell(33, &receiver)];
     let challenge = receiver.inbound.greeting().challenge.to_be_bytes();
     let header =
-        |n: u8| [&[1, 0, n, 2, 10, 11, 12, 13][..], &challenge, &challenge, &[0; 7], &[n]].concat();
+        |n: u8| [&[1, n, 0, n, 10, 11, 12, 13][..], &challenge, &challenge, &[0; 7], &[n]].concat();
     assert_eq!(cells[0], [&header(0)[..], b"\xc0\x02ab\x80\x03cde"].concat());
     assert_eq!(cells[1], [&header(1)[..], b"\x40\x03fgh\0\0\0\0"].concat());
 }
@@ -254,9 +254,39 @@ fn a_recording_is_refused_after_a_silence_and_after_a_restart() {
     receiver.packets.clear();
     for mut receiver in [receiver, Receiver::new(2)] {
         receiver.take(&recorded);
-        assert!(!receiver.inbound.has_peer());
+        assert!(!receiver.inbound.greeting().hears);
         let cell = sender.cell_of(b"b", &receiver);
         receiver.take(&cell);
         assert_eq!(receiver.packets.concat(), b"b");
     }
+}
+
+#[test]
+fn a_window_that_is_shortened_closes_at_once() {
+    let (mut sender, mut receiver) = pair(60);
+    for (packet, window) in [(b"a", 60), (b"b", 1)] {
+        assert!(receiver.packets.is_empty());
+        sender.outbound.set_window(window);
+        let cell = sender.cell_of(packet, &receiver);
+        receiver.take(&cell);
+    }
+    assert_eq!(receiver.packets.concat(), b"ab");
+}
+
+#[test]
+fn a_wire_that_is_cut_one_way_is_known_at_both_ends() {
+    let mut ends = [1, 2].map(|seed| (Sender::new(seed, 1), Receiver::new(seed.into())));
+    let mut mutual_after = |ways: &[usize]| {
+        for _ in 0..30 {
+            for from in ways {
+                let ((sender, own), mut cell) = (&mut ends[*from], [0; 100]);
+                sender.outbound.fill(&mut cell, own.inbound.greeting());
+                ends[1 - from].1.take(&cell);
+            }
+            ends.iter_mut().for_each(|end| end.1.wait(Duration::from_millis(50)));
+        }
+        ends.each_ref().map(|end| end.1.inbound.is_mutual())
+    };
+    let ways: [&[usize]; 4] = [&[0, 1], &[0], &[1], &[0, 1]];
+    assert_eq!(ways.map(&mut mutual_after), [[true; 2], [false; 2], [false; 2], [true; 2]]);
 }

@@ -82,7 +82,7 @@ proptest! {
     }
 
     #[test]
-    fn the_path_mtu_always_fits_and_changes_at_most_twice_in_a_hold(
+    fn the_path_mtu_always_fits_and_changes_at_most_three_times_in_a_hold(
         steps in vec((552..1600u16, 1..100u64), 1..100),
     ) {
         let (mut mtu, mut now, mut seen) = (PathMtu::new(1500, false), Duration::ZERO, Vec::new());
@@ -94,7 +94,7 @@ proptest! {
             seen.push((chosen, now));
         }
         seen.dedup_by_key(|(chosen, _)| *chosen);
-        prop_assert!(seen[1..].windows(3).all(|it| it[2].1 - it[0].1 >= MTU_HOLD));
+        prop_assert!(seen[1..].windows(4).all(|it| it[3].1 - it[0].1 >= MTU_HOLD));
     }
 }
 
@@ -143,7 +143,7 @@ fn a_transfer_reaches_the_top_within_a_second_and_its_end_costs_one_token() {
     let rises = changes(&mut controller, 5, bulk);
     assert!(rises.len() <= 3 && rises.last() == Some(&TOP), "{rises:?}");
     assert_eq!(changes(&mut controller, 100, bulk), []);
-    assert_eq!(changes(&mut controller, 14, idle), []);
+    assert_eq!(changes(&mut controller, 9, idle), []);
     assert_eq!(changes(&mut controller, 1000, idle), [least]);
 }
 
@@ -163,7 +163,7 @@ fn questions_and_answers_get_many_small_cells() {
     let mut controller = controller(0.6, 8);
     changes(&mut controller, 300, |mode| demand(70.0 * mode.cells_per_sec().min(1000.0), 70.0));
     let mode = controller.mode();
-    assert!(mode.cell_bytes == 256 && mode.cells_per_sec() >= 900.0, "{mode:?}");
+    assert!(mode.cell_bytes == 256 && mode.cells_per_sec() >= 800.0, "{mode:?}");
 }
 
 #[test]
@@ -209,7 +209,16 @@ fn a_slight_overload_loses_single_packets_long_before_the_queue_is_full() {
 #[test]
 fn a_path_mtu_comes_back_after_the_hold_and_never_goes_below_ipv6s() {
     let (mut mtu, at) = (PathMtu::new(1500, true), Duration::from_secs);
-    let real = [(1450, 0), (1500, 119), (1500, 120), (1499, 121), (600, 300)];
+    let real = [(1450, 0), (1500, 119), (1500, 120), (1450, 121), (1399, 122), (600, 300)];
     let chosen = real.map(|(real, secs)| mtu.follow(|it| it <= real, at(secs)));
-    assert_eq!(chosen, [1400, 1400, 1500, 1280, 1280]);
+    assert_eq!(chosen, [1400, 1400, 1500, 1400, 1280, 1280]);
+}
+
+#[test]
+fn acknowledgements_get_a_small_share_of_a_slow_link() {
+    let modes = Modes::ladder(Mode { bits_per_sec: 10_000_000, ..TOP }, 100_000, GAP);
+    let budget = Budget::new(0.6, modes.all().len(), 8);
+    let mut controller = Controller::new(modes, budget, GAP);
+    changes(&mut controller, 25, |_| demand(400.0 * 66.0, 66.0));
+    assert!(controller.mode().bits_per_sec < 600_000, "{:?}", controller.mode());
 }

@@ -9,7 +9,8 @@ use serde::Deserialize;
 use serde_json::json;
 use toml::{Table, Value};
 use xfilter_link::{
-    Budget, LEAST_CELLS_PER_SEC, MAX_CELL_BYTES, MIN_CELL_BYTES, Mode, Modes, QueueSize, Timing,
+    Budget, LEAST_CELLS_PER_SEC, MAX_CELL_BYTES, MAX_WINDOW_CELLS, MIN_CELL_BYTES, Mode, Modes,
+    QueueSize, Timing,
 };
 
 use super::values::Within;
@@ -51,7 +52,8 @@ impl Link {
 struct Keys {
     local: Address,
     peer: Address,
-    port: Option<Within<1, 65535>>,
+    /// While the link is stopped, any user could take a higher one, and read the peer's cells.
+    port: Option<Within<1, 1023>>,
     rate: Rate,
     cell_size: Option<Within<{ MIN_CELL_BYTES as u32 }, { MAX_CELL_BYTES as u32 }>>,
     policy: Option<PolicyKey>,
@@ -204,7 +206,7 @@ pub fn parse_one(name: String, value: Value) -> Result<Link> {
     let (Address(local), Address(peer)) = (&keys.local, &keys.peer);
     ensure!(local.is_ipv4() == peer.is_ipv4(), "{key}.peer: one address is IPv4 and one IPv6");
     ensure!(local != peer, "{key}.peer: it is the local address");
-    let port = u16::try_from(keys.port.map_or(4797, |it| it.0))?;
+    let port = u16::try_from(keys.port.map_or(297, |it| it.0))?;
     let top = Mode {
         bits_per_sec: keys.rate.0,
         cell_bytes: keys.cell_size.map_or(1500, |it| it.0).try_into()?,
@@ -217,6 +219,11 @@ pub fn parse_one(name: String, value: Value) -> Result<Link> {
     );
     let millis = Duration::from_millis;
     let burst_gap = keys.burst_gap.as_ref().map_or(millis(1), |it| it.0);
+    let blur = keys.blur.as_ref().map_or(millis(2), |it| it.0);
+    ensure!(
+        top.cells_to_fill(blur) <= MAX_WINDOW_CELLS.into(),
+        "{key}.blur: at this rate it is over {MAX_WINDOW_CELLS} cells"
+    );
     let (modes, leak) = modes(&key, &keys, top, burst_gap)?;
     Ok(Link {
         name,
@@ -235,7 +242,7 @@ pub fn parse_one(name: String, value: Value) -> Result<Link> {
             top_bits_per_sec: top.bits_per_sec,
         },
         reorder_wait: keys.reorder_wait.map_or(millis(20), |it| it.0),
-        blur: keys.blur.map_or(millis(2), |it| it.0),
+        blur,
     })
 }
 

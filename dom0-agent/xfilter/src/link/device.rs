@@ -39,9 +39,9 @@ pub fn deliver_packets(mut device: &File, shared: &Shared, reorder_wait: Duratio
     let mut inward = Inward::default();
     loop {
         shared.greet(inbound.greeting());
-        shared.has_peer.store(inbound.has_peer(), Relaxed);
+        shared.is_mutual.store(inbound.is_mutual(), Relaxed);
         *lock(&shared.inward) = Inward { cells: inbound.counts, ..inward };
-        let cell = shared.wire.receive(&mut buffer);
+        let cell = shared.wire.receive(&mut buffer).filter(|_| shared.is_secure.load(Relaxed));
         // The device refuses a frame while it is down, and one that is too short.
         let deliver = |packet: &[u8]| match device.write(packet) {
             Ok(length) => {

@@ -90,15 +90,21 @@ fn concerns(selector: &Selector, from: IpAddr, to: IpAddr) -> bool {
 /// The policy must take every protocol. While the link is stopped, the kernel answers a cell with
 /// an ICMP error that quotes it, decrypted.
 fn template(policies: &[Policy], direction: u8, from: IpAddr, to: IpAddr) -> Result<UserTemplate> {
-    let first = policies
+    let mut found: Vec<_> = policies
         .iter()
         .filter(|it| it.user_policy_info.direction == direction && is_plain(&it.nlas))
         .filter(|it| concerns(&it.user_policy_info.selector, from, to))
-        .min_by_key(|it| (it.user_policy_info.priority, it.user_policy_info.selector.proto == 0));
+        .collect();
+    let first = found.iter().map(|it| it.user_policy_info.priority).min();
+    found.retain(|it| Some(it.user_policy_info.priority) == first);
     let way = format!("from {from} to {to}");
-    let Some(Policy { user_policy_info: info, nlas }) = first else {
-        bail!("no IPsec policy takes all protocols {way}");
-    };
+    // Of equals the kernel takes the oldest, which it lists last. All must be sound in any case.
+    let demands = found.into_iter().map(|policy| demand(policy, &way));
+    let oldest = demands.collect::<Result<Vec<_>>>()?.pop();
+    oldest.with_context(|| format!("no IPsec policy takes all protocols {way}"))
+}
+
+fn demand(Policy { user_policy_info: info, nlas }: &Policy, way: &str) -> Result<UserTemplate> {
     let Selector { proto, sport_mask, dport_mask, ifindex, .. } = info.selector;
     ensure!(
         (proto, sport_mask, dport_mask, ifindex) == (0, 0, 0, 0),
@@ -115,6 +121,8 @@ fn template(policies: &[Policy], direction: u8, from: IpAddr, to: IpAddr) -> Res
                 && only.optional == 0
                 && [XFRM_MODE_TRANSPORT, XFRM_MODE_TUNNEL].contains(&only.mode) =>
         {
+            // Inbound, zero would admit any state, also another peer's.
+            ensure!(only.reqid != 0, "the IPsec policy {way} and its state need a reqid");
             // strongSwan names the state too, but the socket must go on with the next at once.
             Ok(UserTemplate { id: Id { spi: 0, ..only.id }, ..*only })
         }
@@ -171,9 +179,15 @@ fn judge(state: &State, outer: IpAddr, inner: IpAddr) -> Result<Framing> {
 }
 
 /// Judges every state that the kernel could choose, and gives the framing of the newest.
-fn framing_of(states: &[State], template: &UserTemplate, to: IpAddr) -> Result<Framing> {
+fn framing_of(
+    states: &[State],
+    template: &UserTemplate,
+    (from, to): (IpAddr, IpAddr),
+) -> Result<Framing> {
     let is_tunnel = template.mode == XFRM_MODE_TUNNEL;
-    let outer = ip(template.id.daddr, template.family).filter(|_| is_tunnel).unwrap_or(to);
+    let end = |address, inner| ip(address, template.family).filter(|_| is_tunnel).unwrap_or(inner);
+    let (source, outer) = (end(template.saddr, from), end(template.id.daddr, to));
+    let is_source = |it: IpAddr| it == source || it.is_unspecified() || source.is_unspecified();
     let fits = |state: &&State| {
         let info = &state.user_sa_info;
         // One that is still being negotiated has no algorithm.
@@ -183,6 +197,7 @@ fn framing_of(states: &[State], template: &UserTemplate, to: IpAddr) -> Result<F
         });
         (info.id.proto, info.mode, info.reqid) == (template.id.proto, template.mode, template.reqid)
             && ip(info.id.daddr, info.family) == Some(outer)
+            && ip(info.saddr, info.family).is_some_and(is_source)
             && is_plain(&state.nlas)
             && has_keys
     };
@@ -202,6 +217,6 @@ pub fn framing(templates: &Templates, local: IpAddr, peer: IpAddr) -> Result<Fra
             _ => None,
         })
         .collect();
-    let outbound = framing_of(&states, &templates.outbound, peer)?;
-    framing_of(&states, &templates.inbound, local).and(Ok(outbound))
+    let outbound = framing_of(&states, &templates.outbound, (local, peer))?;
+    framing_of(&states, &templates.inbound, (peer, local)).and(Ok(outbound))
 }

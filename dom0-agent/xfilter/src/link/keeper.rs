@@ -14,7 +14,7 @@ use crate::agent::lock;
 use crate::config::Link;
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
-/// Overhead is taken over this many checks.
+/// Overhead and failures are taken over this many checks.
 const RECENT_CHECKS: usize = 10;
 
 pub struct Keeper<'a> {
@@ -54,7 +54,7 @@ impl<'a> Keeper<'a> {
             let mtu = self.mtu.follow(|mtu| i32::from(framing.datagram_bytes(mtu)) <= room, now);
             lock(&shared.pacer).path = Path { framing, mtu };
         }
-        shared.may_send.store(self.esp.is_ok(), Relaxed);
+        shared.is_secure.store(self.esp.is_ok(), Relaxed);
     }
 
     fn check_esp(&mut self) -> Result<Framing> {
@@ -62,28 +62,34 @@ impl<'a> Keeper<'a> {
         let found = esp::templates(local, peer);
         let wanted = found.as_ref().ok().copied();
         if wanted != self.templates {
-            self.shared.may_send.store(false, Relaxed);
+            self.shared.is_secure.store(false, Relaxed);
             wire.require(wanted.as_ref())?;
             self.templates = wanted;
         }
         let templates = found?;
-        // A socket that is connected keeps to the state that it found, also after a newer has come.
+        let framing = esp::framing(&templates, local, peer);
+        self.shared.is_secure.fetch_and(framing.is_ok(), Relaxed);
         let connected = wire.connect();
-        let framing = esp::framing(&templates, local, peer)?;
+        let framing = framing?;
         connected.with_context(|| format!("cannot reach {peer} from {local} under ESP"))?;
         Ok(framing)
     }
 
     pub fn state(&self) -> (State, Option<String>) {
         let sent = lock(&self.shared.pacer).sent;
-        let is_failing = self.recent.front().is_some_and(|it| it.failed_cells < sent.failed_cells);
-        match (&self.esp, sent.failure) {
-            (Err(reason), _) => (State::NoEsp, Some(reason.clone())),
-            _ if self.shared.is_up() => (State::Up, None),
-            (_, Some(errno)) if is_failing => {
-                (State::NoPeer, Some(format!("cannot send ({})", errno.desc())))
+        let earlier = self.recent.back().copied().unwrap_or_default();
+        let failure = sent.failure.filter(|_| sent.failed_cells > earlier.failed_cells);
+        let failure = failure.map(|errno| format!("some cells cannot be sent ({})", errno.desc()));
+        let is_behind = sent.missed_cells > earlier.missed_cells;
+        let behind = "the host has not kept the rate, which can show its load on the wire";
+        let peer = self.link.peer;
+        match &self.esp {
+            Err(reason) => (State::NoEsp, Some(reason.clone())),
+            _ if self.shared.is_up() => (State::Up, failure.or(is_behind.then(|| behind.into()))),
+            _ if self.shared.greeting().hears => {
+                (State::NoPeer, failure.or(Some(format!("{peer} is heard, but does not hear"))))
             }
-            _ => (State::NoPeer, Some(format!("no cell from {} answers ours", self.link.peer))),
+            _ => (State::NoPeer, failure.or(Some(format!("no cell from {peer} answers ours")))),
         }
     }
 

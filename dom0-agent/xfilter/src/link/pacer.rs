@@ -1,4 +1,4 @@
-//! The thread that sends cells on time. It does the same work whether they are full or empty.
+//! The thread that sends cells on time. Its only work on the VMs' packets is to copy them.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -77,7 +77,7 @@ impl<'a> Pacer<'a> {
         if !shared.is_up() {
             self.outbound.outlet.clear();
         }
-        if !shared.may_send.load(Relaxed) {
+        if !shared.is_secure.load(Relaxed) {
             return;
         }
         let cell = &mut self.buffer[..self.path.framing.datagram_bytes(cell_bytes).into()];
@@ -134,7 +134,7 @@ impl<'a> Pacer<'a> {
 
     fn publish(&mut self) {
         let mode = self.schedule.mode();
-        self.outbound.set_window(mode.cells_in(self.blur));
+        self.outbound.set_window(mode.cells_to_fill(self.blur));
         self.shared.bits_per_sec.store(mode.bits_per_sec, Relaxed);
         (self.sent.bits_per_sec, self.sent.cell_bytes) = (mode.bits_per_sec, mode.cell_bytes);
         self.sent.saved_changes = self.controller.budget().tokens();

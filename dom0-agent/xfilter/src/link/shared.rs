@@ -1,7 +1,7 @@
 //! What a link's threads tell each other. The pacer never waits for any of it.
 
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Instant;
 
@@ -14,8 +14,9 @@ pub struct Shared {
     pub start: Instant,
     pub wire: Wire,
     /// ESP has been found sound.
-    pub may_send: AtomicBool,
-    pub has_peer: AtomicBool,
+    pub is_secure: AtomicBool,
+    pub is_mutual: AtomicBool,
+    hears: AtomicBool,
     challenge: AtomicU32,
     echo: AtomicU32,
     pub bits_per_sec: AtomicU64,
@@ -40,8 +41,9 @@ impl Shared {
         Self {
             start: Instant::now(),
             wire,
-            may_send: false.into(),
-            has_peer: false.into(),
+            is_secure: false.into(),
+            is_mutual: false.into(),
+            hears: false.into(),
             challenge: 0.into(),
             echo: 0.into(),
             bits_per_sec: 0.into(),
@@ -56,15 +58,18 @@ impl Shared {
 
     /// A peer that is heard has checked its own IPsec. Until then only dummies go to it.
     pub fn is_up(&self) -> bool {
-        self.may_send.load(Relaxed) && self.has_peer.load(Relaxed)
+        self.is_secure.load(Relaxed) && self.is_mutual.load(Relaxed)
     }
 
     pub fn greeting(&self) -> Greeting {
-        Greeting { challenge: self.challenge.load(Relaxed), echo: self.echo.load(Relaxed) }
+        let challenge = self.challenge.load(Acquire);
+        Greeting { challenge, echo: self.echo.load(Relaxed), hears: self.hears.load(Relaxed) }
     }
 
+    /// The challenge that follows a silence never goes out as if the peer were still heard.
     pub fn greet(&self, greeting: Greeting) {
-        self.challenge.store(greeting.challenge, Relaxed);
+        self.hears.store(greeting.hears, Relaxed);
+        self.challenge.store(greeting.challenge, Release);
         self.echo.store(greeting.echo, Relaxed);
     }
 }

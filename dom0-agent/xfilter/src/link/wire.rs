@@ -72,12 +72,12 @@ impl Wire {
         }
         // The address may come after the link has started, and links to other peers share the port.
         setsockopt(&wire.socket, sockopt::IpFreebind, &true)?;
-        setsockopt(&wire.socket, sockopt::ReuseAddr, &true)?;
+        setsockopt(&wire.socket, sockopt::ReusePort, &true)?;
         setsockopt(&wire.socket, sockopt::RcvBufForce, &BUFFER_BYTES)?;
         setsockopt(&wire.socket, sockopt::SndBufForce, &BUFFER_BYTES)?;
         wire.socket.set_read_timeout(Some(RECEIVE_PATIENCE))?;
         socket::bind(wire.socket.as_raw_fd(), &SockaddrStorage::from(local))
-            .with_context(|| format!("cannot listen on {local}"))?;
+            .with_context(|| format!("cannot listen on {local}; the port must be free"))?;
         Ok(wire)
     }
 
