@@ -13,6 +13,8 @@ const BUSY: f64 = 0.9;
 const RISES: u32 = 2;
 /// Of the top rate, what prompt answers alone may take. Acknowledgements ask for them too.
 const PROMPT_SHARE: f64 = 0.05;
+/// A question and its answer each wait for a cell, so they may fill only every second one.
+const CELLS_PER_PACKET: f64 = 2.0;
 /// How long demand must have been low; with at most half a bucket, the second.
 const CALM_SLOTS: (usize, usize) = (10, 25);
 /// A fall must leave this share of the rate at most; with a full bucket, the second.
@@ -69,7 +71,8 @@ impl Controller {
         self.budget.pass_slot();
         let need = Need {
             bytes_per_sec: demand.bytes_per_sec + demand.backlog_bytes / SLOT.as_secs_f64(),
-            cells_per_sec: demand.packets_per_sec.min(self.prompt_cells_per_sec),
+            cells_per_sec: (CELLS_PER_PACKET * demand.packets_per_sec)
+                .min(self.prompt_cells_per_sec),
         };
         self.recent.truncate(CALM_SLOTS.1 - 1);
         self.recent.push_front(need);

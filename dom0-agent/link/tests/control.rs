@@ -160,10 +160,14 @@ fn a_steady_load_settles_on_a_mode_with_little_to_spare() {
 
 #[test]
 fn questions_and_answers_get_many_small_cells() {
-    let mut controller = controller(0.6, 8);
-    changes(&mut controller, 300, |mode| demand(70.0 * mode.cells_per_sec().min(1000.0), 70.0));
-    let mode = controller.mode();
-    assert!(mode.cell_bytes == 256 && mode.cells_per_sec() >= 800.0, "{mode:?}");
+    // An answer that just misses a cell makes the next question miss one too.
+    for cells_a_turn in [1.0, 2.0] {
+        let mut controller = controller(0.6, 8);
+        let turns = |mode: Mode| mode.cells_per_sec().min(1000.0) / cells_a_turn;
+        changes(&mut controller, 300, |mode| demand(70.0 * turns(mode), 70.0));
+        let mode = controller.mode();
+        assert!(mode.cell_bytes == 256 && mode.cells_per_sec() >= 800.0, "{mode:?}");
+    }
 }
 
 #[test]
