@@ -184,9 +184,9 @@ def adapt(sites, report):
 def timing_errors(sites, report):
     rows = []
     for label, keys in [
-        ("fixed", {}),
-        ("random", {"timing": "random"}),
-        ("random, `burst-gap` 20 ms", {"timing": "random", "burst_gap": "20ms"}),
+        ("fixed", {"timing": "fixed"}),
+        ("random", {}),
+        ("random, `burst-gap` 20 ms", {"burst_gap": "20ms"}),
     ]:
         start(sites, {"rate": "2Mbit", **keys})
         spreads = []

@@ -233,8 +233,8 @@ pub fn parse_one(name: String, value: Value) -> Result<Link> {
         budget: Budget::new(leak, modes.all().len(), keys.saved_changes.map_or(8, |it| it.0)),
         modes,
         timing: match keys.timing {
-            Some(TimingKey::Random) => Timing::Random,
-            Some(TimingKey::Fixed) | None => Timing::Fixed,
+            Some(TimingKey::Random) | None => Timing::Random,
+            Some(TimingKey::Fixed) => Timing::Fixed,
         },
         burst_gap,
         queue: QueueSize {
