@@ -48,7 +48,8 @@ class Guest(Console):
 
     @property
     def kernel_arguments(self):
-        return f"{super().kernel_arguments} {self.shape.command_line}"
+        shape = self.shape
+        return f"{super().kernel_arguments} possible_cpus={shape.cpus} {shape.command_line}"
 
     def machine(self, kernel_image, tap):
         """QEMU's arguments, but for its initramfs, serial ports and monitors."""
@@ -56,7 +57,10 @@ class Guest(Console):
         # Under emulation only: a host's CPU may lack what the shape asks for.
         accelerator = "kvm" if HAS_KVM and shape.cpu == "qemu64" else "tcg"
         command = ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-machine", "q35"]
-        command += ["-accel", accelerator, "-cpu", shape.cpu, "-smp", str(shape.cpus)]
+        command += ["-accel", accelerator, "-cpu", shape.cpu]
+        # Where there can be only one CPU, QEMU 7.2 emulates no memory barriers. It then now and
+        # again misses a busy guest's call to its NIC, and the guest never sends again.
+        command += ["-smp", f"{shape.cpus},maxcpus={max(2, shape.cpus)}"]
         command += ["-kernel", kernel_image, "-append", self.kernel_arguments]
         command += ["-netdev", f"tap,id=net,ifname={tap},script=no,downscript=no"]
         command += ["-device", f"virtio-net-pci,netdev=net,romfile=,mac={self.mac}"]
