@@ -8,6 +8,7 @@ import pytest
 from lab import suricata
 from lab.network import HOST, OPEN_PORT
 from lab.paths import NGINX, REPO
+from lab.scans import opens
 from lab.services import await_listener, running
 from lab.waiting import wait_for
 
@@ -80,8 +81,21 @@ def test_lines_without_a_port_convict_only_a_sole_sender(agent, guest, network, 
         assert "several senders fit" in agent.await_event("attack-unconfirmed")["message"]
         assert agent.rules() == []
         assert json.loads(second.stop())["lost"] == 0
+        first.stop()
         agent.restart()
-        assert agent.await_rule()["pid"] == first.pid
+        errors = tmp_path / "errors"
+        line = next(it for it in errors.read_text().splitlines(True) if "client closed" in it)
+
+        def is_inspected():
+            assert opens(guest, 502)
+            with errors.open("a") as log:
+                log.write(line)
+            return agent.vm()["phase"] == "inspection"
+
+        # The inquiry opens first. A socket that it found closed would tell only its user.
+        wait_for(is_inspected, "the inquiry")
+        sole = guest.spawn(f"client {HOST} {WEB_PORT} 5000 20", 501)
+        assert agent.await_rule()["pid"] == sole.pid
 
 
 def test_a_line_may_name_the_vm_itself(agent, guest, tmp_path):
