@@ -19,7 +19,8 @@ from lab.waiting import wait_for
 DENIED_HOST = "198.51.100.66"
 
 
-@pytest.mark.parametrize("flags", one_quick((), ("--attach", "clsact")), ids=["tcx", "clsact"])
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [(), ("--attach", "clsact")], ids=["tcx", "clsact"])
 def test_fifty_kills_lose_no_rule_break_no_transfer_and_free_no_flow(
     agent, unprotected, network, flags
 ):
@@ -82,7 +83,7 @@ def test_fifty_kills_lose_no_rule_break_no_transfer_and_free_no_flow(
 @pytest.mark.parametrize(
     "ending", one_quick(signal.SIGKILL, signal.SIGSTOP), ids=["dead", "stopped"]
 )
-@pytest.mark.parametrize("setting", ["open", "closed"])
+@pytest.mark.parametrize("setting", one_quick("open", "closed"))
 def test_on_failure_decides_only_new_flows_that_need_a_sender(
     agent, guest, network, setting, ending
 ):

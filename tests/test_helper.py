@@ -95,16 +95,10 @@ def test_a_scan_is_stopped_and_the_helper_restarts_under_traffic(agent, guest, n
     assert_scan_is_stopped(agent, guest, nmap(helper.SCAN, HOST6))
 
 
-@pytest.mark.parametrize("helper", one_quick("process", "vm"), indirect=True)
-@pytest.mark.parametrize(
-    ("setting", "ending"),
-    [
-        ("open", "STOP"),
-        pytest.param("open", "KILL", marks=pytest.mark.slow),
-        pytest.param("closed", "STOP", marks=pytest.mark.slow),
-        pytest.param("closed", "KILL", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("helper", ["process", "vm"], indirect=True)
+@pytest.mark.parametrize("ending", ["STOP", "KILL"])
+@pytest.mark.parametrize("setting", ["open", "closed"])
 def test_a_crash_or_hang_costs_only_on_failure(agent, guest, network, helper, setting, ending):
     agent.configure(CONFIG + f'on-failure = "{setting}"')
     agent.add_rule(f"deny ip {HOST} vm web uid 666")

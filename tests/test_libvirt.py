@@ -166,6 +166,7 @@ def test_patterns_choose_domains_and_start_them_in_observe_mode(agent, libvirt, 
     assert "has no domain" in agent.attempt("vm", "protect", "nobody").stderr
 
 
+@pytest.mark.slow
 def test_a_domain_starts_and_runs_on_whatever_ails_xfilter(agent, libvirt, network, kernel):
     domain = libvirt.define(network, "web", kernel)
     agent("vm", "protect", "web")

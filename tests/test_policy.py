@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
+from lab.cases import one_quick
 from lab.agent import Agent
 from lab.guest import Shape
 from lab.network import HOST, HOST6, OPEN_PORT, SILENT_HOST
@@ -64,7 +65,7 @@ def test_reloading_leaves_no_gap(agent, guest, network):
     assert network.probed() == set() and agent.rules()[0]["hits"] > 100
 
 
-@pytest.mark.parametrize("host", [HOST, SILENT_HOST])
+@pytest.mark.parametrize("host", one_quick(HOST, SILENT_HOST))
 def test_observing_records_the_rule_and_enforcing_makes_it(agent, unprotected, host):
     guest = unprotected
     assert agent.protect(guest, "web", "--mode", "observe")["mode"] == "observe"
@@ -82,6 +83,7 @@ def test_observing_records_the_rule_and_enforcing_makes_it(agent, unprotected, h
     assert_scan_is_stopped(agent, guest)
 
 
+@pytest.mark.slow
 def test_a_pause_blocks_nothing_keeps_watching_and_ends_by_itself(agent, guest):
     agent.add_rule("deny vm web uid 666")
     agent("pause", "web", "--for", "2h")

@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from lab.cases import one_quick
+from lab.cases import one_quick, one_quick_row
 from lab.kernels import output
 from lab.network import HOST, HOST6, OPEN_PORT
 from lab.scans import assert_scan_is_stopped, opens
@@ -77,7 +77,9 @@ def test_a_removed_filter_is_put_back_and_reported(agent, unprotected, tc, remov
     assert_scan_is_stopped(agent, unprotected)
 
 
-@pytest.mark.parametrize(("hook", "placement"), [("tcx", "tcx"), ("clsact", "ingress")])
+@pytest.mark.parametrize(
+    ("hook", "placement"), one_quick_row(("clsact", "ingress"), ("tcx", "tcx"))
+)
 def test_the_qdiscs_of_a_rate_limit_are_shared_and_left_as_they_were(
     agent, unprotected, tc, hook, placement
 ):

@@ -128,6 +128,7 @@ def test_a_generated_rule_lasts_while_it_is_hit_and_then_expires(agent, unprotec
     assert agent.rules() == []
 
 
+@pytest.mark.slow
 def test_a_rule_with_a_ttl_goes_by_itself(agent, guest):
     agent("rule", "add", "deny", "vm", "web", "uid", "501", "--ttl", "5s")
     assert not opens(guest, 501)
@@ -135,7 +136,7 @@ def test_a_rule_with_a_ttl_goes_by_itself(agent, guest):
     assert opens(guest, 501)
 
 
-@pytest.mark.parametrize("flags", [(), ("--attach", "clsact")], ids=["tcx", "clsact"])
+@pytest.mark.parametrize("flags", one_quick((), ("--attach", "clsact")), ids=["tcx", "clsact"])
 def test_rules_and_vms_outlast_the_agent(agent, unprotected, flags):
     agent.restart(*flags).protect(unprotected)
     agent.add_rule(f"deny ip {HOST6} vm web")

@@ -14,7 +14,7 @@ from lab.waiting import wait_for
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("target", one_quick(SILENT_HOST, HOST))
-@pytest.mark.parametrize(("kind", "uid"), [("-sT", 501), ("-sS", 0)])
+@pytest.mark.parametrize(("kind", "uid"), one_quick_row(("-sT", 501), ("-sS", 0)))
 def test_nmap_is_stopped_and_bystanders_lose_nothing(agent, guest, kind, uid, target):
     assert_only_the_scanner_is_stopped(agent, guest, kind, uid, target)
 

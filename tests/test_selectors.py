@@ -50,6 +50,7 @@ def test_comm_matches_the_whole_name(agent, guest):
     assert opened(guest.run(CLIENT, 501))
 
 
+@pytest.mark.slow
 def test_scans_from_one_service_merge_into_a_rule_for_that_service(agent, guest):
     service = "/system.slice/shop.service"
     for _ in range(5):

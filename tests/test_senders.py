@@ -279,6 +279,7 @@ def test_senders_behind_the_guests_nat_are_resolved(agent, router, network):
         scanner.stop("KILL")
 
 
+@pytest.mark.slow
 def test_forwarded_and_tunnelled_packets_are_nobodys(agent, router, network):
     send(router, "idle_udp_server", 53)
     send(router, "restless_raw_holder", 0)

@@ -104,6 +104,7 @@ def test_a_taken_monitor_is_explained_and_stops_no_verdict(agent, guest):
         assert scanner.pid in {process["pid"] for process in agent.json("ps", "web")}
 
 
+@pytest.mark.slow
 def test_a_vm_is_stored_by_uuid_and_followed_from_boot_to_boot(agent, own_guest, kernel):
     uuid = "6f1c2a52-0c3e-4a55-9d0b-3f6f1f0a7c11"
     guest = own_guest(Shape(kernel, more=("-uuid", uuid, "-S")))
