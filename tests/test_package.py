@@ -157,10 +157,12 @@ def test_a_links_unit_comes_up_in_real_time_and_its_device_outlasts_it(host):
     for inside, local, peer in ("", near, far), ("-n far", far, near):
         host.run(f"ip {inside} address add {local}/24 dev wire && ip {inside} link set wire up")
         for way, src, dst in ("out", local, peer), ("in", peer, local):
-            esp = f"src {src} dst {dst} proto esp reqid 1"
-            state = f"ip {inside} xfrm state add {esp} spi 1{src[-2:]}0 {ALGORITHMS['gcm']}"
+            esp = f"src {src} dst {dst} proto esp"
+            state = f"ip {inside} xfrm state add {esp} spi 1{src[-2:]}0 reqid 1 {ALGORITHMS['gcm']}"
             host.run(re.sub(r"([()])", r"\\\1", state))
-            host.run(f"ip {inside} xfrm policy add src {src} dst {dst} dir {way} tmpl {esp}")
+            host.run(
+                f"ip {inside} xfrm policy add src {src} dst {dst} dir {way} tmpl {esp} reqid 1"
+            )
         name = "far" if inside else "near"
         table = f'[link.{name}]\\nlocal="{local}"\\npeer="{peer}"\\nrate="500kbit"\\n'
         host.run(f"printf '{table}' >>/etc/xfilter/xfilter.toml")

@@ -35,6 +35,10 @@ class Kernel:
     def release(self):
         return next((self.root / "lib/modules").iterdir()).name
 
+    def has_module(self, name):
+        """As a file, and not built in."""
+        return any(self.root.rglob(f"{name}.ko*"))
+
     def modules(self, names):
         """The files of these modules and of those they need, in loading order."""
         command = ["modprobe", "-d", self.root, "-S", self.release, "-C", "/dev/null"]

@@ -9,15 +9,16 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 from .guest import Guest, Shape
-from .kernels import output
+from .kernels import cached, output
 from .network import Namespace, ip
 from .paths import SCRATCH, XFILTER
 from .waiting import wait_for
 
 LINK, PORT = "site", 297
 MODULES = ["tun", "bridge", "xfrm_user", "esp4", "esp6", "sch_netem"]
+# In later kernels, some of these are library code or have another name.
 CRYPTO = ["gcm", "ghash-generic", "ctr", "seqiv", "drbg", "sha512_generic", "jitterentropy_rng"]
-CRYPTO += ["authenc", "echainiv", "cbc"]
+CRYPTO += ["authenc", "echainiv", "cbc", "crypto_null"]
 # The lab has no way out, and nothing to hide.
 KEY = "0x" + "5a" * 16
 HMAC = f"auth-trunc hmac(sha256) {KEY}{KEY[2:]} 128"
@@ -58,7 +59,7 @@ class Site(Guest):
             )
 
     def equip(self):
-        self.load_modules(*MODULES, *CRYPTO)
+        self.load_modules(*MODULES, *filter(cached(self.shape.kernel).has_module, CRYPTO))
         self.install("xfilter", stripped_program())
         self.provide("ip", "tc")
         self.ip("route del 198.51.100.0/24", "route del 203.0.113.0/24", "link set eth1 up")
