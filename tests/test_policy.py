@@ -6,8 +6,8 @@ import signal
 from pathlib import Path
 
 import pytest
-from lab.cases import one_quick
 from lab.agent import Agent
+from lab.cases import one_quick
 from lab.guest import Shape
 from lab.network import HOST, HOST6, OPEN_PORT, SILENT_HOST
 from lab.paths import REPO
