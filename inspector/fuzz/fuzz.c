@@ -67,7 +67,8 @@ static enum xf_status inspect(uint8_t mode, struct xf_lookup lookups[SAMPLE_FLOW
     for (int i = 0; i < SAMPLE_FLOWS; i++) {
         assert(lookups[i].done || lookups[i].kind == XF_SENDER_UNKNOWN);
         assert(lookups[i].parent_count <= XF_MAX_PARENTS &&
-               lookups[i].candidate_count <= XF_MAX_FITS);
+               lookups[i].candidate_count <= XF_MAX_FITS &&
+               lookups[i].suspect_count <= XF_MAX_FITS);
         check_text(lookups[i].cgroup, sizeof(lookups[i].cgroup));
     }
     reads = 0;

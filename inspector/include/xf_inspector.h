@@ -118,6 +118,8 @@ enum xf_sender_kind {
 
 enum xf_doubt {
     XF_DOUBT_NO_SOCKET,
+    /* A SYN from one of the guest's own addresses, whose socket was closed before any answer. */
+    XF_DOUBT_ABANDONED,
     XF_DOUBT_AMBIGUOUS,
     XF_DOUBT_TORN,
     XF_DOUBT_TOO_MANY_STEPS,
@@ -136,6 +138,9 @@ enum xf_role {
     /* A packet socket with a filter or a receive ring, as sniffers and DHCP clients have. It wakes
      * for the packets that others send, so its holder's activity alone proves nothing. */
     XF_ROLE_LISTENER,
+    /* A listener as busybox's DHCP client has. That one opens a raw socket before each request, to
+     * ask about its interface, and sends nothing through it. */
+    XF_ROLE_DHCP_CLIENT,
     /* A raw socket that can only send, but of the other family. It shows what its holder is up to.
      */
     XF_ROLE_TELLTALE,
@@ -178,9 +183,15 @@ struct xf_lookup {
     /* Holders of raw and packet sockets that could have sent it, whether or not one is named. */
     uint32_t candidate_count;
     struct xf_task candidates[XF_MAX_FITS];
+    /* Where no one process is named: everyone who could have sent it, or none if they cannot all be
+     * listed. Pid 0 stands for the user of a socket that no process holds. */
+    uint32_t suspect_count;
+    struct xf_task suspects[XF_MAX_FITS];
 
     /* Working space. */
     struct xf_flow inside;
+    /* The guest tracks connections, and has no entry for this one. */
+    bool evades_tracker;
     bool done;
     uint32_t closeness;
     /* The closest fits, every datagram socket on the port, and raw and packet sockets. */
@@ -214,6 +225,8 @@ enum xf_socket_kind {
     XF_SOCKET_PING,
     XF_SOCKET_RAW,
     XF_SOCKET_PACKET,
+    /* UDP-Lite, SCTP, DCCP or L2TP, which need no privilege either. They are not listed. */
+    XF_SOCKET_RARE,
 };
 
 struct xf_socket {

@@ -8,7 +8,7 @@
 #include <stdint.h>
 
 /* Changes with either list below. */
-#define XF_PROFILE_VERSION 2
+#define XF_PROFILE_VERSION 3
 
 /* Guest virtual addresses. One that the kernel lacks is 0. */
 enum xf_symbol {
@@ -114,6 +114,7 @@ enum xf_field {
     XF_PACKET_RX_RING,
 
     XF_NET_LIST,
+    XF_NET_OWNER,
     XF_NET_HASH_MIX,
     XF_NET_TCP_HASHINFO,
     XF_NET_UDP_TABLE,

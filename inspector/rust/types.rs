@@ -87,6 +87,7 @@ impl From<&xf_task> for Task {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Doubt {
     NoSocket,
+    Abandoned,
     Ambiguous,
     Torn,
     TooManySteps,
@@ -96,6 +97,7 @@ impl fmt::Display for Doubt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::NoSocket => "no socket fits",
+            Self::Abandoned => "its socket was closed before any answer",
             Self::Ambiguous => "no single process fits",
             Self::Torn => "guest memory is inconsistent",
             Self::TooManySteps => "the step limit was reached",
@@ -129,12 +131,15 @@ pub struct Found {
     /// The inode of a UDP socket whose port may have changed hands since the packet was sent.
     pub rebindable: Option<u64>,
     pub candidates: Vec<Task>,
+    /// Where no one process is named: all who could have sent it, or none if they cannot be listed.
+    /// Pid 0 stands for the user of a socket that no process holds.
+    pub suspects: Vec<Task>,
 }
 
 impl Found {
     pub fn unknown(doubt: Doubt) -> Self {
-        let who = Who::Unknown(doubt);
-        Self { who, accepted: false, transient: false, rebindable: None, candidates: Vec::new() }
+        let (who, candidates, suspects) = (Who::Unknown(doubt), Vec::new(), Vec::new());
+        Self { who, accepted: false, transient: false, rebindable: None, candidates, suspects }
     }
 
     /// For one that comes from another process.
@@ -147,8 +152,8 @@ impl Found {
             Who::User { cgroup, .. } => (None, &mut [][..], Some(cgroup)),
             _ => (None, &mut [][..], None),
         };
-        let names =
-            task.into_iter().chain(parents).chain(&mut self.candidates).map(|task| &mut task.comm);
+        let others = self.candidates.iter_mut().chain(&mut self.suspects);
+        let names = task.into_iter().chain(parents).chain(others).map(|task| &mut task.comm);
         for text in names.chain(cgroup.and_then(Option::as_mut)) {
             // Escaping makes a byte into four at most.
             *text = printable(&text.as_bytes()[..text.len().min(4 * XF_PATH_BYTES as usize)]);
@@ -174,6 +179,7 @@ impl From<&xf_lookup> for Found {
             (XF_SENDER_KERNEL, _) => Who::Kernel,
             (XF_SENDER_OTHER, _) => Who::Other,
             (_, XF_DOUBT_NO_SOCKET) => Who::Unknown(Doubt::NoSocket),
+            (_, XF_DOUBT_ABANDONED) => Who::Unknown(Doubt::Abandoned),
             (_, XF_DOUBT_AMBIGUOUS) => Who::Unknown(Doubt::Ambiguous),
             (_, XF_DOUBT_TOO_MANY_STEPS) => Who::Unknown(Doubt::TooManySteps),
             _ => Who::Unknown(Doubt::Torn),
@@ -185,6 +191,7 @@ impl From<&xf_lookup> for Found {
             transient: lookup.transient,
             rebindable: (lookup.rebindable != 0).then_some(lookup.rebindable),
             candidates,
+            suspects: tasks(&lookup.suspects, lookup.suspect_count),
         }
     }
 }

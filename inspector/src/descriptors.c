@@ -277,3 +277,18 @@ uint64_t xf_holder_of(struct xf_walk *w, uint64_t file)
         remember(w->guest->memo, process);
     return process;
 }
+
+void xf_each_other_holder(struct xf_walk *w, uint64_t file, uint64_t holder,
+                          void (*visit)(struct xf_walk *w, uint64_t process, void *context),
+                          void *context)
+{
+    struct xf_list processes = xf_processes(w, XF_FORWARDS);
+
+    if (has_one_reference(w, file) && holds_alone(w, holder, file, SEARCH))
+        return;
+    /* pid 1 keeps a copy of every socket that it hands to a service. */
+    for (uint64_t process; (process = xf_next(w, &processes));)
+        if (process != holder && xf_pid(w, process) != 1 && table_with(w, process, file, SEARCH) &&
+            xf_is_active(w, process))
+            visit(w, process, context);
+}

@@ -14,4 +14,9 @@ void xf_each_socket_of(struct xf_walk *w, uint64_t process,
 /* The oldest process with a descriptor for `file`, but pid 1 only if there is no other; or 0. */
 uint64_t xf_holder_of(struct xf_walk *w, uint64_t file);
 
+/* Visits every process but `holder` that has the file too, and has run lately. */
+void xf_each_other_holder(struct xf_walk *w, uint64_t file, uint64_t holder,
+                          void (*visit)(struct xf_walk *w, uint64_t process, void *context),
+                          void *context);
+
 #endif

@@ -12,10 +12,10 @@ static void reset(struct xf_lookup *lookup)
 {
     lookup->inside = lookup->flow;
     lookup->kind = XF_SENDER_UNKNOWN;
-    lookup->accepted = lookup->transient = false;
+    lookup->accepted = lookup->transient = lookup->evades_tracker = false;
     lookup->rebindable = 0;
     lookup->cgroup[0] = 0;
-    lookup->parent_count = lookup->candidate_count = 0;
+    lookup->parent_count = lookup->candidate_count = lookup->suspect_count = 0;
     forget_fits(lookup);
 }
 
@@ -41,19 +41,27 @@ static bool undo_nat(struct xf_walk *w, struct xf_lookup *lookup)
 {
     if (xf_is_connected(lookup) ||
         (lookup->ordinary.count && !xf_forwards(w, &lookup->flow.tuple.src)) ||
-        !xf_undo_nat(w, &lookup->inside))
+        !xf_undo_nat(w, lookup))
         return false;
     forget_fits(lookup);
     return true;
+}
+
+static void search_one(struct xf_walk *w, struct xf_lookup *lookup)
+{
+    if (xf_is_rare(lookup->flow.proto))
+        xf_traverse(w, NULL, lookup, 1);
+    else
+        search_tables(w, lookup);
 }
 
 /* Each flow has steps of its own, so that one sender cannot use up another's. */
 static enum xf_status by_tables(struct xf_walk *w, struct xf_lookup *lookup)
 {
     xf_walk_begin(w, w->guest);
-    search_tables(w, lookup);
+    search_one(w, lookup);
     if (undo_nat(w, lookup))
-        search_tables(w, lookup);
+        search_one(w, lookup);
     if (xf_may_be_raw(lookup))
         xf_search_raw_tables(w, lookup);
     xf_conclude(w, lookup);
@@ -72,15 +80,18 @@ static void add_unheld(struct xf_walk *w, struct xf_lookup *lookup)
     xf_mend(w);
 }
 
-static bool is_a_filtered_users(struct xf_walk *w, const struct xf_filter *filter,
-                                struct xf_lookup *lookup)
+/* Whether a flow that none of the filter's processes has a socket for may still concern a rule. */
+static bool is_unheld_or_abandoned(struct xf_walk *w, const struct xf_filter *filter,
+                                   struct xf_lookup *lookup)
 {
-    if (filter->uid_count)
+    bool is_syn = lookup->flow.flags & XF_FLOW_SYN;
+
+    if (filter->uid_count || is_syn)
         add_unheld(w, lookup);
     for (uint32_t i = 0; i < filter->uid_count && lookup->ordinary.count; i++)
         if (xf_get32(w, lookup->ordinary.fit[0].sock, XF_SOCK_UID) == filter->uids[i])
             return true;
-    return false;
+    return is_syn && !lookup->ordinary.count;
 }
 
 /* Returns whether any lookup is left for a traversal of all processes. */
@@ -96,8 +107,8 @@ static bool by_filtered_traversal(struct xf_walk *w, const struct xf_filter *fil
             continue;
         if (lookup->flow.proto == XF_TCP && xf_is_connected(lookup)) {
             xf_conclude(w, lookup);
-        } else if (!lookup->ordinary.count && !lookup->raw.count &&
-                   !is_a_filtered_users(w, filter, lookup) && !xf_undo_nat(w, &lookup->inside)) {
+        } else if (!lookup->ordinary.count && !lookup->rivals.count && !lookup->raw.count &&
+                   !is_unheld_or_abandoned(w, filter, lookup) && !xf_undo_nat(w, lookup)) {
             lookup->kind = XF_SENDER_OTHER;
         } else {
             /* A socket that was skipped may fit as well, or better. */

@@ -66,13 +66,15 @@ static struct xf_tuple read_tuple(struct xf_walk *w, uint64_t entry, bool is_ipv
  * flow on the wire reversed; the other is then the tuple of what the socket sends. */
 static bool search_chain(struct xf_walk *w, uint64_t entry, uint64_t slot, void *context)
 {
-    struct xf_flow *flow = context;
+    struct xf_lookup *lookup = context;
+    struct xf_flow *flow = &lookup->inside;
     bool is_ipv4 = xf_is_ipv4(&flow->tuple.dst), is_icmp = flow->proto == XF_ICMP;
     /* An ICMP tuple has the identifier as its source port, and type and code as the other. */
     struct xf_tuple wanted = {flow->tuple.dst, flow->tuple.src,
                               is_icmp ? flow->tuple.src_port : flow->tuple.dst_port,
                               flow->tuple.src_port};
 
+    lookup->evades_tracker = true;
     for (; xf_chain_goes_on(w, entry); entry = xf_load64(w, entry)) {
         uint64_t size = w->field[XF_TUPLE_SIZE], first;
         struct xf_tuple tuple, inside;
@@ -96,6 +98,7 @@ static bool search_chain(struct xf_walk *w, uint64_t entry, uint64_t slot, void 
         }
         if (xf_same_tuple(&tuple, &wanted)) {
             flow->tuple = inside;
+            lookup->evades_tracker = false;
             return true;
         }
     }
@@ -104,19 +107,19 @@ static bool search_chain(struct xf_walk *w, uint64_t entry, uint64_t slot, void 
     return false;
 }
 
-bool xf_undo_nat(struct xf_walk *w, struct xf_flow *flow)
+bool xf_undo_nat(struct xf_walk *w, struct xf_lookup *lookup)
 {
     struct xf_memo *memo = w->guest->memo;
-    struct xf_tuple outside = flow->tuple;
+    struct xf_tuple outside = lookup->inside.tuple;
 
     if (!xf_has(w, XF_CONNECTION_NET) || w->status != XF_OK)
         return false;
     locate_tracker(w, memo);
     if (memo->conntrack_slots && memo->conntrack_slot_count)
         xf_each_chain(w, xf_load64(w, memo->conntrack_slots),
-                      xf_load32(w, memo->conntrack_slot_count), search_chain, flow);
+                      xf_load32(w, memo->conntrack_slot_count), search_chain, lookup);
     /* The module may have been unloaded. */
     if (w->status != XF_OK)
         memo->newest_module = 0;
-    return !xf_same_tuple(&flow->tuple, &outside);
+    return !xf_same_tuple(&lookup->inside.tuple, &outside);
 }

@@ -38,6 +38,21 @@ bool xf_net_has_address(struct xf_walk *w, uint64_t net, const struct xf_address
     return false;
 }
 
+bool xf_is_own_address(struct xf_walk *w, const struct xf_address *address)
+{
+    struct xf_list nets = xf_namespaces(w);
+    uint64_t first = w->symbol[XF_INIT_NET];
+
+    if (!xf_has(w, XF_NET_OWNER))
+        return xf_net_has_address(w, first, address);
+    /* Any user can make a namespace, and give it the address of someone whom the guest routes. */
+    for (uint64_t net; (net = xf_next(w, &nets));)
+        if (xf_get64(w, net, XF_NET_OWNER) == xf_get64(w, first, XF_NET_OWNER) &&
+            xf_net_has_address(w, net, address))
+            return true;
+    return false;
+}
+
 bool xf_forwards(struct xf_walk *w, const struct xf_address *address)
 {
     bool is_ipv4 = xf_is_ipv4(address);

@@ -11,9 +11,19 @@
 #define XF_ICMP 1
 #define XF_TCP 6
 #define XF_UDP 17
+#define XF_DCCP 33
 #define XF_ICMPV6 58
+#define XF_L2TP 115
+#define XF_SCTP 132
+#define XF_UDP_LITE 136
 
 #define XF_MAPPED_PREFIX 0xffff0000
+
+/* The other protocols that any user can open. Their sockets are found through their holders. */
+static inline bool xf_is_rare(uint8_t proto)
+{
+    return proto == XF_UDP_LITE || proto == XF_SCTP || proto == XF_DCCP || proto == XF_L2TP;
+}
 
 static inline struct xf_address xf_ipv4(uint32_t address)
 {
@@ -62,10 +72,12 @@ static inline struct xf_list xf_namespaces(const struct xf_walk *w)
 }
 
 bool xf_net_has_address(struct xf_walk *w, uint64_t net, const struct xf_address *address);
+/* Whether the guest has the address, or a container that its root has set up. */
+bool xf_is_own_address(struct xf_walk *w, const struct xf_address *address);
 /* Whether the guest routes packets of this address's family for others. */
 bool xf_forwards(struct xf_walk *w, const struct xf_address *address);
 
 /* If the guest's NAT rewrote the flow, restores the tuple that its socket has and returns true. */
-bool xf_undo_nat(struct xf_walk *w, struct xf_flow *flow);
+bool xf_undo_nat(struct xf_walk *w, struct xf_lookup *lookup);
 
 #endif

@@ -33,6 +33,14 @@ bool xf_is_active(struct xf_walk *w, uint64_t process)
     return false;
 }
 
+uint64_t xf_cgroup_of(struct xf_walk *w, uint64_t process)
+{
+    if (!xf_has(w, XF_TASK_CGROUPS))
+        return 0;
+    return xf_get64(w, xf_get64(w, xf_youngest_thread(w, process), XF_TASK_CGROUPS),
+                    XF_CSS_SET_CGROUP);
+}
+
 void xf_read_task(struct xf_walk *w, uint64_t process, struct xf_task *task)
 {
     task->start_ns = xf_get64(w, process, XF_TASK_START);
@@ -54,11 +62,8 @@ void xf_describe(struct xf_walk *w, uint64_t process, struct xf_lookup *lookup)
             break;
         xf_read_task(w, parent, &lookup->parents[lookup->parent_count++]);
     }
-    if (xf_has(w, XF_TASK_CGROUPS)) {
-        uint64_t cgroups = xf_get64(w, xf_youngest_thread(w, process), XF_TASK_CGROUPS);
-
-        xf_cgroup_path(w, xf_get64(w, cgroups, XF_CSS_SET_CGROUP), lookup->cgroup);
-    }
+    if (xf_has(w, XF_TASK_CGROUPS))
+        xf_cgroup_path(w, xf_cgroup_of(w, process), lookup->cgroup);
     /* Its memory may have gone to another process meanwhile. */
     if (w->status == XF_OK && (!xf_is_listed(w, process) || xf_pid(w, process) != lookup->task.pid))
         xf_tear(w);

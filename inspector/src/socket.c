@@ -31,7 +31,7 @@ enum xf_socket_kind xf_kind_of(struct xf_walk *w, uint64_t sock)
         return XF_SOCKET_UDP;
     if (type == SOCK_DGRAM && (protocol == XF_ICMP || protocol == XF_ICMPV6))
         return XF_SOCKET_PING;
-    return XF_SOCKET_OTHER;
+    return xf_is_rare(protocol) ? XF_SOCKET_RARE : XF_SOCKET_OTHER;
 }
 
 uint64_t xf_wire_socket(struct xf_walk *w, uint64_t sock)
@@ -104,14 +104,28 @@ static bool fits_binding(struct xf_walk *w, const struct xf_flow *flow, uint64_t
     return owns_source(w, flow, sock);
 }
 
+enum xf_socket_kind xf_kind_for(uint8_t proto)
+{
+    return proto == XF_TCP    ? XF_SOCKET_TCP
+           : proto == XF_UDP  ? XF_SOCKET_UDP
+           : proto == XF_ICMP ? XF_SOCKET_PING
+                              : XF_SOCKET_RARE;
+}
+
+static bool fits_port(struct xf_walk *w, const struct xf_flow *flow, uint64_t sock)
+{
+    return flow->proto == XF_L2TP ||
+           (flow->tuple.src_port && xf_get16(w, sock, XF_SOCK_SRC_PORT) == flow->tuple.src_port);
+}
+
 enum xf_closeness xf_closeness(struct xf_walk *w, const struct xf_flow *flow, uint64_t sock,
                                enum xf_socket_kind kind)
 {
-    uint8_t proto = kind == XF_SOCKET_TCP ? XF_TCP : kind == XF_SOCKET_UDP ? XF_UDP : XF_ICMP;
     struct xf_tuple tuple;
 
-    if (flow->proto != proto || flow->flags & XF_FLOW_ONLY_RAW || !flow->tuple.src_port ||
-        xf_get16(w, sock, XF_SOCK_SRC_PORT) != flow->tuple.src_port)
+    if (kind != xf_kind_for(flow->proto) || flow->flags & XF_FLOW_ONLY_RAW ||
+        !fits_port(w, flow, sock) ||
+        (kind == XF_SOCKET_RARE && xf_get8(w, sock, XF_SOCK_PROTOCOL) != flow->proto))
         return XF_UNRELATED;
     if (is_decoy(w, flow, sock))
         return XF_UNRELATED;
@@ -146,9 +160,8 @@ static bool fits_raw(struct xf_walk *w, const struct xf_flow *flow, struct xf_fi
         if (xf_get64(w, fit->sock, XF_SOCK_FILTER) || !xf_has(w, XF_PACKET_RX_RING) ||
             xf_get64(w, fit->sock, XF_PACKET_RX_RING))
             fit->role = XF_ROLE_LISTENER;
-        /* busybox's DHCP client listens like this, without a filter. */
         if (wanted == ETH_P_IP && xf_get16(w, fit->sock, XF_SOCK_TYPE) == SOCK_DGRAM)
-            fit->role = XF_ROLE_LISTENER;
+            fit->role = XF_ROLE_DHCP_CLIENT;
     } else if (xf_is_ipv4(&bound.src) != is_ipv4) {
         fit->role = XF_ROLE_TELLTALE;
         return wanted == IPPROTO_RAW;

@@ -21,6 +21,8 @@ enum xf_closeness {
 
 /* Not for TIME_WAIT and request sockets, which are only the start of a struct sock. */
 enum xf_socket_kind xf_kind_of(struct xf_walk *w, uint64_t sock);
+/* The kind of ordinary socket that sends a protocol. */
+enum xf_socket_kind xf_kind_for(uint8_t proto);
 /* The socket that carries an MPTCP socket's first path, and any other socket itself. */
 uint64_t xf_wire_socket(struct xf_walk *w, uint64_t sock);
 struct xf_tuple xf_tuple_of(struct xf_walk *w, uint64_t sock, enum xf_socket_kind kind);
@@ -30,6 +32,12 @@ enum xf_closeness xf_closeness(struct xf_walk *w, const struct xf_flow *flow, ui
 /* Notes the socket in the lookup if it could have sent the flow. `holder` is 0 if not yet known. */
 void xf_consider(struct xf_walk *w, struct xf_lookup *lookup, uint64_t sock,
                  enum xf_socket_kind kind, uint64_t holder);
+
+/* Visits the UDP or ping sockets in the slot of the flow's source port. */
+void xf_each_datagram_socket(struct xf_walk *w, const struct xf_flow *flow,
+                             void (*visit)(struct xf_walk *w, uint64_t sock,
+                                           enum xf_socket_kind kind, void *context),
+                             void *context);
 
 /* These put sockets before xf_consider. */
 void xf_search_tcp_table(struct xf_walk *w, struct xf_lookup *lookup);

@@ -40,7 +40,7 @@ static void offer(struct xf_walk *w, uint64_t process, uint64_t file, uint64_t s
     (void)file;
     if (kind == XF_SOCKET_OTHER)
         return;
-    if (kind != XF_SOCKET_RAW && kind != XF_SOCKET_PACKET) {
+    if (kind == XF_SOCKET_TCP || kind == XF_SOCKET_UDP || kind == XF_SOCKET_PING) {
         uint16_t port;
 
         sock = xf_wire_socket(w, sock);
@@ -77,7 +77,7 @@ static void list(struct xf_walk *w, uint64_t process, uint64_t file, uint64_t so
     const struct listing *listing = context;
     struct xf_socket socket = {.kind = xf_kind_of(w, sock)};
 
-    if (socket.kind == XF_SOCKET_OTHER)
+    if (socket.kind == XF_SOCKET_OTHER || socket.kind == XF_SOCKET_RARE)
         return;
     if (socket.kind == XF_SOCKET_TCP)
         sock = xf_wire_socket(w, sock);

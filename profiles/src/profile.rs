@@ -164,8 +164,9 @@ impl Profile {
         let symbols = schema::symbol_names()
             .filter(|name| *name != name::TASKLIST_LOCK || other.symbols.contains_key(*name))
             .filter(|name| self.symbols.get(*name) != other.symbols.get(*name));
-        let layout =
-            schema::type_paths().filter(|path| self.layout.get(*path) != other.layout.get(*path));
+        let layout = schema::type_paths()
+            .filter(|path| *path != name::NET_OWNER || other.layout.contains_key(*path))
+            .filter(|path| self.layout.get(*path) != other.layout.get(*path));
         symbols.chain(layout).map(str::to_owned).collect::<BTreeSet<_>>().into_iter().collect()
     }
 

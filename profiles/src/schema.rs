@@ -39,7 +39,7 @@ pub(crate) enum Need {
 }
 use Need::{Optional, Required};
 
-/// Symbols that the agent itself uses.
+/// What the agent itself knows by name.
 pub(crate) mod name {
     pub const TEXT: &str = "_text";
     pub const BANNER: &str = "linux_banner";
@@ -52,6 +52,8 @@ pub(crate) mod name {
     pub const LAST_PAGE: &str = "max_pfn";
     /// A stored profile may lack it, and is no worse for finding senders.
     pub const TASKLIST_LOCK: &str = "tasklist_lock";
+    /// A stored profile may lack this member. Containers' abandoned SYNs then pass for forwarded.
+    pub const NET_OWNER: &str = "net.user_ns";
     pub const ALL: [&str; 10] = [
         TEXT,
         BANNER,
@@ -177,6 +179,7 @@ pub(crate) const FIELDS: [(xf_field, Need, &str); XF_FIELD_COUNT as usize] = [
     (XF_PACKET_RX_RING, Optional, "packet_sock.rx_ring.pg_vec"),
 
     (XF_NET_LIST, Required, "net.list"),
+    (XF_NET_OWNER, Optional, name::NET_OWNER),
     (XF_NET_HASH_MIX, Required, "net.hash_mix"),
     // A namespace can have a TCP table of its own from Linux 6.1, and a UDP table from 6.2.
     (XF_NET_TCP_HASHINFO, Optional, "net.ipv4.tcp_death_row.hashinfo"),

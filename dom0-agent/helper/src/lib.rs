@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use xfilter_inspector::{Block, Filter, Found, GuestVirt, Query};
 use xfilter_profiles::{Names, Profile};
 
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 const MAX_LINE_BYTES: u64 = 4 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
