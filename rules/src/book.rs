@@ -7,9 +7,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use jiff::{SignedDuration, Timestamp};
 
-use crate::{Action, Rule, VmId};
-
-pub const MAX_RULES: usize = 100_000;
+use crate::limits::{RuleCount, SPARE_ALLOWS};
+use crate::{Action, MAX_RULES, Rule, VmId};
 
 /// It is never reused.
 pub type RuleId = u64;
@@ -56,7 +55,9 @@ pub struct Change {
 pub enum BookError {
     #[error("there is no rule {0}; see xfilter rule list")]
     NoSuchRule(RuleId),
-    #[error("a host holds at most {MAX_RULES} rules; delete some, or use networks and port ranges")]
+    #[error(
+        "a host holds at most {MAX_RULES} rules, and {SPARE_ALLOWS} more that allow; delete some, or use networks and port ranges"
+    )]
     Full,
 }
 
@@ -98,7 +99,8 @@ impl Rulebook {
         let timeless = |rule: &Rule| Rule { expires: None, ..rule.clone() };
         let mut ids: HashMap<Rule, RuleId> =
             self.entries().map(|entry| (timeless(&entry.rule), entry.id)).collect();
-        let mut last_id = self.last_id;
+        let (mut last_id, mut count) = (self.last_id, RuleCount::default());
+        self.entries().for_each(|entry| _ = count.admit(&entry.rule));
         let mut added = BTreeMap::<RuleId, Entry>::new();
         for rule in rules {
             let id = *ids.entry(timeless(&rule)).or_insert_with(|| {
@@ -110,12 +112,10 @@ impl Rulebook {
                     let expires = old.rule.expires.zip(rule.expires).map(|(old, new)| old.max(new));
                     Entry { rule: Rule { expires, ..rule }, ..old.clone() }
                 }
+                None if !count.admit(&rule) => return Err(BookError::Full),
                 None => Entry { id, rule, created: now, hits: 0, last_hit: None },
             };
             added.insert(id, entry);
-        }
-        if ids.len() > MAX_RULES.max(self.entries.len()) {
-            return Err(BookError::Full);
         }
         let allows: Vec<&Rule> = added
             .values()
@@ -139,6 +139,21 @@ impl Rulebook {
     pub fn expire(&self, now: Timestamp) -> Change {
         let is_due = |entry: &&Entry| entry.has_expired(now);
         Change { added: Vec::new(), removed: self.entries().filter(is_due).cloned().collect() }
+    }
+
+    /// Plans moving every deadline with a clock that has been set, so that no rule gains or loses time.
+    pub fn shift(&self, step: SignedDuration) -> Change {
+        let moved = |time: Timestamp| time.saturating_add(step).unwrap_or(time);
+        let shifted = |entry: &Entry| {
+            let mut entry = entry.clone();
+            entry.rule.expires = entry.rule.expires.map(moved);
+            if entry.rule.generated.is_some() {
+                entry.last_hit = Some(moved(entry.last_hit.unwrap_or(entry.created)));
+            }
+            entry
+        };
+        let timed = self.entries().filter(|entry| entry.deadline().is_some());
+        Change { added: timed.map(shifted).collect(), removed: Vec::new() }
     }
 
     /// Keeps other changes from taking the ids of one that is yet to be applied.

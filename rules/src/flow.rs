@@ -11,6 +11,9 @@ impl Proto {
     pub const ICMP: Self = Self(1);
     pub const TCP: Self = Self(6);
     pub const UDP: Self = Self(17);
+    pub const DCCP: Self = Self(33);
+    pub const SCTP: Self = Self(132);
+    pub const UDP_LITE: Self = Self(136);
     const ICMPV6: u8 = 58;
 
     pub const fn new(number: u8) -> Self {
@@ -31,7 +34,17 @@ impl Proto {
     }
 
     pub fn has_ports(self) -> bool {
+        self.is_tcp_or_udp() || [Self::DCCP, Self::SCTP, Self::UDP_LITE].contains(&self)
+    }
+
+    /// These are what a port means in a rule that names no protocol.
+    pub fn is_tcp_or_udp(self) -> bool {
         self == Self::TCP || self == Self::UDP
+    }
+
+    /// UDP, with or without a whole checksum.
+    pub fn is_udp(self) -> bool {
+        self == Self::UDP || self == Self::UDP_LITE
     }
 }
 

@@ -128,7 +128,7 @@ impl Rulebook {
         kept.sort_by_key(|entry| entry.created);
         let mut removed = Vec::new();
         for step in [Width::Process, Width::User, Width::Vm] {
-            if step > settings.widest || is_unattributed(&rule) {
+            if step > settings.widest || rule.is_unattributed() {
                 break;
             }
             let (group, others): (Vec<&Entry>, _) =
@@ -172,9 +172,10 @@ fn against(culprit: &Culprit, youngest_ns: u64, mut rule: Rule) -> Rule {
         }
         Culprit::Unattributed => generated.unattributed = true,
     }
-    // A named sender is kept from the target altogether; a header-only rule hits bystanders too, so
-    // it stays with the attack's protocol. So does one against pings, which have no port to narrow it.
-    if *culprit != Culprit::Unattributed && rule.target.proto.is_some_and(Proto::has_ports) {
+    // A named sender is kept from the target altogether. Others' nameless packets meet an
+    // unattributed rule too, so it stays with the attack's protocol. So does one against pings, which
+    // have no port to narrow it, and against the protocols that a bare port does not mean.
+    if *culprit != Culprit::Unattributed && rule.target.proto.is_some_and(Proto::is_tcp_or_udp) {
         rule.target.proto = None;
     }
     rule.initiated = rule.sender.pid.is_none();
@@ -189,10 +190,6 @@ fn width(rule: &Rule) -> Width {
     }
 }
 
-fn is_unattributed(rule: &Rule) -> bool {
-    rule.generated.as_ref().is_some_and(|generated| generated.unattributed)
-}
-
 fn process_of(rule: &Rule) -> Option<(u32, Option<(u64, u64)>)> {
     rule.sender.pid.map(|pid| (pid, rule.identity().map(|id| (id.boot, id.start_ns))))
 }
@@ -205,7 +202,7 @@ fn joins(step: Width, new: &Rule, old: &Rule) -> bool {
             same_user && new.sender.pid.is_some() && process_of(old) == process_of(new)
         }
         Width::User => same_user,
-        Width::Vm => !is_unattributed(old),
+        Width::Vm => !old.is_unattributed(),
     }
 }
 
@@ -246,5 +243,9 @@ fn merge(step: Width, members: &[&Rule], blank: &Rule) -> Rule {
         port: shared(members, |rule| rule.target.port),
         proto: shared(members, |rule| rule.target.proto),
     };
+    // Without a protocol, a port would leave out the members that are neither TCP's nor UDP's.
+    if !members.iter().all(|member| rule.target.covers(&member.target)) {
+        rule.target.port = None;
+    }
     rule
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use ipnet::{IpNet, Ipv4Net};
 use jiff::{Span, SpanRelativeTo};
 
+use crate::limits::RuleCount;
 use crate::print::FORMAT_PREFIX;
 use crate::words::{Word, Words};
 use crate::{Action, Generated, Identity, MAX_RULES, ParseError, PortRange, Proto, Rule, VmRef};
@@ -32,7 +33,7 @@ pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
 
 /// Parses a file with one rule on each line, and returns each with its line number.
 pub fn parse_file(text: &str) -> Result<Vec<(usize, Rule)>, ParseError> {
-    let mut rules = Vec::new();
+    let (mut rules, mut count) = (Vec::new(), RuleCount::default());
     // `lines` takes LF and CRLF; a CR that is left ends a line too.
     for (line, text) in
         (1..).zip(text.lines().flat_map(|line| line.trim_end_matches('\r').split('\r')))
@@ -47,12 +48,20 @@ pub fn parse_file(text: &str) -> Result<Vec<(usize, Rule)>, ParseError> {
         if words.at_end() {
             continue;
         }
-        if rules.len() == MAX_RULES {
-            return Err(words.take()?.error(format!("at most {MAX_RULES} rules")));
+        let rule = rule(words)?;
+        if !count.admit(&rule) {
+            return Err(Words::new(text, line)?
+                .take()?
+                .error(format!("at most {MAX_RULES} rules")));
         }
-        rules.push((line, rule(words)?));
+        rules.push((line, rule));
     }
     Ok(rules)
+}
+
+/// Whether `xfilter rule export` wrote the file.
+pub fn is_export(text: &str) -> bool {
+    text.trim_start_matches('\u{feff}').starts_with(FORMAT_PREFIX)
 }
 
 /// Parses exactly one rule.
@@ -68,6 +77,11 @@ pub fn parse_rule(text: &str) -> Result<Rule, ParseError> {
             found: "another".into(),
         }),
     }
+}
+
+/// Many programs take `1M` for a month. Beside other units it can only be minutes.
+pub fn is_ambiguous_duration(text: &str) -> bool {
+    text.strip_suffix('M').is_some_and(|number| number.trim_end().parse::<f64>().is_ok())
 }
 
 /// Reads `90`, `90s`, `30m`, `1h30m` or `2 days`. The result is from 1 second to 100 years.
@@ -126,7 +140,7 @@ fn rule(mut words: Words<'_>) -> Result<Rule, ParseError> {
         word.map_or(Ok(()), |(_, word)| Err(word.error(expected)))
     };
     if rule.target.port.is_some() && rule.target.proto.is_some_and(|proto| !proto.has_ports()) {
-        refuse(&["port"], "a port only with proto tcp or udp")?;
+        refuse(&["port"], "a port only with proto tcp or udp, or 33, 132 or 136")?;
     }
     if rule.sender.pid.is_none() {
         refuse(&["process"], "this field only with a pid")?;
@@ -240,6 +254,7 @@ fn is_auto(word: Word<'_>) -> Result<bool, ParseError> {
 
 fn idle_secs(word: Word<'_>) -> Result<u32, ParseError> {
     parse_duration(word.text)
+        .filter(|_| !is_ambiguous_duration(word.text))
         .and_then(|idle| idle.as_secs().try_into().ok())
         .ok_or_else(|| word.error("a duration such as 30m"))
 }

@@ -85,16 +85,18 @@ pub struct Target {
 impl Target {
     pub fn matches(&self, flow: &Flow) -> bool {
         self.ip.is_none_or(|net| net.contains(&flow.dst))
-            && self.proto.is_none_or(|proto| proto == flow.proto)
-            && self.port.is_none_or(|range| {
-                flow.proto.has_ports() && (range.first..=range.last).contains(&flow.dst_port)
-            })
+            && self.includes(flow.proto)
+            && self.port.is_none_or(|range| (range.first..=range.last).contains(&flow.dst_port))
+    }
+
+    fn includes(&self, proto: Proto) -> bool {
+        self.proto.map_or(self.port.is_none() || proto.is_tcp_or_udp(), |own| own == proto)
     }
 
     /// Whether every flow that `other` matches is matched by this target too.
     pub fn covers(&self, other: &Self) -> bool {
         self.ip.is_none_or(|net| other.ip.is_some_and(|inner| net.contains(&inner)))
-            && self.proto.is_none_or(|proto| other.proto == Some(proto))
+            && other.proto.map_or(self.proto.is_none(), |proto| self.includes(proto))
             && self.port.is_none_or(|range| {
                 other
                     .port
@@ -158,7 +160,7 @@ pub struct Generated {
     pub identity: Option<Identity>,
     /// The cgroup of the process's service or container. It guides merging and matches nothing.
     pub service: Option<String>,
-    /// No sender could be named, so the rule goes by headers alone.
+    /// No sender could be named, so the rule stops those that cannot be.
     pub unattributed: bool,
 }
 
@@ -203,7 +205,29 @@ impl Rule {
 
     /// Whether headers alone cannot tell if the rule matches.
     pub fn names_sender(&self) -> bool {
-        self.sender != Selector::default()
+        self.sender != Selector::default() || self.is_unattributed()
+    }
+
+    pub fn is_unattributed(&self) -> bool {
+        self.generated.as_ref().is_some_and(|generated| generated.unattributed)
+    }
+
+    /// The rule as it applies to a guest in which no sender can ever be named.
+    #[must_use]
+    pub fn for_unreadable_guest(mut self) -> Self {
+        self.generated.iter_mut().for_each(|generated| generated.unattributed = false);
+        self
+    }
+
+    /// Whether it takes every VM off the network, or off one of IPv4 and IPv6.
+    pub fn denies_everything(&self) -> bool {
+        let Target { ip, port, proto } = self.target;
+        self.action == Action::Deny
+            && self.vm.is_none()
+            && !self.names_sender()
+            && ip.is_none_or(|net| net.prefix_len() == 0)
+            && port.is_none_or(|range| range.first <= 1 && range.last == u16::MAX)
+            && proto.is_none_or(|proto| proto == Proto::TCP)
     }
 
     pub fn identity(&self) -> Option<Identity> {
@@ -235,7 +259,8 @@ impl Rule {
     pub fn matches_sender(&self, sender: &Sender) -> bool {
         let Selector { pid, uid, cgroup, ancestor, comm } = &self.sender;
         let process = sender.process();
-        uid.is_none_or(|uid| sender.uid() == Some(uid))
+        (!self.is_unattributed() || *sender == Sender::Unknown)
+            && uid.is_none_or(|uid| sender.uid() == Some(uid))
             && pid.is_none_or(|pid| {
                 process.is_some_and(|process| match self.identity() {
                     Some(identity) => identity.covers(pid, process),

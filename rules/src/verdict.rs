@@ -1,5 +1,7 @@
 //! Deciding one flow. Rules have no order: `allow` beats `deny`.
 
+use std::mem::discriminant;
+
 use crate::{Action, Flow, Rule, RuleId, Sender, Situation};
 
 /// A packet, as far as its headers and the datapath know it.
@@ -9,7 +11,8 @@ pub struct Question {
     pub situation: Situation,
     /// The packet is the first of a flow that the guest opens.
     pub opens: bool,
-    /// The VM's policy counts an unknown sender as any that a deny rule names.
+    /// An unknown sender counts as any that a deny rule names: by the VM's policy, or because the
+    /// packet is of no use to an honest one.
     pub distrusts_unknown: bool,
 }
 
@@ -56,4 +59,19 @@ pub fn decide<'a>(
         }
     }
     verdict
+}
+
+/// Decides a flow that any of `suspects` may have sent, if the rules treat them all alike. Otherwise
+/// it is decided for `sender`, which is what they have in common.
+pub fn decide_among<'a>(
+    rules: impl IntoIterator<Item = (RuleId, &'a Rule)> + Clone,
+    question: &Question,
+    sender: &Sender,
+    suspects: &[Sender],
+) -> Verdict {
+    let mut verdicts = suspects.iter().map(|suspect| decide(rules.clone(), question, suspect));
+    let first = verdicts.next().filter(|first| *first != Verdict::Pass);
+    let unanimous =
+        first.filter(|first| verdicts.all(|it| discriminant(&it) == discriminant(first)));
+    unanimous.unwrap_or_else(|| decide(rules, question, sender))
 }

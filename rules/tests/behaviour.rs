@@ -255,3 +255,48 @@ fn a_shared_book_keeps_to_its_own_ids() {
     book.share(None);
     assert_eq!(add(&mut book, "deny port 3").id, 501);
 }
+
+#[test]
+fn an_unattributed_rule_stops_only_senders_that_cannot_be_named() {
+    let mut host = Host::default();
+    host.convict(Culprit::Unattributed, 1).unwrap();
+    let denies = |sender| host.denies_in(Situation::Initiated, true, &sender);
+    assert!(denies(Sender::Unknown));
+    assert!(!denies(Sender::Process(process(7, 501))) && !denies(Sender::Kernel));
+    assert!(!denies(Sender::User { uid: 501, cgroup: None }));
+}
+
+#[test]
+fn a_full_host_takes_a_generated_rule_its_own_export_and_the_allow_that_lifts_it() {
+    let full: String = (0..MAX_RULES).map(|uid| format!("deny port 1 uid {uid}\n")).collect();
+    let mut host = Host::with(&full);
+    host.scan(process(7, 501), 1);
+    let export = |host: &Host| -> String {
+        host.book.entries().map(|entry| format!("{}\n", Full(&entry.rule))).collect()
+    };
+    assert_eq!(Host::with(&export(&host)).texts().len(), MAX_RULES + 1);
+
+    let add = |text| host.book.add(vec![parse_rule(text).unwrap()], T0);
+    assert_eq!(add("deny port 2"), Err(BookError::Full));
+    let lift = add("allow uid 501").unwrap();
+    assert_eq!(lift.removed.len(), 1);
+    host.book.apply(&lift);
+    assert_eq!(export(&Host::with(&export(&host))), export(&host));
+}
+
+#[test]
+fn a_bare_port_is_tcps_or_udps_and_rules_against_other_protocols_keep_theirs() {
+    let target = |text| parse_rule(text).unwrap().target;
+    assert!(!target("deny port 22").covers(&target("deny port 22 proto 132")));
+    let (mut book, culprit) = (Rulebook::default(), Culprit::Process(process(7, 501)));
+    for (proto, host) in [132, 6, 6, 17, 6].into_iter().zip(1..) {
+        let attack = parse_rule(&format!("deny ip 192.0.2.{host} port 22 proto {proto}")).unwrap();
+        let settings = Generation::default();
+        book.apply(&book.generate(&web(), (&culprit, 0), attack.target, &settings, T0).unwrap());
+        let covers = |entry: &Entry| {
+            entry.rule.target.covers(&target("deny ip 192.0.2.1 port 22 proto 132"))
+        };
+        assert!(book.entries().any(covers));
+    }
+    assert_eq!(book.entries().count(), 1);
+}
