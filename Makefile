@@ -22,7 +22,7 @@ LAB_PACKAGES := bpftool $(if $(wildcard /bin/busybox),,busybox) cpio debian-arch
 	kmod libblas3 netcat-openbsd nftables nmap python3-jsonschema python3-pytest qemu-system-x86 \
 	xz-utils
 TEST_PACKAGES := apache2-utils aria2 curl dnsmasq-base dnsperf dropbear-bin dwarves e2fsprogs ethtool \
-	fping hping3 hydra iperf3 libvirt-clients libvirt-daemon lz4 mmdebstrap openssl \
+	faketime fping hping3 hydra iperf3 libvirt-clients libvirt-daemon lz4 mmdebstrap openssl \
 	python3-statsmodels tcpdump tmux traceroute tshark wget zstd
 BENCH_PACKAGES := libpcap-dev python3-matplotlib python3-pyinotify
 XEN_PACKAGES := bison build-essential debian-archive-keyring flex python3
@@ -40,7 +40,7 @@ SHELL_FILES := .ci/run $(wildcard scripts/* $(PACKAGING)/debian/p*) $(PACKAGING)
 	$(PACKAGING)/xen-hook tests/guest/init tests/guest/dom0
 
 .PHONY: all toolchain helper xen install deb lab demo lint format openapi test-builds check test \
-	test-dwarf test-git test-xen test-link test-all fuzz bench-tools bench bench-quick \
+	test-dwarf test-git test-xen test-link test-slow test-kernels test-all fuzz bench-tools bench bench-quick \
 	bench-xen bench-publish clean
 .NOTPARALLEL:
 
@@ -168,9 +168,17 @@ test-link: lab $(PROMTOOL)
 	$(CARGO) test $(CARGO_FLAGS) --package xfilter-link
 	$(call lab,6.1+strongswan) -m pytest --matrix -m link -rP $(PYTEST_FLAGS)
 
-test-all: check deb xen test-dwarf test-git bench-quick $(SERVERS) target/unpacked/bind9 $(PROMTOOL)
-	@scripts/install-packages clang-19
-	$(call lab,$(ALL_KERNELS)) -m pytest --matrix $(PYTEST_FLAGS)
+test-slow: lab deb $(SERVERS) target/unpacked/bind9 $(PROMTOOL)
+	@scripts/install-packages $(TEST_PACKAGES) clang-19
+	$(CARGO) $(UNIT_TESTS) --no-run
+	$(call lab,$(ALL_KERNELS)) -m pytest --matrix -m 'slow and not (other_kernel or xen or link)' $(PYTEST_FLAGS)
+
+test-kernels: lab $(SERVERS) $(PROMTOOL)
+	@scripts/install-packages $(TEST_PACKAGES)
+	$(call lab,$(ALL_KERNELS)) -m pytest --matrix -m other_kernel $(PYTEST_FLAGS)
+
+# Each part takes under an hour.
+test-all: test test-slow test-kernels test-xen test-link test-dwarf test-git bench-quick
 
 FUZZ_FLAGS := -max_total_time=300
 fuzz: toolchain

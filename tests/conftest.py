@@ -30,16 +30,23 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "kernel" in metafunc.fixturenames:
         marked = metafunc.definition.get_closest_marker
-        on_all = marked("every_kernel") or (marked("matrix") and metafunc.config.option.matrix)
         unfit = [mark.args[0] for mark in metafunc.definition.iter_markers("kernels_except")]
-        kernels = [kernel for kernel in KERNELS if kernel not in unfit]
-        metafunc.parametrize("kernel", kernels if on_all else kernels[:1])
+        first, *others = (kernel for kernel in KERNELS if kernel not in unfit)
+        if not marked("every_kernel"):
+            extra = pytest.mark.other_kernel
+            others = [pytest.param(it, marks=extra) for it in others if marked("matrix")]
+        metafunc.parametrize("kernel", [first, *others])
+
+
+def is_extra(item):
+    return item.get_closest_marker("slow") or item.get_closest_marker("other_kernel")
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    if not config.option.matrix:
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    left_out = [item for item in items if is_extra(item) and not config.option.matrix]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
     items.sort(key=lambda item: bool(item.get_closest_marker("late")))
 
 

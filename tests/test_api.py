@@ -48,6 +48,16 @@ def test_a_reply_that_differs_from_the_description_fails_the_check(agent):
             api.check("GET", "/v1/host", 200, "application/json", json.dumps(wrong))
 
 
+def test_no_route_overlooks_a_query_parameter(agent):
+    body = {"/v1/rules": '{"rule": "deny port 1"}', "/v1/rules/import": "deny port 1"}
+    for path, methods in api.DOCUMENT["paths"].items():
+        for method in methods:
+            filled = re.sub("{.*?}", "1", path) + "?dry-run=true"
+            status, reply = api.request(agent, method.upper(), filled, body.get(path))
+            assert status == 400 and '"dry-run"' in reply["error"], (method, path)
+    assert agent.rules() == []
+
+
 def test_a_bad_request_is_refused_with_its_cause(agent):
     for method, path, body, expected, cause in [
         ("POST", "/v1/rules", "{", 400, "EOF while parsing"),

@@ -246,7 +246,6 @@ def test_a_detector_can_be_set_to_alert_or_switched_off(agent, guest):
     assert agent.await_event("attack-confirmed")["alert"]
 
 
-@pytest.mark.slow
 def test_a_million_destinations_leave_the_agents_memory_bounded(agent, native):
     # So that every attempt is reported, and no rule ends them.
     names = ["portscan", "slowscan", "pingsweep"]

@@ -19,8 +19,7 @@ from lab.waiting import wait_for
 DENIED_HOST = "198.51.100.66"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("flags", [(), ("--attach", "clsact")], ids=["tcx", "clsact"])
+@pytest.mark.parametrize("flags", one_quick((), ("--attach", "clsact")), ids=["tcx", "clsact"])
 def test_fifty_kills_lose_no_rule_break_no_transfer_and_free_no_flow(
     agent, unprotected, network, flags
 ):
@@ -106,8 +105,57 @@ def test_on_failure_decides_only_new_flows_that_need_a_sender(
         agent.process.send_signal(signal.SIGCONT)
     else:
         agent.start()
-    assert agent.counters()["unattended"] > 0
+    lapse = agent.await_event("unattended")
+    assert lapse["alert"] and 0 < lapse["count"] <= agent.counters()["unattended"]
     assert (opens(guest, 501), opens(guest, 666)) == (True, False)
+
+
+def test_verdicts_go_on_while_rules_are_compiled(agent, guest, network):
+    agent.add_rule("deny vm web uid 666")
+    honest = guest.spawn(f"client {HOST} {OPEN_PORT} 100000 10", 501)
+    guest.spawn(f"flood tcp {DENIED_HOST} {OPEN_PORT} 1 100000 10", 666)
+    wait_for(lambda: agent.rules()[0]["hits"], "the denied user to be at work")
+    # Nested deeper than a search goes, each host repeats its network's ports. That takes seconds.
+    networks = [f"deny ip 10.0.0.0/{length} port 1" for length in range(8, 20)]
+    ports = [f"deny ip 10.0.0.0/20 port {2 * port}" for port in range(1, 700)]
+    hosts = [f"deny ip 10.0.{host // 250}.{host % 250} port 3" for host in range(700)]
+    agent("rule", "import", "-", input="\n".join(networks + ports + hosts))
+    report = json.loads(honest.stop())
+    assert report["opened"] > 10 and report["lost"] == 0
+    assert DENIED_HOST not in {packet.dst for packet in network.seen()}
+    assert agent.counters()["unattended"] == 0
+
+
+def test_vms_with_the_same_rules_share_one_table(agent, native_vm):
+    def tables():
+        pins = (agent.run_dir / "bpf").glob("*/xf_classifier")
+        return len({output("bpftool", "-j", "map", "dump", "pinned", pin) for pin in pins})
+
+    first, second, _ = (native_vm(agent, name) for name in ("a", "b", "c"))
+    agent.add_rule("deny port 1")
+    assert tables() == 1
+    agent.add_rule("deny port 2 vm a")
+    assert tables() == 2
+    assert [vm.reaches(port) for vm in (first, second) for port in (1, 2)] == [0, 0, 0, 1]
+
+
+def test_pinned_maps_of_another_size_are_replaced_with_their_entries(agent, native, network):
+    agent.add_rule("deny port 1")
+    agent.stop()
+    # The first release had LRU maps, whose sizes did not go by the number of CPUs.
+    pins, key = agent.run_dir / "bpf/v4-web", [*["1"] * 36, "17", "0", "0", "0"]
+    sizes = {"xf_flows": (40, 24, 16384), "xf_hits": (8, 8, 1024), "xf_attempts": (40, 1, 2048)}
+    for name, (key_bytes, value_bytes, entries) in sizes.items():
+        (pins / name).unlink(missing_ok=True)
+        shape = f"type lru_hash key {key_bytes} value {value_bytes} entries {entries} name {name}"
+        output("bpftool", "map", "create", pins / name, *shape.split())
+    output("bpftool", "map", "update", "pinned", pins / "xf_flows", "key", *key, "value", *"1" * 24)
+    seven_hits = ["key", *"10000000", "value", *"70000000"]
+    output("bpftool", "map", "update", "pinned", pins / "xf_hits", *seven_hits)
+
+    assert agent.start().rules()[0]["hits"] == 7 and not native.reaches(1)
+    assert output("bpftool", "map", "lookup", "pinned", pins / "xf_flows", "key", *key)
+    assert not (pins / "xf_attempts").exists()
 
 
 @pytest.mark.parametrize("hook", ["tcx", "clsact"])
@@ -209,7 +257,6 @@ def test_a_blocked_flood_starves_neither_its_own_vm_nor_another(
     print(after)
 
 
-@pytest.mark.slow
 def test_a_guest_that_is_slow_to_read_delays_no_other(agent, guest, shared_guest, network):
     slow = shared_guest(Shape(guest.shape.kernel, shared_memory=False))
     agent.restart("--lookup", "traversal").protect(slow, "slow")

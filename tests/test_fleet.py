@@ -442,3 +442,15 @@ def test_a_ledger_of_the_first_format_opens_whole(agent):
     assert [(it["vm"], it["label"]) for it in agent.json("token", "list")] == [("web", "ticket 7")]
     status = agent.json("fleet", "status")
     assert (status["paused_until"], status["hosts"][0]["unsent"]) == ("2999-01-01T00:00:00Z", 2)
+
+
+def test_an_incident_keeps_its_rule_when_its_host_joins(agent, etcd, native_vm):
+    vm = native_vm(agent, "web")
+    old = vm.scan(agent, HOST)
+    agent.configure(f'[fleet]\netcd = ["{etcd.urls()}"]')
+    (rule,) = agent.rules()
+    assert rule["id"] != old["id"]
+    (incident,) = agent.json("incident", "list")
+    assert (incident["rule"]["id"], incident["rule_ended"]) == (rule["id"], None)
+    agent("rule", "del", rule["id"])
+    assert agent.json("incident", "show", incident["id"])["rule_ended"]["how"] == "deleted"

@@ -195,6 +195,22 @@ def test_explain_agrees_with_what_happens(agent, guest):
     neighbour = guest.spawn("sleep 600", 501)
     scanner, rule = scan_until_blocked(agent, guest, f"flood tcp {HOST} 1 5000 5000 10", 501)
     assert explain("--pid", scanner.pid) == explain("--unknown-sender") == ("drop", rule["id"])
-    assert explain("--pid", neighbour.pid) == explain("--pid", 99999) == ("pass", None)
+    assert explain("--pid", neighbour.pid) == explain("--pid", 99999, "--uid", 7) == ("pass", None)
+    assert explain("--pid", 99999) == explain("--uid", 501) == explain() == ("depends", None)
     agent("pause")
     assert explain("--pid", scanner.pid) == ("would-drop", rule["id"])
+
+
+def test_explain_takes_nothing_that_is_not_given_for_no_match(agent, guest):
+    def explain():
+        return agent.json("explain", "web", f"{HOST}:443", "--uid", 33)
+
+    rule = agent.add_rule("deny uid 33 cgroup /php")
+    assert (explain()["verdict"], "cgroup" in explain()["reason"]) == ("depends", True)
+    guest.run("mkdir -p /sys/fs/cgroup/php")
+    guest.spawn("sh -c 'echo $$ >/sys/fs/cgroup/php/cgroup.procs; exec as 33 sleep 600'")
+    wait_for(lambda: explain()["verdict"] == "drop", "the user's one process to be looked at")
+    assert explain()["rule"]["id"] == rule
+    guest.spawn("sleep 600", 33)
+    wait_for(lambda: explain()["verdict"] == "depends", "a process that the rule spares")
+    assert "2, of which 1 are denied" in explain()["notes"][0]

@@ -4,9 +4,19 @@ import os
 import re
 
 import pytest
+from lab.cases import one_quick
 from lab.guest import Shape
 from lab.kernels import output
 from lab.paths import REPO
+
+
+def assert_verdicts_pass(host, chosen, environment=""):
+    built = (REPO / "target/release/deps").glob("verdicts-*")
+    tests = max((path for path in built if os.access(path, os.X_OK)), key=os.path.getmtime)
+    host.load_modules("tun", "sch_ingress", "cls_bpf")
+    host.install("verdicts", tests)
+    report = host.run(f"{environment} verdicts --test-threads 1 {chosen}", timeout=1800)
+    assert re.search(r"test result: ok\. [1-9]", report)
 
 
 @pytest.mark.late
@@ -17,13 +27,15 @@ from lab.paths import REPO
     ids=["one case", "the rest"],
 )
 def test_the_programs_load_and_decide_on_each_kernel(shared_guest, kernel, chosen):
-    built = (REPO / "target/release/deps").glob("verdicts-*")
-    tests = max((path for path in built if os.access(path, os.X_OK)), key=os.path.getmtime)
-    host = shared_guest(Shape(kernel))
-    host.load_modules("tun", "sch_ingress", "cls_bpf")
-    host.install("verdicts", tests)
-    report = host.run(f"verdicts --test-threads 1 {chosen}", timeout=1800)
-    assert re.search(r"test result: ok\. [1-9]", report)
+    assert_verdicts_pass(shared_guest(Shape(kernel)), chosen)
+
+
+@pytest.mark.late
+@pytest.mark.parametrize("cpus", one_quick(20, 136))
+def test_a_host_with_many_cpus_loses_no_flow(own_guest, kernel, cpus):
+    # It boots on one of them, as emulating all at once takes minutes.
+    host = own_guest(Shape(kernel, 1024, cpus=cpus, command_line="maxcpus=1")).await_shell()
+    assert_verdicts_pass(host, "many_cpus", "XFILTER_PLUG_CPUS=1")
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The configuration, observe mode and the brakes, on real traffic."""
+"""The configuration, observe mode and pauses, on real traffic."""
 
 import json
 import re
@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 from lab.agent import Agent
 from lab.cases import one_quick
-from lab.guest import Shape
 from lab.network import HOST, HOST6, OPEN_PORT, SILENT_HOST
 from lab.paths import REPO
 from lab.scans import assert_scan_is_stopped, connections, nmap, opens, scan_until_blocked
@@ -83,7 +82,6 @@ def test_observing_records_the_rule_and_enforcing_makes_it(agent, unprotected, h
     assert_scan_is_stopped(agent, guest)
 
 
-@pytest.mark.slow
 def test_a_pause_blocks_nothing_keeps_watching_and_ends_by_itself(agent, guest):
     agent.add_rule("deny vm web uid 666")
     agent("pause", "web", "--for", "2h")
@@ -100,24 +98,34 @@ def test_a_pause_blocks_nothing_keeps_watching_and_ends_by_itself(agent, guest):
     assert not opens(guest, 666)
 
 
-def test_many_vms_tripping_at_once_stop_new_rules(agent, guest, shared_guest):
-    other = shared_guest(Shape(guest.shape.kernel, shared_memory=False))
-    agent.protect(other, "other")
-    agent.configure("[brake]\nvms = 2")
-    scanner, rule = scan_until_blocked(agent, guest, nmap("-sT --min-rate 20", SILENT_HOST), 501)
-    guest.run(f"kill -STOP {scanner.pid}")
-    other.spawn(nmap("-sT --min-rate 200", SILENT_HOST), 501)
-    event = agent.await_event("brake-engaged")
-    assert event["alert"] and event["vms"] == ["other", "web"]
-    other.end_jobs()
-    agent.await_verdicts("other")
-    scan_unhindered(other, SILENT_HOST)
-    assert [later["id"] for later in agent.rules()] == [rule["id"]]
-    assert [observed["vm"] for observed in agent.observed()] == ["other"]
-    assert "many VMs tripped" in agent("doctor")
+def test_a_reload_names_the_settings_that_a_command_overrides(agent, native_vm):
+    native_vm(agent, "web")
+    assert agent.json("vm", "protect", "web", "--mode", "observe")["mode"] == "observe"
+    agent("vm", "set", "web", "cpu-percent=20")
+    agent.config.write_text('[vm.web]\nmode = "enforce"\ncpu-percent = 30\non-failure = "closed"')
+    done = agent.attempt("config", "reload")
+    assert "2 of its settings do not apply" in done.stdout and "in force" not in done.stdout
+    for undo in re.findall("undo that with: xfilter (.*)", done.stderr):
+        agent(*undo.split())
+    assert "is in force" in agent("config", "reload") and agent.vm()["mode"] == "enforce"
 
-    agent("resume")
-    assert_scan_is_stopped(agent, other)
+
+def test_a_duration_that_could_be_months_is_refused(agent, native_vm):
+    native_vm(agent, "web")
+    agent.config.write_text('[history]\nmax-age = "3M"\nmax-size = "64M"')
+    for command in [
+        ["rule", "add", "deny port 1", "--ttl", "1M"],
+        ["pause", "--for", "1M"],
+        ["vm", "set", "web", "rule-lifetime=1M"],
+        ["config", "check"],
+        ["config", "reload"],
+    ]:
+        done = agent.attempt(*command)
+        assert done.returncode and "minutes or months" in done.stderr, command
+        assert "max-size" not in done.stderr
+    assert agent.rules() == []
+    # An earlier release took such a file.
+    assert "history.max-age" in agent.restart().await_event("error")["message"]
 
 
 def test_ignored_and_never_blocked_destinations(agent, guest):

@@ -128,7 +128,6 @@ def test_a_generated_rule_lasts_while_it_is_hit_and_then_expires(agent, unprotec
     assert agent.rules() == []
 
 
-@pytest.mark.slow
 def test_a_rule_with_a_ttl_goes_by_itself(agent, guest):
     agent("rule", "add", "deny", "vm", "web", "uid", "501", "--ttl", "5s")
     assert not opens(guest, 501)
@@ -163,3 +162,19 @@ def test_an_exported_generated_rule_still_names_its_process(agent, guest, networ
     guest.run(f"kill -CONT {scanner.pid}")
     agent.await_rule(lambda later: later["hits"] > 10 and later["pid"] == scanner.pid)
     assert network.probed() == set()
+
+
+def test_a_rule_against_everything_takes_force_unless_it_is_in_an_export(agent, native):
+    for rule in ("deny", "deny ip 0.0.0.0/0 port * initiated", "deny proto tcp"):
+        for done in (
+            agent.attempt("rule", "add", rule),
+            agent.attempt("rule", "import", "-", input=f"deny port 1\n{rule}"),
+        ):
+            assert done.returncode == 1 and "every VM off the network" in done.stderr
+    assert "every VM" in agent.attempt("rule", "add", "deny", "--dry-run").stderr
+    assert agent.rules() == [] and native.reaches(1)
+    rule = agent.json("rule", "add", "deny", "--force")["id"]
+    exported = agent("rule", "export")
+    agent("rule", "del", rule)
+    agent("rule", "import", "-", input=exported)
+    assert agent("rule", "export") == exported

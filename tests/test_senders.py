@@ -1,7 +1,6 @@
 """What each kind of sender resolves to. docs/senders.md has the same table."""
 
 import json
-import signal
 import socket
 import struct
 import time
@@ -129,14 +128,11 @@ def test_pid_1_gives_way_to_the_service_that_it_handed_a_socket(agent, watched):
 
 @pytest.mark.parametrize("successor", [None, "idle_udp_server", "restless_raw_holder"])
 def test_a_sender_that_is_gone_is_unknown_whoever_comes_after(agent, watched, successor):
-    agent.process.send_signal(signal.SIGSTOP)
-    try:
+    with agent.stopped():
         watched.run(f"senders gone {SILENT_HOST} {PORT}", 501)
         if successor:
             send(watched, successor, 0)
         time.sleep(0.1)
-    finally:
-        agent.process.send_signal(signal.SIGCONT)
     assert first_lookup(agent)["kind"] == "unknown"
 
 
@@ -181,6 +177,13 @@ def test_a_raw_scan_is_not_blamed_on_servers_sniffers_or_dhcp_clients(agent, wat
         sniffer.pid,
         dhcp.pid,
     }
+
+
+def test_a_dhcp_client_that_is_about_to_send_hides_no_raw_sender(agent, watched):
+    client = send(watched, "dhcp_client", 0)
+    sender = send(watched, "raw", 0)
+    lookup = first_lookup(agent)
+    assert (who(lookup), lookup["candidates"]) == (("process", sender, 0), {client, sender})
 
 
 def test_of_two_active_raw_holders_neither_is_named(agent, watched):
@@ -271,6 +274,12 @@ def test_senders_behind_the_guests_nat_are_resolved(agent, router, network):
         assert who(first_lookup(agent, port)) == ("process", pid, 501), (kind, host)
     assert {p.src for p in network.seen() if p.dst == SILENT_HOST} == {router.address}
 
+    rule = agent.add_rule("deny vm web uid 666")
+    router.spawn(f"{IN_BOX} as 666 evade closed_syn {HOST} 7000 15").await_output("sent")
+    wait_for(lambda: agent.rules()[-1]["hits"] == 15, "a container's abandoned SYNs to be dropped")
+    assert HOST not in {host for host, _ in network.probed()}
+    agent("rule", "del", rule)
+
     for scan, uid in [("-sT", 501), ("-sS", 0)]:
         scanner, rule = scan_until_blocked(
             agent, router, f"{IN_BOX} as {uid} {nmap(scan, HOST)}", 0
@@ -279,7 +288,6 @@ def test_senders_behind_the_guests_nat_are_resolved(agent, router, network):
         scanner.stop("KILL")
 
 
-@pytest.mark.slow
 def test_forwarded_and_tunnelled_packets_are_nobodys(agent, router, network):
     send(router, "idle_udp_server", 53)
     send(router, "restless_raw_holder", 0)
@@ -292,7 +300,15 @@ def test_forwarded_and_tunnelled_packets_are_nobodys(agent, router, network):
         )
     assert first_lookup(agent)["kind"] == "unknown"
 
+    # No socket explains this SYN, which leaves with the guest's own address. It must arrive.
+    header = checksummed(b"", struct.pack("!BBHIBBH", 0x45, 0, 40, 0, 9, 6, 0) + addresses, 10)
+    syn = struct.pack("!HHIIBBHHH", 4000, PORT + 1, 1, 0, 0x50, 0x02, 1000, 0, 0)
+    syn = checksummed(addresses + struct.pack("!HH", 6, len(syn)), syn, 16)
     router.end_jobs()
+    with network.at_target(), socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM) as link:
+        link.sendto(header + syn, ("target0", 0x0800, 0, 0, guests_mac))
+    wait_for(lambda: (SILENT_HOST, PORT + 1) in network.probed(), "the forwarded SYN")
+
     tunnel = f"vxlan id 1 remote {SILENT_HOST} dstport 4789 srcport 4789 4790"
     router.run(f"ip2 link add tunnel type {tunnel}; ip2 link set tunnel up")
     wait_for(

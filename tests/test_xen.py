@@ -2,12 +2,13 @@
 
 import pytest
 from lab import libvmi, views
+from lab.cases import one_quick
 from lab.network import HOST, HOST6, OPEN_PORT
 from lab.scans import assert_only_the_scanner_is_stopped, assert_scan_is_stopped, opens
 from lab.waiting import wait_for
 from lab.xen import KINDS, Dom0
 
-pytestmark = [pytest.mark.xen, pytest.mark.slow]
+pytestmark = pytest.mark.xen
 DENIED_HOST = "198.51.100.66"
 ONLY_EMULATED_NIC = "xen_emul_unplug=ide-disks module_blacklist=xen_netfront"
 SENDS_AT_BOOT = f'at_boot="stream udp {DENIED_HOST} {OPEN_PORT} 1 100000 50"'
@@ -20,7 +21,7 @@ def dom0(lab_network):
     dom0.stop()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", one_quick(*KINDS))
 def test_a_scan_is_stopped_from_dom0(dom0_agent, shared_domain, kind):
     domain = shared_domain(kind)
     vm = dom0_agent.json("vm", "protect", "web")
@@ -36,6 +37,7 @@ def test_a_scan_is_stopped_from_dom0(dom0_agent, shared_domain, kind):
     )
 
 
+@pytest.mark.slow
 def test_commands_and_policies_work_as_on_kvm(dom0_agent, shared_domain):
     agent, domain = dom0_agent, shared_domain("pv")
     assert "Xen has no domain" in agent.attempt("vm", "protect", "db").stderr
@@ -74,6 +76,7 @@ def test_commands_and_policies_work_as_on_kvm(dom0_agent, shared_domain):
 
 @pytest.mark.libvmi
 @pytest.mark.parametrize("kind", ["pv", "pvh"])
+@pytest.mark.slow
 def test_a_scan_is_stopped_through_libvmi(dom0_agent, shared_domain, kind):
     libvmi.require()
     domain = shared_domain(kind)
@@ -99,6 +102,7 @@ def assert_filtered_from_the_start(agent, domain):
     assert (opens(domain, 501), opens(domain, 666)) == (True, False)
 
 
+@pytest.mark.slow
 def test_a_domain_is_followed_through_its_life_and_keeps_its_rules(dom0_agent, own_domain, dom0):
     agent = dom0_agent
     agent.configure('[xen]\nprotect = ["w*"]\n[policy]\nmode = "enforce"')
@@ -141,6 +145,7 @@ def test_a_domain_is_followed_through_its_life_and_keeps_its_rules(dom0_agent, o
     wait_for(lambda: agent.json("vm", "list") == [], "a VM without rules to be let go")
 
 
+@pytest.mark.slow
 def test_a_domain_keeps_its_rules_when_it_migrates_or_is_renamed(dom0_agent, own_domain, dom0):
     agent = dom0_agent
     agent.configure('[xen]\nprotect = ["web", "old"]\n[policy]\nmode = "enforce"')
@@ -163,6 +168,7 @@ def test_a_domain_keeps_its_rules_when_it_migrates_or_is_renamed(dom0_agent, own
     assert (opens(domain, 501), opens(domain, 666)) == (True, False)
 
 
+@pytest.mark.slow
 def test_a_script_without_the_hook_is_reported_and_its_vif_filtered(dom0_agent, own_domain, dom0):
     dom0_agent.configure('[xen]\nprotect = ["*"]')
     dom0.run("cd /etc/xen/scripts; grep -v call_hooks vif-bridge >vif-own; chmod +x vif-own")
@@ -174,6 +180,7 @@ def test_a_script_without_the_hook_is_reported_and_its_vif_filtered(dom0_agent, 
     assert 'vif-own" runs no hook' in dom0_agent("doctor")
 
 
+@pytest.mark.slow
 def test_the_emulated_nic_of_an_hvm_guest_is_filtered_too(dom0_agent, own_domain):
     agent = dom0_agent
     agent.configure('[xen]\nprotect = ["*"]\n[policy]\nmode = "enforce"')
@@ -189,6 +196,7 @@ def test_the_emulated_nic_of_an_hvm_guest_is_filtered_too(dom0_agent, own_domain
     assert domain.dom0.run(f"cat /sys/class/net/{vif}/statistics/rx_packets") == "0"
 
 
+@pytest.mark.slow
 def test_a_domain_starts_while_the_agent_hangs(dom0_agent, own_domain, dom0):
     dom0_agent.configure('[xen]\nprotect = ["*"]\n[policy]\nmode = "enforce"')
     dom0.run(f"kill -STOP {dom0_agent.job.pid}")

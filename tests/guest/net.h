@@ -37,3 +37,32 @@ static inline union address address(const char *ip, int port)
         errx(2, "bad address %s", ip);
     return a;
 }
+
+/* Whatever the socket is bound to. */
+static inline void send_from(const char *ipv4, int fd, union address to)
+{
+    union {
+        struct cmsghdr header;
+        char room[CMSG_SPACE(sizeof(struct in_pktinfo))];
+    } control = {.header = {.cmsg_len = CMSG_LEN(sizeof(struct in_pktinfo)),
+                            .cmsg_level = IPPROTO_IP,
+                            .cmsg_type = IP_PKTINFO}};
+    struct in_pktinfo source = {.ipi_spec_dst = address(ipv4, 0).v4.sin_addr};
+
+    memcpy(CMSG_DATA(&control.header), &source, sizeof(source));
+    MUST(sendmsg(
+        fd,
+        &(struct msghdr){&to, sizeof(to), &(struct iovec){"x", 1}, 1, &control, sizeof(control), 0},
+        0));
+}
+
+/* A way to send, which a program's first argument names. */
+struct kind {
+    const char *name;
+    void (*send)(void);
+};
+
+#define KIND(name)                                                                                 \
+    {                                                                                              \
+#name, name                                                                                \
+    }

@@ -310,6 +310,13 @@ static void restless_raw_holder(void)
     stay_restless();
 }
 
+/* As busybox's is just before each request, while it asks about its interface. */
+static void dhcp_client(void)
+{
+    MUST(socket(AF_PACKET, SOCK_DGRAM, htons(ETH_P_IP)));
+    restless_raw_holder();
+}
+
 static void idle_udp_server(void)
 {
     on_shared_port();
@@ -328,22 +335,11 @@ static void busy_udp_server(void)
 static void borrowed_source(void)
 {
     union address loopback = address("127.0.0.1", SHARED_PORT);
-    union {
-        struct cmsghdr header;
-        char room[CMSG_SPACE(sizeof(struct in_pktinfo))];
-    } control = {.header = {.cmsg_len = CMSG_LEN(sizeof(struct in_pktinfo)),
-                            .cmsg_level = IPPROTO_IP,
-                            .cmsg_type = IP_PKTINFO}};
-    struct in_pktinfo source = {.ipi_spec_dst = address(getenv("SOURCE"), 0).v4.sin_addr};
     int fd = open_socket(SOCK_DGRAM, 0);
 
-    memcpy(CMSG_DATA(&control.header), &source, sizeof(source));
     MUST(bind(fd, &loopback.any, sizeof(loopback)));
     expect(getpid());
-    MUST(sendmsg(
-        fd,
-        &(struct msghdr){&to, sizeof(to), &(struct iovec){"x", 1}, 1, &control, sizeof(control), 0},
-        0));
+    send_from(getenv("SOURCE"), fd, to);
 }
 
 /* Scans until SIGUSR1, and then starts a child that connects to the port. */
@@ -366,17 +362,9 @@ static void scan_then_fork(void)
         MUST(execlp("client", "client", ip, port, "1", "0", NULL));
 }
 
-#define KIND(name)                                                                                 \
-    {                                                                                              \
-#name, name                                                                                \
-    }
-
 int main(int argc, char **argv)
 {
-    static const struct {
-        const char *name;
-        void (*send)(void);
-    } kinds[] = {
+    static const struct kind kinds[] = {
         KIND(tcp),
         KIND(mptcp),
         KIND(udp),
@@ -400,6 +388,7 @@ int main(int argc, char **argv)
         KIND(bound_udp),
         KIND(gone),
         KIND(restless_raw_holder),
+        KIND(dhcp_client),
         KIND(idle_udp_server),
         KIND(scan_then_fork),
         KIND(busy_udp_server),

@@ -1,5 +1,6 @@
 """The real agent, driven through its command line."""
 
+import contextlib
 import json
 import os
 import re
@@ -51,6 +52,15 @@ class Agent:
     def restart(self, *flags):
         self.stop()
         return self.start(*flags)
+
+    @contextlib.contextmanager
+    def stopped(self):
+        """For less than three seconds, packets are held meanwhile. After that it counts as hung."""
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def close(self):
         """Takes the filters off every port, ends the agent, and checks all its replies."""

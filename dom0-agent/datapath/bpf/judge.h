@@ -237,7 +237,7 @@ static __always_inline bool is_unasked(const struct xf_key *key, const struct xf
 {
     if (key->proto == IPPROTO_ICMP)
         return !flow || flow->opener != XF_OPENER_PEER;
-    return key->proto == IPPROTO_UDP &&
+    return is_udp(key->proto) &&
            (!flow || flow->opener == XF_OPENER_UNKNOWN || flow->awaits_answer);
 }
 
@@ -291,20 +291,27 @@ static __always_inline int judge(const struct port *port, const struct packet *p
         classify_kernel_made(port, key, kind == ICMP_ERROR ? XF_ACCEPTED : XF_ESSENTIAL)));
 }
 
-static __always_inline struct xf_key datagram_key(const struct packet *packet)
+/* The IP id takes the place of the ports, which later fragments lack. */
+static __always_inline __u64 datagram_tag(const struct packet *packet)
 {
-    struct xf_key key = packet->key;
+    _Alignas(__u64) struct xf_key key = packet->key;
 
-    key.src_port = key.dst_port = 0;
-    key.proto = packet->fragment_id;
-    return key;
+    WORDS(&key)[PORTS_AND_PROTO] = packet->fragment_id;
+    return recent_tag(&key);
 }
+
+enum first_fragment {
+    FIRST_PASSED = NOT_RECENT + 1,
+    FIRST_HELD,
+    FIRST_DROPPED,
+};
 
 static __noinline void remember_first_fragment(const struct packet *packet, int action)
 {
-    struct xf_key key = datagram_key(packet);
-
-    bpf_map_update_elem(&xf_fragments, &key, &action, BPF_ANY);
+    xf_remember(FIRST_FRAGMENTS, datagram_tag(packet),
+                action == PASS   ? FIRST_PASSED
+                : action == HOLD ? FIRST_HELD
+                                 : FIRST_DROPPED);
 }
 
 /* Later fragments queue up behind a held first one, and the agent releases them unread: by then
@@ -312,12 +319,11 @@ static __noinline void remember_first_fragment(const struct packet *packet, int 
 static __noinline int judge_later_fragment(const struct port *port, const struct packet *packet,
                                            bool released)
 {
-    struct xf_key key = datagram_key(packet);
-    int *first = bpf_map_lookup_elem(&xf_fragments, &key);
+    int first = xf_recall(FIRST_FRAGMENTS, datagram_tag(packet));
 
-    if (!first)
+    if (first == NOT_RECENT)
         return port->control->has_deny ? DROP : PASS;
-    if (*first == HOLD && !released)
+    if (first == FIRST_HELD && !released)
         return HOLD;
-    return *first == PASS ? PASS : DROP;
+    return first == FIRST_PASSED ? PASS : DROP;
 }

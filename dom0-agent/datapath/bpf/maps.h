@@ -24,6 +24,9 @@ struct {
     __type(value, struct xf_counters);
 } xf_counters SEC(".maps");
 
+/* Each CPU that adds to an LRU map keeps up to 128 of its entries to itself, and once none is left,
+ * every new entry evicts the one before. So the agent enlarges this by the number of CPUs, and the
+ * small tables are no LRU maps. */
 struct {
     __uint(type, BPF_MAP_TYPE_LRU_HASH);
     __uint(max_entries, XF_FLOWS);
@@ -53,22 +56,29 @@ struct {
     __type(value, struct xf_tickets);
 } tickets SEC(".maps");
 
-/* The guest's latest attempts, again. A flood from outside can flush xf_flows, and the guest would
- * pass for a scanner if the answers that it gets were then missed. */
-struct {
-    __uint(type, BPF_MAP_TYPE_LRU_HASH);
-    __uint(max_entries, 2048);
-    __type(key, struct xf_key);
-    __type(value, __u8);
-} xf_attempts SEC(".maps");
+#define RECENT_BUCKETS 1024
+#define RECENT_WAYS 4
 
-/* The action taken on a datagram's first fragment. The key has the IP id in place of the ports. */
+enum recent {
+    /* The guest's latest attempts, again. A flood from outside can flush xf_flows, and the guest
+     * would pass for a scanner if the answers that it gets were then missed. */
+    ATTEMPTS,
+    /* The action taken on a datagram's first fragment. */
+    FIRST_FRAGMENTS,
+    RECENT_TABLES,
+};
+
+/* For recent.h. */
+struct xf_recent {
+    __u64 of[RECENT_TABLES * RECENT_BUCKETS][RECENT_WAYS];
+};
+
 struct {
-    __uint(type, BPF_MAP_TYPE_LRU_HASH);
-    __uint(max_entries, 1024);
-    __type(key, struct xf_key);
-    __type(value, int);
-} xf_fragments SEC(".maps");
+    __uint(type, BPF_MAP_TYPE_ARRAY);
+    __uint(max_entries, 1);
+    __type(key, __u32);
+    __type(value, struct xf_recent);
+} xf_recent SEC(".maps");
 
 struct xf_cells {
     __uint(type, BPF_MAP_TYPE_ARRAY);
@@ -88,7 +98,7 @@ struct {
 
 /* Hits by rule id, since the agent last collected them. */
 struct {
-    __uint(type, BPF_MAP_TYPE_LRU_HASH);
+    __uint(type, BPF_MAP_TYPE_HASH);
     __uint(max_entries, 1024);
     __type(key, __u64);
     __type(value, __u64);
@@ -147,7 +157,7 @@ struct {
 /* SYNs that the agent denied, with the sequence number in place of the protocol. They are kept out
  * of xf_flows, which a scan would flush, and count only while the agent is away. */
 struct {
-    __uint(type, BPF_MAP_TYPE_LRU_HASH);
+    __uint(type, BPF_MAP_TYPE_HASH);
     __uint(max_entries, 1024);
     __type(key, struct xf_key);
     __type(value, __u64);

@@ -153,6 +153,18 @@ static __always_inline enum kind parse_icmp(struct cursor *at, struct packet *pa
     return DATAGRAM;
 }
 
+/* These have their ports where UDP has. Without them, two users' flows would share a verdict. */
+static __always_inline bool has_ports(__u32 proto)
+{
+    return proto == IPPROTO_TCP || proto == IPPROTO_UDP || proto == IPPROTO_UDPLITE ||
+           proto == IPPROTO_SCTP || proto == IPPROTO_DCCP;
+}
+
+static __always_inline bool is_udp(__u32 proto)
+{
+    return proto == IPPROTO_UDP || proto == IPPROTO_UDPLITE;
+}
+
 static __always_inline enum kind parse_transport(struct cursor *at, struct packet *packet, bool v6)
 {
     struct xf_key *key = &packet->key;
@@ -160,7 +172,7 @@ static __always_inline enum kind parse_transport(struct cursor *at, struct packe
     const __u8 *tcp;
 
     packet->transport_offset = at->offset;
-    if (key->proto != IPPROTO_TCP && key->proto != IPPROTO_UDP) {
+    if (!has_ports(key->proto)) {
         if (key->proto == (v6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP))
             return parse_icmp(at, packet, v6);
         /* Rules know one ICMP, so the other family's must not slip by under its own number. */
@@ -170,8 +182,8 @@ static __always_inline enum kind parse_transport(struct cursor *at, struct packe
     if (!ports)
         return MALFORMED;
     take_ports(key, ports);
-    if (key->proto == IPPROTO_UDP)
-        return udp_kind(key, v6);
+    if (key->proto != IPPROTO_TCP)
+        return key->proto == IPPROTO_UDP ? udp_kind(key, v6) : DATAGRAM;
     /* A header cut off before its flags, as in a tiny first fragment, is taken for a probe. */
     if (at->offset + TCP_FLAGS_AT >= at->end)
         return OPENING;

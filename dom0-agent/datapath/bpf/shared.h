@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /* What the programs and the agent share. The Rust types are generated from this file.
  * Maps outlive the agent, so a change to any layout here needs a new XF_LAYOUT_VERSION, and a step
- * in src/pins.rs. */
+ * in src/pins.rs. A map whose type or size changes is replaced by src/takeover.rs. */
 #pragma once
 
 #include <linux/types.h>
@@ -142,7 +142,8 @@ struct xf_control {
     struct xf_patterns watched;
     /* What most of the packets that the agent has lately denied have in common. */
     struct xf_patterns attacked;
-    __u32 unused;
+    /* The agent's note of how many unattended packets it has reported, which may wrap. */
+    __u32 unattended_reported;
     /* When the next of those is due to be held: a first one, or a retry. */
     __u64 rationed_ns[2];
     /* A bit for each port, modulo their number, whose connections' beginnings and ends are told. */

@@ -4,6 +4,7 @@
 
 #include "express.h"
 #include "port.h"
+#include "recent.h"
 #include "shed.h"
 #include "volume.h"
 
@@ -51,7 +52,12 @@ static __always_inline bool must_await_review(const struct port *port)
 
 static __always_inline void note_attempt(const struct xf_key *key)
 {
-    bpf_map_update_elem(&xf_attempts, key, &(__u8){0}, BPF_ANY);
+    xf_remember(ATTEMPTS, recent_tag(key), true);
+}
+
+static __always_inline bool was_attempted(const struct xf_key *key)
+{
+    return xf_recall(ATTEMPTS, recent_tag(key));
 }
 
 /* Tells of the beginning or the end of a connection that the guest has opened, if its port is
@@ -73,7 +79,7 @@ static __noinline void note_milestone(const struct port *port, const struct pack
                  !(flow->is_quiet | flow->guest_fin | flow->peer_fin) &&
                  flow->awaits_answer == (kind == SYN_ACK);
     else /* While observing, the answer can come before the agent has made the entry. */
-        is_due = kind == SYN_ACK && bpf_map_lookup_elem(&xf_attempts, key);
+        is_due = kind == SYN_ACK && was_attempted(key);
     if (!is_due ||
         bpf_skb_load_bytes(port->skb, packet->transport_offset + 4, numbers, sizeof(numbers)))
         return;
@@ -99,7 +105,7 @@ static __always_inline void note_outcome(const struct port *port, const struct x
                                          enum kind kind, bool is_quiet)
 {
     if (!is_quiet) {
-        bpf_map_delete_elem(&xf_attempts, key);
+        xf_remember(ATTEMPTS, recent_tag(key), NOT_RECENT);
         observe(port, key, kind == RESET ? XF_REFUSED : XF_ANSWERED, 0);
     }
     if (kind != RESET)
@@ -115,14 +121,14 @@ static __always_inline void note_received(const struct port *port, const struct 
     if (kind != DATAGRAM || !flow || flow->awaits_answer)
         void_ticket(express_of(port->control, key));
     /* A stream that has been answered counts in no volume, and so speaks for none. */
-    if (fin || (kind == DATAGRAM && key->proto == IPPROTO_UDP &&
+    if (fin || (kind == DATAGRAM && is_udp(key->proto) &&
                 (!flow || flow->opener != XF_OPENER_GUEST || flow->awaits_answer)))
         xf_count_heard(DST_HALVES(key), key->proto,
                        fin || (flow && flow->awaits_answer) ? 1 : XF_SIGNS_UNASKED);
     if (flow && flow->awaits_answer) {
         flow->awaits_answer = false;
         note_outcome(port, key, kind, flow->is_quiet);
-    } else if (!flow && kind != OPENING && bpf_map_lookup_elem(&xf_attempts, key)) {
+    } else if (!flow && kind != OPENING && was_attempted(key)) {
         note_outcome(port, key, kind, false);
     } else if (kind == OPENING ||
                (kind == DATAGRAM && (!flow || flow->opener == XF_OPENER_UNKNOWN))) {

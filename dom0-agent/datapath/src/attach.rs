@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::sync::Arc;
 use std::{fs, io};
 
 use libbpf_rs::{TC_CUSTOM, TC_EGRESS, TC_INGRESS, TcHook, libbpf_sys as sys};
@@ -257,15 +258,26 @@ pub(crate) fn attach(
     Ok(())
 }
 
-pub(crate) fn is_attached(placement: Placement, programs: &Programs, port: &PortPins) -> bool {
-    programs.sides().into_iter().all(|(side, program)| {
-        // A link that has lost its pin has gone with it.
-        if placement == Placement::Tcx {
-            return tcx_programs(port.ifindex, side).is_ok_and(|ids| ids.contains(&program.id));
-        }
-        let found = filter(placement, program.fd.as_fd(), port.ifindex, side).query();
-        port.folder.join(side.pin_name()).is_dir() && found.is_ok_and(|id| id == program.id)
-    })
+/// Asks the kernel whether a port still has its programs, on any thread.
+pub struct PortCheck {
+    pub(crate) placement: Placement,
+    pub(crate) programs: Arc<Programs>,
+    pub(crate) port: PortPins,
+}
+
+impl PortCheck {
+    /// It waits for the lock that every change to the host's network takes.
+    pub fn is_attached(&self) -> bool {
+        let Self { placement, programs, port } = self;
+        programs.sides().into_iter().all(|(side, program)| {
+            // A link that has lost its pin has gone with it.
+            if *placement == Placement::Tcx {
+                return tcx_programs(port.ifindex, side).is_ok_and(|ids| ids.contains(&program.id));
+            }
+            let found = filter(*placement, program.fd.as_fd(), port.ifindex, side).query();
+            port.folder.join(side.pin_name()).is_dir() && found.is_ok_and(|id| id == program.id)
+        })
+    }
 }
 
 /// Fails only if the interface or the filter has gone already.

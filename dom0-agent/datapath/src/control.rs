@@ -140,6 +140,19 @@ impl Control {
         (nanos != 0).then(|| Duration::from_nanos(nanos))
     }
 
+    /// The same, but it is left for the next call too.
+    pub fn held_since(&self) -> Option<Duration> {
+        let nanos = field!(self, AtomicU64, held_since_ns).load(SeqCst);
+        (nanos != 0).then(|| Duration::from_nanos(nanos))
+    }
+
+    /// Of so many unattended packets in all, how many no agent has taken yet.
+    #[expect(clippy::cast_possible_truncation, reason = "the note of those taken wraps")]
+    pub fn take_unattended(&self, total: u64) -> u64 {
+        let taken = field!(self, AtomicU32, unattended_reported).swap(total as u32, SeqCst);
+        (total as u32).wrapping_sub(taken).into()
+    }
+
     pub fn set_stance(
         &self,
         Stance { observe, fail_closed, unbraked, journal, scrub }: Stance<'_>,

@@ -1,27 +1,30 @@
 //! One guest's programs and maps.
 
+use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::{fs, io};
+use std::sync::Arc;
 
-use bytemuck::{bytes_of, cast_slice, pod_read_unaligned};
-use libbpf_rs::skel::{OpenSkel, SkelBuilder};
-use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, PrintLevel, libbpf_sys as sys};
+use bytemuck::{bytes_of, pod_read_unaligned};
+use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
+use libbpf_rs::{MapCore, MapFlags, MapHandle, PrintLevel, libbpf_sys as sys};
 use xfilter_detectors::{Needs, Observation, Watch};
-use xfilter_rules::{Action, Rule, RuleId, Target};
+use xfilter_rules::RuleId;
 
 use crate::attach::{self, Programs};
 use crate::hold::HoldDevice;
-use crate::shared::{xf_cell, xf_flow_start, xf_observation, xf_sample};
+use crate::shared::{XF_FLOWS, xf_flow_start, xf_observation, xf_sample};
 use crate::skeleton::PortSkelBuilder;
 use crate::{
-    Control, Doing, Error, FlowStart, Flows, GuestPins, Held, Histograms, Hook, Placement, Ring,
-    Sample, classifier,
+    Control, Doing, Error, FlowStart, Flows, GuestPins, Held, Histograms, Hook, Placement,
+    PortCheck, Ring, Sample, Table, takeover,
 };
 
 pub use crate::shared::xf_counters as Counters;
 
 const ONLY_KEY: &[u8] = &0u32.to_ne_bytes();
+/// So many of an LRU map's entries may lie idle with each CPU that has added one.
+const LRU_ENTRIES_PER_CPU: usize = 128;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Direction {
@@ -41,7 +44,7 @@ pub struct Datapath {
     hits: MapHandle,
     hold_devices: MapHandle,
     release_ports: MapHandle,
-    on_port: Programs,
+    on_port: Arc<Programs>,
     on_hold_device: Programs,
     ports: Vec<Port>,
 }
@@ -69,16 +72,16 @@ impl Datapath {
         let mut storage = MaybeUninit::uninit();
         let mut open =
             PortSkelBuilder::default().open(&mut storage).doing("open the BPF programs")?;
-        if let Some(pins) = pins {
-            fs::create_dir_all(pins.folder()).doing("create the guest's folder of BPF pins")?;
-            for mut map in open.open_object_mut().maps_mut() {
-                if map.name().as_encoded_bytes().starts_with(b"xf_") {
-                    map.set_pin_path(pins.folder().join(map.name())).doing("pin a BPF map")?;
-                }
-            }
-        }
+        let idle = LRU_ENTRIES_PER_CPU * libbpf_rs::num_possible_cpus().doing("count the CPUs")?;
+        let flows = XF_FLOWS + u32::try_from(idle).doing("count the CPUs")?;
+        open.maps.xf_flows.set_max_entries(flows).doing("size the table of flows")?;
+        let replaced = match pins {
+            Some(pins) => takeover::pin(open.open_object_mut(), pins.folder())?,
+            None => Vec::new(),
+        };
         let loaded =
             open.load().doing("load the BPF programs (they need root, and Linux 5.10 or later)")?;
+        takeover::refill(loaded.object(), &replaced)?;
         let (maps, programs) = (&loaded.maps, &loaded.progs);
 
         // Only descriptors are kept: the loader's own state is far larger.
@@ -95,7 +98,7 @@ impl Datapath {
             hits: keep(&maps.xf_hits)?,
             hold_devices: keep(&maps.xf_hold_devices)?,
             release_ports: keep(&maps.release_ports)?,
-            on_port: Programs::keep(&programs.xf_from_guest, &programs.xf_to_guest)?,
+            on_port: Programs::keep(&programs.xf_from_guest, &programs.xf_to_guest)?.into(),
             on_hold_device: Programs::keep(&programs.xf_from_agent, &programs.xf_to_agent)?,
             ports: Vec::new(),
         })
@@ -159,22 +162,20 @@ impl Datapath {
         self.port(ifindex)?.placement
     }
 
-    /// Whether everything is still as [`Self::attach`] left it.
-    pub fn is_attached(&self, ifindex: u32, pins: &GuestPins) -> bool {
-        let Some(Port { hold, placement: Some(placement), .. }) = self.port(ifindex) else {
-            return false;
-        };
-        hold.is_up() && attach::is_attached(*placement, &self.on_port, &pins.port(ifindex))
+    /// A way to see whether the port is still as [`Self::attach`] left it. `None` if it plainly is not.
+    pub fn check(&self, ifindex: u32, pins: &GuestPins) -> Option<PortCheck> {
+        let placement = self.port(ifindex).filter(|port| port.hold.is_up())?.placement?;
+        Some(PortCheck { placement, programs: Arc::clone(&self.on_port), port: pins.port(ifindex) })
     }
 
-    /// If not, answers may have gone unseen.
-    pub fn is_intact(&self, pins: &GuestPins) -> bool {
-        self.ports.iter().all(|port| self.is_attached(port.ifindex, pins))
+    /// The same for every port.
+    pub fn checks(&self, pins: &GuestPins) -> Option<Vec<PortCheck>> {
+        self.ports.iter().map(|port| self.check(port.ifindex, pins)).collect()
     }
 
     /// Where [`Self::attach`] would put the programs now.
-    pub fn plan(ifindex: u32, hook: Hook, pins: &GuestPins) -> Option<Placement> {
-        attach::plan(hook, &pins.port(ifindex)).ok()
+    pub fn plan(ifindex: u32, hook: Hook, pins: &GuestPins) -> Result<Placement, Error> {
+        attach::plan(hook, &pins.port(ifindex))
     }
 
     /// Each becomes readable when a packet is held.
@@ -212,43 +213,17 @@ impl Datapath {
         self.control.watch(watch);
     }
 
-    /// Replaces the rules in one step, for open flows too. Attempts on `ignored` are not reported.
-    pub fn set_rules(
-        &self,
-        rules: &[(RuleId, Rule)],
-        ignored: &[Target],
-        needs: &Needs,
-    ) -> Result<(), Error> {
-        let cells = classifier::compile(rules, ignored, &needs.listed);
-        let count = u32::try_from(cells.len()).doing("build the rule table")?;
-        let options = sys::bpf_map_create_opts {
-            sz: size_of::<sys::bpf_map_create_opts>() as _,
-            map_flags: sys::BPF_F_INNER_MAP,
-            ..Default::default()
-        };
-        let cell_size = u32::try_from(size_of::<xf_cell>()).doing("build the rule table")?;
-        let table =
-            MapHandle::create(MapType::Array, Some("xf_cells"), 4, cell_size, count, &options)
-                .doing("create the rule table")?;
-        let keys: Vec<u32> = (0..count).collect();
-        table
-            .update_batch(
-                cast_slice(&keys),
-                cast_slice(&cells),
-                count,
-                MapFlags::ANY,
-                MapFlags::ANY,
-            )
-            .doing("fill the rule table")?;
+    /// Replaces the rules in one step. Open flows keep their verdicts until [`Self::renew`].
+    pub fn install(&self, table: &Table) -> Result<(), Error> {
         self.classifier
-            .update(ONLY_KEY, bytes_of(&table.as_fd().as_raw_fd()), MapFlags::ANY)
-            .doing("install the rule table")?;
+            .update(ONLY_KEY, bytes_of(&table.cells.as_fd().as_raw_fd()), MapFlags::ANY)
+            .doing("install the rule table")
+    }
+
+    /// Voids every cached verdict. `table` is the one that is installed.
+    pub fn renew(&self, table: &Table, needs: &Needs) {
         self.control.provide(needs);
-        self.control.set_rules(
-            !(rules.is_empty() && ignored.is_empty() && needs.listed.is_empty()),
-            rules.iter().any(|(_, rule)| rule.action == Action::Deny),
-        );
-        Ok(())
+        self.control.set_rules(table.has_rules, table.has_deny);
     }
 
     /// Hits in the kernel since the last call.

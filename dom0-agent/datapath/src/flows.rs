@@ -138,6 +138,17 @@ impl Flows {
         }
     }
 
+    /// A full table starts over. The SYNs that are still being sent come back into it.
+    fn note_denied(&self, key: &xf_key, id: RuleId) -> Result<(), Error> {
+        let (map, any) = (&self.denied_openings, MapFlags::ANY);
+        let store = || map.update(bytes_of(key), bytes_of(&id), any);
+        let stored = store().or_else(|_| {
+            map.lookup_and_delete_batch(map.max_entries(), any, any)?.for_each(drop);
+            store()
+        });
+        stored.doing("cache a verdict")
+    }
+
     /// Caches a verdict. Call it before releasing the packet, or the next one is held too.
     pub fn record(&self, packet: &Packet, ruling: &Ruling, control: &Control) -> Result<(), Error> {
         let key = xf_key::from(&packet.flow);
@@ -146,10 +157,7 @@ impl Flows {
             // A SYN is judged afresh anyway, and a blocked scan must not flush the cache.
             (Kind::Opening, Some(id)) => {
                 let Some(sequence) = packet.syn else { return Ok(()) };
-                let key = xf_key { proto: sequence, ..key };
-                let stored =
-                    self.denied_openings.update(bytes_of(&key), bytes_of(&id), MapFlags::ANY);
-                return stored.doing("cache a verdict");
+                return self.note_denied(&xf_key { proto: sequence, ..key }, id);
             }
             (Kind::Opening, None) => xf_flow::default(),
             _ => self.entry(&packet.flow).unwrap_or_default(),

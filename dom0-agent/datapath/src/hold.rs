@@ -75,15 +75,15 @@ impl HoldDevice {
         Ok(Self { tap, interfaces, ifindex, name, buffer: vec![0; MAX_FRAME_BYTES] })
     }
 
-    /// Someone may have removed the device, or taken it down.
+    /// Someone may have removed the device, or taken it down. Asking the tap itself would wait for
+    /// the lock that every change to the host's network takes.
     pub fn is_up(&self) -> bool {
-        let mut request = Request::default();
-        let named = request.send(&self.tap, libc::TUNGETIFF);
-        match named.and_then(|()| self.interfaces.ask(libc::SIOCGIFFLAGS, &mut request)) {
-            // SAFETY: the request has just set this member.
-            Ok(()) => (unsafe { request.0.ifr_ifru.ifru_flags }) & flags(libc::IFF_UP) != 0,
-            Err(error) => error.raw_os_error() != Some(libc::EBADFD),
-        }
+        let request = self.interfaces.name_of(self.ifindex).and_then(|name| Request::named(&name));
+        request.is_some_and(|mut request| {
+            self.interfaces.ask(libc::SIOCGIFFLAGS, &mut request).is_ok()
+                // SAFETY: the request has just set this member.
+                && (unsafe { request.0.ifr_ifru.ifru_flags }) & flags(libc::IFF_UP) != 0
+        })
     }
 
     /// How many packets found the queue full.

@@ -15,6 +15,8 @@ mod packet;
 mod pattern;
 mod pins;
 mod rings;
+mod table;
+mod takeover;
 mod tap;
 mod twin;
 
@@ -28,7 +30,7 @@ mod skeleton {
     include!(concat!(env!("OUT_DIR"), "/port.skel.rs"));
 }
 
-pub use attach::{Hook, Placement};
+pub use attach::{Hook, Placement, PortCheck};
 pub use control::{Control, Scrub, Stance, now};
 pub use datapath::{Counters, Datapath, Direction};
 pub use flows::{Flows, Known, Lifetime, Ruling};
@@ -42,6 +44,7 @@ pub use pattern::{Denials, Pattern};
 pub use pins::{GuestPins, Pins};
 pub use rings::{FlowStart, Ring, Sample};
 pub use shared::XF_FAILED_CLOSED as FAILED_CLOSED;
+pub use table::Table;
 pub use tap::lasting_tap;
 pub use twin::{Frame, Twin};
 

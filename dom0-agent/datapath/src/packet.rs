@@ -200,7 +200,7 @@ fn transport(
     let is_bare_syn = is_syn && data[12] >> 4 <= 6;
     let own_bytes = match flow.proto {
         Proto::TCP => data.get(12).map_or(0, |words| usize::from(words >> 4) * 4).max(20),
-        Proto::UDP | Proto::ICMP => 8,
+        Proto::UDP | Proto::UDP_LITE | Proto::ICMP | Proto::SCTP | Proto::DCCP => 8,
         _ => 0,
     };
     let header_bytes = transport_offset + own_bytes.min(data.len());

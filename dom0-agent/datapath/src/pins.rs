@@ -54,6 +54,12 @@ impl Pins {
         folders(&self.mount_point).map(GuestPins).collect()
     }
 
+    /// Those that belong to none of these guests.
+    pub fn guests_but(&self, names: &[String]) -> Vec<GuestPins> {
+        let known: Vec<_> = names.iter().map(|name| self.guest(name)).collect();
+        self.guests().into_iter().filter(|pins| !known.contains(pins)).collect()
+    }
+
     /// Gives a guest what an older layout has under its name, or on its one port. Its programs run
     /// on, and its flows are kept. If this is cut short, calling it again finishes it.
     pub fn upgrade(&self, name: &str, port: Option<u32>) -> Result<(), Error> {

@@ -97,8 +97,8 @@ fn both_parsers_read_damaged_frames_alike_and_none_slips_past_a_deny() {
                     panic!("no headers")
                 };
                 prop_assert_eq!(cut.flow, flow);
-                let denied =
-                    flow.proto == Proto::ICMP || (flow.proto.has_ports() && flow.dst_port == 53);
+                let denied = flow.proto == Proto::ICMP
+                    || (flow.proto.is_tcp_or_udp() && flow.dst_port == 53);
                 prop_assert_eq!(fate, if denied { Drop } else { Pass });
                 prop_assert!(denied || kind != Kind::Opening || rig.datapath.flows.contains(&flow));
             }

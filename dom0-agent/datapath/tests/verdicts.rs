@@ -2,6 +2,8 @@ mod rig;
 
 use std::time::Duration;
 
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
 use rig::{Fate::*, *};
 use xfilter_datapath::{Denials, Direction, Lifetime, Parsed, Ruling, Stance, parse};
 use xfilter_detectors::{Happening, Needs, Symptom, Watch};
@@ -235,7 +237,7 @@ fn observing_passes_everything_and_copies_what_would_be_held() {
 fn ignored_destinations_are_not_reported_but_rules_still_apply_to_them() {
     let rig = Rig::new("");
     let ignored = numbered("deny ip 192.0.2.0/24")[0].1.target;
-    rig.datapath.set_rules(&numbered("deny port 1"), &[ignored], &Needs::default()).unwrap();
+    rig.install(&numbered("deny port 1"), &[ignored], &Needs::default());
     assert_eq!(rig.send(&frame(&tcp(1), SYN)), Drop);
     assert!((2..500).all(|port| rig.send(&frame(&tcp(port), SYN)) == Pass));
     let outside = flow(Proto::TCP, "198.51.100.1", 2);
@@ -385,4 +387,44 @@ fn every_attempt_on_a_listed_destination_is_held_or_follows_on_failure() {
         rig.datapath.control.set_stance(Stance { fail_closed, ..Stance::default() });
         assert_eq!([445, 446].map(|port| rig.send(&frame(&tcp(port), SYN))), [fate, Pass]);
     }
+}
+
+/// With `XFILTER_PLUG_CPUS`, which a guest's test sets, each is brought online for its turn.
+fn on_every_cpu(mut work: impl FnMut(u16)) {
+    let plugs = std::env::var_os("XFILTER_PLUG_CPUS").is_some();
+    let plug = |cpu, state| {
+        let switch = format!("/sys/devices/system/cpu/cpu{cpu}/online");
+        (plugs && cpu != 0).then(|| std::fs::write(switch, state).unwrap())
+    };
+    for cpu in (0..libbpf_rs::num_possible_cpus().unwrap()).rev() {
+        plug(cpu, "1");
+        let mut only = CpuSet::new();
+        if only.set(cpu).and_then(|()| sched_setaffinity(Pid::from_raw(0), &only)).is_ok() {
+            work(cpu.try_into().unwrap());
+        }
+        plug(cpu, "0");
+    }
+}
+
+#[test]
+fn many_cpus_lose_no_flow_answer_or_hit() {
+    let rules: String = (1..=30).map(|port| format!("deny port {port}\n")).collect();
+    let rig = Rig::new(&rules);
+    on_every_cpu(|cpu| {
+        rig.review();
+        assert_eq!(rig.send(&frame(&tcp(1000 + cpu), SYN)), Pass);
+        assert_eq!(rig.send(&frame(&tcp(1 + cpu % 30), SYN)), Drop);
+    });
+    rig.datapath.take_hits().unwrap();
+    rig.datapath.observations.take().for_each(drop);
+    let flows: Vec<_> = (5000..5030).map(tcp).collect();
+    for (flow, denied) in flows.iter().zip(1..) {
+        rig.review();
+        assert_eq!(rig.send(&frame(flow, SYN)), Pass);
+        assert_eq!(rig.send(&frame(&tcp(denied), SYN)), Drop);
+    }
+    assert!(flows.iter().all(|flow| rig.datapath.flows.contains(flow)));
+    flows.iter().for_each(|flow| rig.reply(flow, SYN | ACK));
+    let answers = rig.datapath.observations.take().filter(|it| it.happening == Happening::Answered);
+    assert_eq!((answers.count(), rig.datapath.take_hits().unwrap().len()), (30, 30));
 }

@@ -37,7 +37,7 @@ pub(crate) fn convict<Item: Copy + Eq + Hash>(
             return Some(Conviction { culprit: narrowest(uid, &own), count, needed });
         }
     }
-    // A header-only rule hits bystanders too, so it takes as much evidence as the first phase.
+    // An unattributed rule hits every sender that cannot be named, so it takes as much evidence as the first phase.
     let nameless = nameless(all);
     let (count, needed) = (spread(&nameless), threshold.suspect);
     (count >= needed && is_most(&nameless, all)).then_some(Conviction {

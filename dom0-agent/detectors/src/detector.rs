@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use xfilter_rules::{Flow, Sender, Target};
 
+use crate::contacts::Contacts;
 use crate::docket::Docket;
 use crate::{
     Action, Baselines, Field, Histogram, Key, Observation, Settings, Symptom, Tip, Witness,
@@ -16,8 +17,6 @@ pub struct Registration {
     pub action: Action,
     pub keys: &'static [Key],
     pub wording: Wording,
-    /// A fault in the network shows the same symptom, so it counts towards the host's brake.
-    pub resembles_outage: bool,
     pub(crate) needs: fn(&Settings, &mut Needs),
     pub(crate) new: fn(&Settings) -> Box<dyn Detector>,
 }
@@ -75,7 +74,7 @@ pub(crate) trait Detector {
     fn observe(&mut self, observation: &Observation, sender: Option<&Sender>, docket: &mut Docket);
 
     /// Lets time pass. It is called after every observation, so it must be quick without an inquiry.
-    fn advance(&mut self, now: Duration, docket: &mut Docket);
+    fn advance(&mut self, now: Duration, contacts: &Contacts, docket: &mut Docket);
 
     /// How many items it holds, which must have a bound.
     fn remembered(&self) -> usize;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use xfilter_rules::{Flow, Sender};
 
+use crate::contacts::Contacts;
 use crate::detector::Detector;
 use crate::docket::Docket;
 use crate::{
@@ -20,22 +21,25 @@ struct Member {
     action: Action,
 }
 
-pub struct Detectors(Vec<Member>);
+pub struct Detectors {
+    members: Vec<Member>,
+    contacts: Contacts,
+}
 
 impl Detectors {
     pub fn new(settings: &Settings) -> Self {
-        let mut detectors = Self(Vec::new());
+        let mut detectors = Self { members: Vec::new(), contacts: Contacts::new() };
         detectors.configure(settings);
         detectors
     }
 
     /// The inquiries of a detector that is switched off end without a finding.
     pub fn configure(&mut self, settings: &Settings) {
-        let mut old = std::mem::take(&mut self.0);
+        let mut old = std::mem::take(&mut self.members);
         for registration in settings.enabled() {
             let action = settings.action(registration);
             let kept = old.extract_if(.., |it| it.docket.detector.name == registration.name).next();
-            self.0.push(match kept {
+            self.members.push(match kept {
                 Some(mut member) => {
                     member.detector.configure(settings);
                     Member { action, ..member }
@@ -50,40 +54,44 @@ impl Detectors {
 
     /// The inquiries under way.
     pub fn cases(&self) -> impl Iterator<Item = Case> {
-        self.0.iter().flat_map(|Member { docket, .. }| docket.symptoms().map(|it| docket.case(it)))
+        self.members
+            .iter()
+            .flat_map(|Member { docket, .. }| docket.symptoms().map(|it| docket.case(it)))
     }
 
     pub fn watch(&self) -> Watch {
         let mut watch = Watch::default();
-        self.0.iter().for_each(|member| member.detector.watch(&member.docket, &mut watch));
+        self.members.iter().for_each(|member| member.detector.watch(&member.docket, &mut watch));
         watch
     }
 
     pub fn wants_sender(&self, flow: &Flow) -> bool {
-        self.0.iter().any(|member| member.detector.wants_sender(flow, &member.docket))
+        self.members.iter().any(|member| member.detector.wants_sender(flow, &member.docket))
     }
 
     /// Whether an attempt should be kept back until earlier ones are settled. Waiting, at most a
     /// second at a time, is what tells a slow peer from a silent one without letting a scan run on.
     pub fn should_wait(&self, flow: &Flow, sender: Option<&Sender>) -> bool {
-        let mut blocking = self.0.iter().filter(|member| member.action == Action::Block);
+        let mut blocking = self.members.iter().filter(|member| member.action == Action::Block);
         blocking.any(|member| member.detector.should_wait(flow, sender))
     }
 
     /// When [`Self::advance`] has something to do that cannot wait a second.
     pub fn next_timeout(&self) -> Option<Duration> {
-        self.0.iter().filter_map(|member| member.detector.next_timeout()).min()
+        self.members.iter().filter_map(|member| member.detector.next_timeout()).min()
     }
 
     pub fn remembered(&self) -> usize {
-        self.0.iter().map(|member| member.detector.remembered()).sum()
+        let own: usize = self.members.iter().map(|member| member.detector.remembered()).sum();
+        own + self.contacts.remembered()
     }
 
     /// Takes an observation, with its sender if that was looked up. The kernel stands for a sender
     /// that a rule allows or already denies. Returns the cases in which it is evidence.
     pub fn observe(&mut self, observation: &Observation, sender: Option<&Sender>) -> Vec<Case> {
+        self.contacts.observe(observation);
         let mut cases = Vec::new();
-        for Member { detector, docket, .. } in &mut self.0 {
+        for Member { detector, docket, .. } in &mut self.members {
             // An attempt that could not be kept back must not push out the evidence before it.
             let sender = sender.filter(|_| !detector.should_wait(&observation.flow, sender));
             detector.observe(observation, sender, docket);
@@ -95,30 +103,30 @@ impl Detectors {
 
     /// Takes what the histograms have counted since the last call.
     pub fn review(&mut self, counts: &[(Field, Histogram)], now: Duration) {
-        self.0
+        self.members
             .iter_mut()
             .for_each(|member| member.detector.review(counts, now, &mut member.docket));
     }
 
     /// Takes a jail's line about the guest.
     pub fn tip(&mut self, tip: &Tip, now: Duration, witness: &mut dyn Witness) {
-        self.0.iter_mut().for_each(|it| it.detector.tip(tip, now, witness, &mut it.docket));
+        self.members.iter_mut().for_each(|it| it.detector.tip(tip, now, witness, &mut it.docket));
     }
 
     /// `None` while no detector keeps any.
     pub fn baselines(&mut self) -> Option<&mut Baselines> {
-        self.0.iter_mut().find_map(|member| member.detector.baselines())
+        self.members.iter_mut().find_map(|member| member.detector.baselines())
     }
 
     pub fn has_findings(&self) -> bool {
-        self.0.iter().any(|member| !member.docket.findings.is_empty())
+        self.members.iter().any(|member| !member.docket.findings.is_empty())
     }
 
     /// Lets time pass, and returns what has been found since the last call.
     pub fn advance(&mut self, now: Duration) -> Vec<Finding> {
         let mut found = Vec::new();
-        for Member { detector, docket, action } in &mut self.0 {
-            detector.advance(now, docket);
+        for Member { detector, docket, action } in &mut self.members {
+            detector.advance(now, &self.contacts, docket);
             for finding in std::mem::take(&mut docket.findings) {
                 if *action == Action::Alert && finding.is_confirmed() {
                     docket.rest(finding.case.symptom, now + ALERT_EVERY);
@@ -130,7 +138,7 @@ impl Detectors {
             found.iter().filter(|(it, action)| it.is_confirmed() && *action == Action::Block);
         for (Finding { case, .. }, _) in blocked {
             for member in
-                self.0.iter_mut().filter(|it| it.docket.detector.name != case.detector.name)
+                self.members.iter_mut().filter(|it| it.docket.detector.name != case.detector.name)
             {
                 member.detector.spend(&case.symptom, &mut member.docket);
             }

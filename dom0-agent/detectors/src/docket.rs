@@ -50,6 +50,8 @@ pub enum Outcome {
     Cleared(&'static str),
     /// With why nobody is convicted.
     Unconfirmed(&'static str),
+    /// The evidence fits a fault in the network or at the peer, for this reason.
+    Outage(&'static str),
 }
 
 pub struct Finding {

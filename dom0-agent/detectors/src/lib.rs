@@ -6,6 +6,7 @@
 mod attacks;
 mod baseline;
 mod blame;
+mod contacts;
 mod detector;
 mod detectors;
 mod docket;

@@ -4,6 +4,7 @@ mod agent;
 mod alerts;
 mod api;
 mod cli;
+mod clock;
 mod config;
 mod fleet;
 mod health;
@@ -15,6 +16,7 @@ mod listener;
 mod metrics;
 mod owners;
 mod paths;
+mod state;
 mod worker;
 
 use std::io;

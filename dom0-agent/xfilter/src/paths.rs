@@ -24,6 +24,24 @@ pub fn state_dir() -> PathBuf {
     folder("XFILTER_STATE_DIR", DEFAULT_STATE_DIR)
 }
 
+/// Locked for as long as an agent runs, or the state is restored.
+pub fn state_lock() -> PathBuf {
+    state_dir().join("state.lock")
+}
+
+pub fn store() -> PathBuf {
+    state_dir().join("xfilter.db")
+}
+
+pub fn clock() -> PathBuf {
+    state_dir().join("clock.json")
+}
+
+/// The loss that an agent last refused to start with, and raised an alert for.
+pub fn reported_loss() -> PathBuf {
+    run_dir().join("reported-loss")
+}
+
 pub fn ledger() -> PathBuf {
     state_dir().join("fleet.db")
 }

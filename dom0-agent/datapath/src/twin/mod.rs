@@ -187,7 +187,9 @@ impl Twin {
         let is_unasked = match (kind, flow.proto) {
             (Kind::Opening, _) => true,
             (Kind::Datagram, Proto::ICMP) => state.is_none_or(|state| state.by_guest),
-            (Kind::Datagram, Proto::UDP) => state.is_none_or(|state| state.awaits_answer),
+            (Kind::Datagram, Proto::UDP | Proto::UDP_LITE) => {
+                state.is_none_or(|state| state.awaits_answer)
+            }
             _ => false,
         };
         match (kind, state) {
@@ -291,7 +293,7 @@ impl Twin {
         }
         let known = self.flows.get(&flow).copied();
         let mut state = known.unwrap_or_default();
-        let is_udp = kind == Kind::Datagram && proto == Proto::UDP;
+        let is_udp = kind == Kind::Datagram && proto.is_udp();
         if fin || (is_udp && state.awaits_answer) {
             self.count_heard(&flow, 1);
         } else if is_udp && !state.by_guest {

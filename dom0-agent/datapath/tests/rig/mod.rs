@@ -7,9 +7,9 @@ use std::time::Duration;
 use etherparse::{PacketBuilder, PacketBuilderStep};
 use nix::sched::{CloneFlags, unshare};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
-use xfilter_datapath::{Datapath, Direction, Hook, now};
+use xfilter_datapath::{Datapath, Direction, Hook, Table, now};
 use xfilter_detectors::Needs;
-use xfilter_rules::{Flow, Proto, Rule, RuleId, parse_file};
+use xfilter_rules::{Flow, Proto, Rule, RuleId, Target, parse_file};
 
 pub const FIN: u8 = 0x01;
 pub const SYN: u8 = 0x02;
@@ -56,11 +56,17 @@ impl Rig {
     }
 
     pub fn set(&self, rules: &str) {
-        self.datapath.set_rules(&numbered(rules), &[], &Needs::default()).unwrap();
+        self.install(&numbered(rules), &[], &Needs::default());
     }
 
     pub fn provide(&self, needs: &Needs) {
-        self.datapath.set_rules(&[], &[], needs).unwrap();
+        self.install(&[], &[], needs);
+    }
+
+    pub fn install(&self, rules: &[(RuleId, Rule)], ignored: &[Target], needs: &Needs) {
+        let table = Table::compile(rules, ignored, &needs.listed).unwrap();
+        self.datapath.install(&table).unwrap();
+        self.datapath.renew(&table, needs);
     }
 
     /// Plays an agent that keeps up with held packets.

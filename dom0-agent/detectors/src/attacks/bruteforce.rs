@@ -5,6 +5,7 @@ use std::time::Duration;
 use lru::LruCache;
 use xfilter_rules::{Flow, Proto, Sender};
 
+use crate::contacts::Contacts;
 use crate::detector::Detector;
 use crate::docket::Docket;
 use crate::successes::{Deed, Successes};
@@ -38,7 +39,6 @@ pub static DETECTOR: Registration = Registration {
         suspicion: "connections were short",
         confirmation: "more were short",
     },
-    resembles_outage: false,
     needs: |settings, needs| needs.ports.extend(settings.ports(&PORTS)),
     new: |settings| {
         let (open, ended) = (LruCache::unbounded(), Successes::new());
@@ -106,7 +106,7 @@ impl Detector for BruteForce {
         }
     }
 
-    fn advance(&mut self, now: Duration, docket: &mut Docket) {
+    fn advance(&mut self, now: Duration, _: &Contacts, docket: &mut Docket) {
         self.ended.advance(now, docket);
     }
 

@@ -10,6 +10,7 @@ use lru::LruCache;
 use xfilter_rules::{Culprit, Flow, Sender};
 
 use crate::blame::{Conviction, narrowest};
+use crate::contacts::Contacts;
 use crate::detector::Detector;
 use crate::docket::Docket;
 use crate::symptom::common_target;
@@ -44,7 +45,6 @@ pub static DETECTOR: Registration = Registration {
         suspicion: "changes did not fit the baseline",
         confirmation: "more changes went to one destination",
     },
-    resembles_outage: false,
     needs: |settings, needs| {
         needs.fields.extend(settings.fields(&FIELDS));
         (needs.bins, needs.learning) = (settings.number(&BINS), settings.span(&LEARN));
@@ -223,7 +223,7 @@ impl Detector for Covert {
         }
     }
 
-    fn advance(&mut self, _: Duration, docket: &mut Docket) {
+    fn advance(&mut self, _: Duration, _: &Contacts, docket: &mut Docket) {
         let is_off = |field: &Field| !self.settings.fields.contains(field);
         while let Some(field) = self.windows.keys().copied().find(is_off) {
             if self.windows.remove(&field).is_some_and(|window| window.inquiry.is_some()) {

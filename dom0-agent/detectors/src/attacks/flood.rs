@@ -9,6 +9,7 @@ use lru::LruCache;
 use xfilter_rules::{Culprit, Flow, Proto, Sender};
 
 use crate::blame::{Conviction, largest, nameless, narrowest};
+use crate::contacts::Contacts;
 use crate::detector::Detector;
 use crate::docket::Docket;
 use crate::symptom::{common_target, is_to_group};
@@ -57,7 +58,6 @@ pub static DETECTOR: Registration = Registration {
         suspicion: "packets a second went out, and the peer took no part",
         confirmation: "packets a second went on",
     },
-    resembles_outage: true,
     needs: |_, _| {},
     new: |settings| {
         let threshold = settings.threshold(&PACKETS_PER_SECOND);
@@ -119,7 +119,7 @@ impl Inquiry {
         let excused = all.iter().filter(|(_, sender)| **sender == Sender::Kernel).count();
         let (culprit, needed) = match named.filter(|(_, own)| own.len() > unknown.len()) {
             Some((uid, own)) => (narrowest(uid, &own), threshold.confirm),
-            // A header-only rule hits bystanders too, so it takes the first phase's rate.
+            // An unattributed rule hits others too, so it takes the first phase's rate.
             None => (Culprit::Unattributed, threshold.suspect),
         };
         let own: Vec<_> = self.samples.iter().filter(|it| culprit.includes(&it.sender)).collect();
@@ -173,7 +173,7 @@ impl Flood {
             let (outcome, rests) = match outcome {
                 None => return,
                 Some(Outcome::Confirmed { .. }) if was_regular => {
-                    (Outcome::Unconfirmed("the peer took part before, so it may be down"), true)
+                    (Outcome::Outage("the peer took part before, so it may be down"), true)
                 }
                 Some(outcome) => {
                     (outcome.clone(), !takes_part && matches!(outcome, Outcome::Cleared(_)))
@@ -250,7 +250,7 @@ impl Detector for Flood {
         }
     }
 
-    fn advance(&mut self, now: Duration, docket: &mut Docket) {
+    fn advance(&mut self, now: Duration, _: &Contacts, docket: &mut Docket) {
         let is_over = |it: &&Inquiry| now >= (it.last + GAP).min(it.opened + INQUIRY_LIMIT);
         while let Some(symptom) = self.inquiries.iter().find(is_over).map(|it| it.symptom) {
             self.close(symptom, Outcome::Unconfirmed("no one sender went on at that rate"), docket);

@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use xfilter_rules::{Culprit, Flow, Sender, Target};
 
 use crate::blame::{Conviction, narrowest};
+use crate::contacts::Contacts;
 use crate::detector::Detector;
 use crate::docket::Docket;
 use crate::symptom::common_target;
@@ -31,7 +32,6 @@ pub static DETECTOR: Registration = Registration {
         suspicion: "packet went there",
         confirmation: "packet was inspected",
     },
-    resembles_outage: false,
     needs: |settings, needs| needs.listed.extend(settings.destinations(&DESTINATIONS)),
     new: |settings| {
         let mut listed = Box::<Listed>::default();
@@ -94,7 +94,7 @@ impl Detector for Listed {
         }
     }
 
-    fn advance(&mut self, _: Duration, _: &mut Docket) {}
+    fn advance(&mut self, _: Duration, _: &Contacts, _: &mut Docket) {}
 
     fn remembered(&self) -> usize {
         self.by_network.len() + self.reported.len()

@@ -10,6 +10,7 @@ use std::time::Duration;
 use xfilter_rules::{Flow, Proto, Sender, Target};
 
 use crate::blame::convict;
+use crate::contacts::Contacts;
 use crate::detector::Detector;
 use crate::docket::Docket;
 use crate::{
@@ -47,7 +48,6 @@ pub static DETECTOR: Registration = Registration {
         suspicion: "lines named the VM",
         confirmation: "lines were traced to flows",
     },
-    resembles_outage: false,
     needs: |_, _| {},
     new: |settings| Box::new(Log { within: settings.span(&WITHIN), ..Log::default() }),
 };
@@ -88,7 +88,7 @@ impl Detector for Log {
         }
     }
 
-    fn advance(&mut self, now: Duration, docket: &mut Docket) {
+    fn advance(&mut self, now: Duration, _: &Contacts, docket: &mut Docket) {
         for inquiry in self.inquiries.extract_if(.., |it| now >= it.opened + self.within) {
             docket.report(inquiry.target.into(), Outcome::Unconfirmed(inquiry.obstacle));
         }

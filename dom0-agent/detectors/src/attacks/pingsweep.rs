@@ -20,7 +20,6 @@ pub static DETECTOR: Registration = Registration {
         suspicion: "hosts did not answer",
         confirmation: "more failed",
     },
-    resembles_outage: true,
     needs: |_, _| {},
     new: |settings| Failures::boxed(&METHOD, settings),
 };

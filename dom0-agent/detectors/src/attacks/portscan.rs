@@ -31,7 +31,6 @@ pub static DETECTOR: Registration = Registration {
     action: Action::Block,
     keys: &[PORTS_ON_A_HOST, HOSTS_ON_A_PORT, ANYWHERE],
     wording: WORDING,
-    resembles_outage: true,
     needs: |_, _| {},
     new: |settings| Failures::boxed(&METHOD, settings),
 };

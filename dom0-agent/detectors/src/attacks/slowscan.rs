@@ -14,7 +14,6 @@ pub static DETECTOR: Registration = Registration {
     action: Action::Block,
     keys: &[PORTS_ON_A_HOST, HOSTS_ON_A_PORT, WITHIN],
     wording: Wording { attack: "A slow port scan", ..portscan::WORDING },
-    resembles_outage: true,
     needs: |_, _| {},
     new: |settings| Failures::boxed(&METHOD, settings),
 };

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use xfilter_rules::{Proto, Sender};
 
+use crate::contacts::Contacts;
 use crate::detector::Detector;
 use crate::docket::Docket;
 use crate::successes::{Deed, Successes};
@@ -28,7 +29,6 @@ pub static DETECTOR: Registration = Registration {
         suspicion: "mail servers took a connection",
         confirmation: "more mail servers were reached",
     },
-    resembles_outage: false,
     needs: |_, _| {},
     new: |settings| Box::new(Spam { bars: bars(settings), servers: Successes::new() }),
 };
@@ -67,7 +67,7 @@ impl Detector for Spam {
         }
     }
 
-    fn advance(&mut self, now: Duration, docket: &mut Docket) {
+    fn advance(&mut self, now: Duration, _: &Contacts, docket: &mut Docket) {
         self.servers.advance(now, docket);
     }
 

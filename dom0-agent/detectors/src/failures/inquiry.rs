@@ -7,6 +7,7 @@ use xfilter_rules::{Flow, Sender};
 
 use crate::Happening;
 use crate::blame::{Conviction, convict};
+use crate::contacts::Contacts;
 use crate::symptom::destination;
 use crate::tally::Bar;
 
@@ -17,6 +18,8 @@ pub const PATIENCE: Duration = Duration::from_secs(1);
 enum State {
     Pending,
     Failed,
+    /// It had no answer, in what looks like an outage.
+    Excused,
     Answered,
 }
 
@@ -25,6 +28,10 @@ struct Attempt {
     sender: Sender,
     time: Duration,
     state: State,
+    /// Nothing had got through since the inquiry opened. `None` until the next review.
+    in_silence: Option<bool>,
+    /// Something that used to answer was silent while it was pending.
+    amid_losses: bool,
 }
 
 pub(super) struct Inquiry {
@@ -34,20 +41,11 @@ pub(super) struct Inquiry {
     pub last_attempt: Duration,
     /// Nothing can have changed the verdict unless this is set.
     has_news: bool,
-    /// Some attempt got an answer or a reset, so the network is up.
-    pub has_heard: bool,
 }
 
 impl Inquiry {
     pub fn new(bar: Bar, now: Duration) -> Self {
-        Self {
-            bar,
-            attempts: VecDeque::new(),
-            opened: now,
-            last_attempt: now,
-            has_news: false,
-            has_heard: false,
-        }
+        Self { bar, attempts: VecDeque::new(), opened: now, last_attempt: now, has_news: false }
     }
 
     fn pending(&self) -> impl Iterator<Item = &Attempt> {
@@ -82,12 +80,13 @@ impl Inquiry {
             sender: sender.clone(),
             time: now,
             state: State::Pending,
+            in_silence: None,
+            amid_losses: false,
         });
     }
 
     pub fn settle(&mut self, flow: &Flow, happening: Happening) {
         for attempt in &mut self.attempts {
-            self.has_heard |= attempt.flow == *flow;
             if happening == Happening::Answered && destination(&attempt.flow) == destination(flow) {
                 attempt.state = State::Answered;
             } else if attempt.flow == *flow && attempt.state == State::Pending {
@@ -97,13 +96,32 @@ impl Inquiry {
         }
     }
 
-    pub fn conclude(&mut self, now: Duration) -> Option<Conviction> {
-        for attempt in &mut self.attempts {
-            if attempt.state == State::Pending && now >= attempt.time + PATIENCE {
-                attempt.state = State::Failed;
+    /// Settles the attempts whose time is up. `was_regular`: the symptom's destinations used to answer.
+    ///
+    /// Each is judged by how things stood when it was made, or those that are under way when an
+    /// outage ends would convict.
+    pub fn time_out(&mut self, now: Duration, contacts: &Contacts, was_regular: bool) {
+        for attempt in self.attempts.iter_mut().filter(|it| it.state == State::Pending) {
+            let flow = &attempt.flow;
+            let in_silence =
+                *attempt.in_silence.get_or_insert(!contacts.has_heard_since(flow, self.opened));
+            attempt.amid_losses |= was_regular || contacts.has_gone_silent(flow, now);
+            if now >= attempt.time + PATIENCE {
+                let is_excused = (in_silence && attempt.amid_losses) || contacts.is_familiar(flow);
+                attempt.state = if is_excused { State::Excused } else { State::Failed };
                 self.has_news = true;
             }
         }
+    }
+
+    /// Whether enough attempts were excused to have convicted, and still nothing gets through.
+    pub fn is_outage(&self, contacts: &Contacts) -> bool {
+        let excused = self.attempts.iter().filter(|attempt| attempt.state == State::Excused);
+        let unheard = excused.filter(|it| !contacts.has_heard_since(&it.flow, self.opened));
+        unheard.count() >= self.bar.threshold.confirm
+    }
+
+    pub fn conclude(&mut self) -> Option<Conviction> {
         if !std::mem::take(&mut self.has_news) {
             return None;
         }

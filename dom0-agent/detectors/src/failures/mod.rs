@@ -8,6 +8,7 @@ use xfilter_rules::{Flow, Sender, Target};
 
 use self::inquiry::Inquiry;
 pub use self::inquiry::PATIENCE;
+use crate::contacts::Contacts;
 use crate::detector::Detector;
 use crate::docket::Docket;
 use crate::symptom::{destination, is_to_group};
@@ -15,7 +16,9 @@ use crate::tally::{Bar, Tallies};
 use crate::{Happening, Observation, Outcome, Settings, Symptom};
 
 const GIVES_WAY_AFTER: Duration = Duration::from_millis(100);
-const NOBODY_WENT_ON: &str = "no one sender went on, or the network is down";
+const NOBODY_WENT_ON: &str = "no one sender went on";
+const NETWORK_IS_DOWN: &str =
+    "what used to answer is silent and nothing else gets through, so the network may be down";
 
 /// By the part of the destinations that stays the same. `None` is not looked for.
 #[derive(Default)]
@@ -124,18 +127,16 @@ impl Failures {
         true
     }
 
-    fn outcome(&mut self, index: usize, now: Duration) -> Option<Outcome> {
+    fn outcome(&mut self, index: usize, now: Duration, contacts: &Contacts) -> Option<Outcome> {
         let (symptom, inquiry) = &mut self.inquiries[index];
         let tally = self.tallies.get(symptom);
-        if let Some(conviction) = inquiry.conclude(now) {
-            // A mail server or proxy goes on trying host after host when its uplink fails.
-            let is_outage = symptom.target.ip.is_none()
-                && !inquiry.has_heard
-                && tally.is_some_and(|tally| tally.was_regular);
-            return Some(match is_outage {
-                true => Outcome::Unconfirmed(NOBODY_WENT_ON),
-                false => conviction.of(symptom.target),
-            });
+        // A mail server or proxy goes on trying host after host when its uplink fails.
+        inquiry.time_out(now, contacts, tally.is_some_and(|tally| tally.was_regular));
+        if let Some(conviction) = inquiry.conclude() {
+            return Some(conviction.of(symptom.target));
+        }
+        if inquiry.is_outage(contacts) {
+            return Some(Outcome::Outage(NETWORK_IS_DOWN));
         }
         if tally.is_some_and(|tally| tally.has_subsided(&inquiry.bar)) {
             return Some(Outcome::Cleared("few destinations fail any more"));
@@ -149,7 +150,7 @@ impl Failures {
         let (symptom, _) = self.inquiries.remove(index);
         match outcome {
             Outcome::Confirmed { .. } => self.spend(&symptom, docket),
-            Outcome::Unconfirmed(_) => self.tallies.spend(&symptom),
+            Outcome::Unconfirmed(_) | Outcome::Outage(_) => self.tallies.spend(&symptom),
             _ => {}
         }
         docket.report(symptom, outcome);
@@ -185,9 +186,9 @@ impl Detector for Failures {
         }
     }
 
-    fn advance(&mut self, now: Duration, docket: &mut Docket) {
+    fn advance(&mut self, now: Duration, contacts: &Contacts, docket: &mut Docket) {
         for index in (0..self.inquiries.len()).rev() {
-            if let Some(outcome) = self.outcome(index, now) {
+            if let Some(outcome) = self.outcome(index, now, contacts) {
                 self.close(index, outcome, docket);
             }
         }

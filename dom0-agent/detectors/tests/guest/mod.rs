@@ -11,7 +11,7 @@ pub fn flow(host: u32, port: u16) -> Flow {
     let address = |n| IpAddr::V4(Ipv4Addr::from(0xc633_0000_u32 + n));
     Flow {
         proto: Proto::TCP,
-        src: address(0),
+        src: Ipv4Addr::new(192, 0, 2, 10).into(),
         dst: address(host),
         src_port: 40_000,
         dst_port: port,
@@ -82,6 +82,8 @@ impl Guest {
     }
 
     pub fn is_unconfirmed(&self) -> bool {
-        self.outcomes.iter().any(|outcome| matches!(outcome, Outcome::Unconfirmed(_)))
+        self.outcomes
+            .iter()
+            .any(|outcome| matches!(outcome, Outcome::Unconfirmed(_) | Outcome::Outage(_)))
     }
 }

@@ -4,9 +4,9 @@ use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 use std::sync::Mutex;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use xfilter_detectors::Baselines;
 use xfilter_rules::VmId;
@@ -87,12 +87,12 @@ impl Vm {
 
 impl Host {
     /// Those of VMs that are not protected go when they are as old as any other record.
-    pub(super) fn keep_baselines(&self, max_age: Duration) -> Result<()> {
+    pub(super) fn keep_baselines(&self, cutoff: Timestamp) -> Result<()> {
         let handles = self.handles();
         let in_use: Vec<_> = handles.iter().map(|handle| path_of(&handle.vm.id)).collect();
         for entry in fs::read_dir(paths::baselines()).into_iter().flatten().flatten() {
-            let age = entry.metadata()?.modified()?.elapsed().unwrap_or_default();
-            if age > max_age && !in_use.contains(&entry.path()) {
+            let modified = Timestamp::try_from(entry.metadata()?.modified()?)?;
+            if modified < cutoff && !in_use.contains(&entry.path()) {
                 fs::remove_file(entry.path())?;
             }
         }

@@ -1,4 +1,5 @@
-//! What suspends enforcement: an operator's pause, and many VMs tripping at once.
+//! Operators' pauses, which suspend enforcement, and the brake, which tells of an outage that many
+//! VMs see at once. The brake withholds no rule: each VM's own evidence decides that.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Mutex;
@@ -28,8 +29,6 @@ struct Trip {
     /// A tenant's VMs count as one where the tenant is known, so that it cannot engage the brake alone.
     owner: String,
     time: Timestamp,
-    /// The attempts did fail, and were not just slow.
-    is_settled: bool,
 }
 
 #[derive(Default)]
@@ -38,6 +37,8 @@ struct State {
     /// By the VM's name.
     trips: BTreeMap<String, Trip>,
     braked_until: Option<Timestamp>,
+    /// The operator knows, and is not told again until then.
+    dismissed_until: Option<Timestamp>,
 }
 
 pub struct Brakes(Mutex<State>);
@@ -77,17 +78,16 @@ impl Brakes {
         released
     }
 
-    /// A symptom counts at once, so that an outage is known before its first conviction.
-    pub fn suspect(&self, vm: &str, owner: &str, now: Timestamp) {
-        let trip = Trip { owner: owner.into(), time: now, is_settled: false };
-        lock(&self.0).trips.insert(vm.into(), trip);
+    /// Returns whether the brake was on.
+    pub fn dismiss(&self, brake: &Brake, now: Timestamp) -> bool {
+        let released = self.release(Timestamp::MAX);
+        if released {
+            lock(&self.0).dismissed_until = now.checked_add(brake.hold()).ok();
+        }
+        released
     }
 
-    pub fn clear(&self, vm: &str) {
-        lock(&self.0).trips.retain(|name, trip| name != vm || trip.is_settled);
-    }
-
-    /// The VM's attempts did fail. If that engages the brake, returns the VMs that have tripped.
+    /// The VM's evidence fits an outage. If that engages the brake, returns the VMs whose does.
     pub fn trip(
         &self,
         vm: &str,
@@ -96,12 +96,12 @@ impl Brakes {
         now: Timestamp,
     ) -> Option<Vec<String>> {
         let mut state = lock(&self.0);
-        state.trips.insert(vm.into(), Trip { owner: owner.into(), time: now, is_settled: true });
+        state.trips.insert(vm.into(), Trip { owner: owner.into(), time: now });
         state
             .trips
             .retain(|_, trip| now.duration_since(trip.time).unsigned_abs() <= brake.within());
         let owners: HashSet<_> = state.trips.values().map(|trip| &trip.owner).collect();
-        if owners.len() < brake.vms()? {
+        if owners.len() < brake.vms()? || Some(now) < state.dismissed_until {
             return None;
         }
         let until = now.checked_add(brake.hold()).unwrap_or(Timestamp::MAX);
@@ -118,12 +118,14 @@ fn the_brake_counts_owners_that_have_tripped_lately() {
     for vm in ["a1", "a2", "a3", "a4", "a5"] {
         assert_eq!(trip(vm, "a", 100), None, "one tenant");
     }
-    for vm in ["b", "c", "slow"] {
-        brakes.suspect(vm, vm, at(100));
+    for vm in ["b", "c", "d"] {
+        assert_eq!(trip(vm, vm, 101), None, "four owners");
     }
-    brakes.clear("slow");
-    assert_eq!(trip("d", "d", 101), None, "four owners");
     assert_eq!(trip("e", "e", 102).map(|vms| vms.len()), Some(9));
     assert_eq!(trip("f", "f", 103), None, "it is on already");
     assert!(!brakes.release(at(702)) && brakes.release(at(703)) && brakes.braked_until().is_none());
+
+    let engages = |secs| ["b", "c", "d", "e", "f"].iter().any(|vm| trip(vm, vm, secs).is_some());
+    assert!(engages(800) && brakes.dismiss(&brake, at(801)));
+    assert!(!engages(815) && engages(1402), "the operator is left in peace for a time");
 }

@@ -15,7 +15,7 @@ use super::host::Roster;
 use super::libvirt::News;
 use super::protection::announce;
 use super::{Host, Machine, Record, Refusal, Report, StoredVm, Vm};
-use crate::worker::{Handle, Worker};
+use crate::worker::Handle;
 
 impl Record {
     pub(super) fn of(self, domain: &Domain) -> Self {
@@ -25,6 +25,25 @@ impl Record {
             ..self
         }
     }
+}
+
+impl Vm {
+    fn update(&self, domain: Option<&Domain>, asked: Instant) {
+        self.set_report(Report::new(domain, asked));
+        if let Some(record) =
+            domain.map(|it| self.record().of(it)).filter(|it| *it != self.record())
+        {
+            self.set_record(record);
+            self.is_unsaved.store(true, Relaxed);
+        }
+    }
+}
+
+struct Placed {
+    handle: Option<Arc<Handle>>,
+    is_new: bool,
+    /// The VM that protected the domain or its namesake until now.
+    dismissed: Option<Arc<Handle>>,
 }
 
 impl Host {
@@ -38,8 +57,7 @@ impl Host {
         let asked = Instant::now();
         let domain = Domain::parse(xml, State::Starting)
             .map_err(|error| Refusal::Invalid(error.to_string()))?;
-        let roster = self.roster();
-        let followed = self.follow(&roster, &Machine::Libvirt, domain.uuid, Some(&domain), asked);
+        let followed = self.follow(&Machine::Libvirt, domain.uuid, Some(&domain), asked);
         if let (Some(handle), Some(number)) = (self.named(&VmRef::Uuid(domain.uuid)), domain.number)
         {
             handle.vm.announced.store(number, Relaxed);
@@ -70,12 +88,42 @@ impl Host {
     /// None of this depends on the disk.
     pub(super) fn follow(
         &self,
-        roster: &Roster,
         machine: &Machine,
         uuid: Uuid,
         domain: Option<&Domain>,
         asked: Instant,
     ) -> Result<Option<Arc<Handle>>> {
+        let Placed { handle, is_new, dismissed } =
+            self.place(&self.roster(), machine, uuid, domain, asked)?;
+        if is_new {
+            self.exchange_with_ledger();
+        }
+        let mut synced = Ok(());
+        if let Some(handle) = &handle {
+            if is_new {
+                announce(&handle.vm);
+            }
+            // Whether or not it is news, as another caller may still be about to attach.
+            synced = handle.sync();
+            self.remember(&handle.vm);
+        }
+        // Last, so that no kill leaves the store with neither.
+        if let Some(old) = dismissed {
+            self.hand_over(&old.vm, handle.as_ref().map(|new| &*new.vm));
+        }
+        synced.map(|()| handle)
+    }
+
+    /// Decides which VM protects a domain.
+    fn place(
+        &self,
+        roster: &Roster,
+        machine: &Machine,
+        uuid: Uuid,
+        domain: Option<&Domain>,
+        asked: Instant,
+    ) -> Result<Placed> {
+        let kept = |handle| Ok(Placed { handle, is_new: false, dismissed: None });
         let is_chosen = domain.is_some_and(|domain| self.chooses(machine, &domain.name, uuid))
             && !roster.excluded.contains(&uuid);
         // Names are unique, so this one's domain has been defined anew. What was said of the name holds.
@@ -93,7 +141,7 @@ impl Host {
         if let Some(handle) = &known {
             let vm = &handle.vm;
             if vm.machine != *machine || vm.report().is_some_and(|newer| newer.asked > asked) {
-                return Ok(known.filter(|handle| handle.vm.id.uuid == Some(uuid)));
+                return kept(known.filter(|handle| handle.vm.id.uuid == Some(uuid)));
             }
             record = vm.record();
             if is_commanded && std::mem::take(&mut record.by_pattern) {
@@ -104,8 +152,8 @@ impl Host {
             let is_same = vm.id.uuid == Some(uuid) && (domain.is_none() || is_namesake(vm));
             let is_awaited = domain.is_none() && self.keeps_rules_for_its_return(vm);
             if is_same && !has_left && (is_chosen || is_awaited || !record.by_pattern) {
-                self.update(handle, domain, asked)?;
-                return Ok(known);
+                vm.update(domain, asked);
+                return kept(known);
             }
             if *machine == Machine::Xen && domain.is_some() && (is_chosen || !record.by_pattern) {
                 self.move_rules(&vm.id, uuid);
@@ -123,17 +171,8 @@ impl Host {
             )
         };
         let handle = domain.map(enlist).transpose()?;
-        let mut synced = Ok(());
-        if let Some(handle) = &handle {
-            announce(&handle.vm);
-            synced = handle.call(Worker::sync);
-            self.remember(&handle.vm);
-        }
-        // Last, so that no kill leaves the store with neither.
-        if let Some(old) = known {
-            self.hand_over(&old.vm, handle.as_ref().map(|new| &*new.vm));
-        }
-        synced.map(|()| handle)
+        handle.iter().for_each(|handle| handle.vm.is_unsaved.store(true, Relaxed));
+        Ok(Placed { is_new: handle.is_some(), handle, dismissed: known })
     }
 
     /// Whether the configuration protects such a domain.
@@ -180,11 +219,7 @@ impl Host {
     }
 
     fn hand_over(&self, old: &Vm, new: Option<&Vm>) {
-        if new.is_none_or(|new| new.id.name != old.id.name) {
-            self.shared
-                .events
-                .failed(Some(&old.id.name), self.shared.store.remove_vm(&old.id.name, None));
-        }
+        self.shared.events.failed(Some(&old.id.name), self.unstore_vm(&old.id.name));
         // Under libvirt the name may be another tenant's now, so nothing is moved unasked.
         let Some(new) = new.filter(|new| new.id.uuid != old.id.uuid) else { return };
         let stranded: Vec<_> = self.shared.rules.read(|book| {
@@ -199,23 +234,14 @@ impl Host {
         }
     }
 
-    fn update(&self, handle: &Handle, domain: Option<&Domain>, asked: Instant) -> Result<()> {
-        let (vm, report) = (&handle.vm, Report::new(domain, asked));
-        let is_news = vm.report().is_none_or(|old| Report { asked, ..old } != report);
-        vm.set_report(report);
-        let synced = if is_news { handle.call(Worker::sync) } else { Ok(()) };
-        let record = domain.map_or_else(|| vm.record(), |domain| vm.record().of(domain));
-        if record != vm.record() || vm.is_unsaved.load(Relaxed) {
-            vm.set_record(record);
-            self.remember(vm);
-        }
-        synced
-    }
-
     /// A failure is reported once, and made up for at a later review.
     fn remember(&self, vm: &Vm) {
-        let stored = vm.store();
-        if !vm.is_unsaved.swap(stored.is_err(), Relaxed) {
+        if !vm.is_unsaved.swap(false, Relaxed) {
+            return;
+        }
+        let stored = self.store_vm(vm, &vm.stored());
+        vm.is_unsaved.fetch_or(stored.is_err(), Relaxed);
+        if !vm.is_reported_unsaved.swap(stored.is_err(), Relaxed) {
             self.shared.events.failed(Some(&vm.id.name), stored);
         }
     }

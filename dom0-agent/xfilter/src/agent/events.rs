@@ -12,10 +12,11 @@ use crate::api::model::Event;
 
 const KEPT: usize = 4096;
 /// The kinds that an operator should hear of.
-const ALERTS: [&str; 17] = [
+const ALERTS: &[&str] = &[
     "attack-confirmed",
     "attack-unconfirmed",
     "brake-engaged",
+    "clock-stepped",
     "config-refused",
     "error",
     "filter-restored",
@@ -28,6 +29,8 @@ const ALERTS: [&str; 17] = [
     "pattern-unsupported",
     "port-clash",
     "port-refused",
+    "store-damaged",
+    "unattended",
     "vm-replaced",
     "xen-failed",
 ];
@@ -47,7 +50,7 @@ pub struct Events {
 impl Events {
     pub fn new(alerts: Alerts) -> Self {
         // A rule on the increase of a count needs the zero before it.
-        let counts = ALERTS.into_iter().map(|kind| (kind.into(), 0)).collect();
+        let counts = ALERTS.iter().map(|kind| ((*kind).into(), 0)).collect();
         Self { state: watch::Sender::new(State { counts, ..State::default() }), alerts }
     }
 

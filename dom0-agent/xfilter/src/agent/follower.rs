@@ -125,7 +125,7 @@ impl Follower<'_> {
                 domain.is_some() || !is_filtered() || !has_qemu(uuid),
                 "it runs, but libvirt does not know it; its filters stay. Is libvirt.uri right?"
             );
-            host.follow(&host.roster(), &Machine::Libvirt, uuid, domain.as_ref(), asked)
+            host.follow(&Machine::Libvirt, uuid, domain.as_ref(), asked)
         });
         self.note(libvirt, Some(uuid), followed.with_context(|| format!("domain {uuid}")));
     }

@@ -8,7 +8,6 @@ use xfilter_rules::{Change, Entry, Rulebook, VmId, VmRef};
 use super::brakes::pause_key;
 use super::{Host, Refusal};
 use crate::api::model;
-use crate::worker::Worker;
 
 impl Host {
     /// A VM that is protected stays so, and keeps its rules in force: an attacker must not go free.
@@ -37,11 +36,11 @@ impl Host {
                 self.exchange_with_ledger();
                 let keys: Vec<_> = aliases.iter().map(|vm| pause_key(Some(vm))).collect();
                 shared.brakes.change_pauses(|pauses| pauses.retain(|key, _| !keys.contains(key)));
-                shared.store.set_pauses(|| shared.brakes.change_pauses(|pauses| pauses.clone()))?;
+                self.store_pauses()?;
             }
-            self.on_all(Worker::sync_rules)?;
+            self.sync_all()?;
             shared.rules.save().and(shared.observed.save())?;
-            shared.store.scrub()?;
+            shared.store.db.scrub()?;
             let mut incidents = 0;
             for vm in &aliases {
                 shared.events.retain(|event| !event.is_of(vm));

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 use uuid::Uuid;
+use xfilter_datapath::GuestPins;
 use xfilter_guest::Guest;
 use xfilter_rules::{VmId, VmRef};
 
@@ -18,6 +19,7 @@ use crate::paths;
 use crate::worker::{Handle, INTROSPECTION_OFF, Worker};
 
 const REVIEW_PATIENCE: Duration = Duration::from_secs(15);
+const LISTING_PATIENCE: Duration = Duration::from_secs(20);
 
 /// A request that cannot be met as it stands.
 #[derive(Debug, thiserror::Error)]
@@ -38,10 +40,13 @@ pub struct Host {
     pub shared: Arc<Shared>,
     vms: Mutex<BTreeMap<String, Arc<Handle>>>,
     roster: Mutex<Roster>,
+    /// Held while a VM's row is written or deleted, so that none outlasts its VM.
+    storing: Mutex<()>,
 }
 
 /// Whoever holds this may change which VMs are protected. They must not call libvirt meanwhile: it
-/// may be waiting for its hook, which waits for this.
+/// may be waiting for its hook, which waits for this. For the same reason, programs are loaded and
+/// VMs are stored only afterwards.
 pub(super) struct Roster {
     /// Domains that were unprotected by hand, and that no pattern chooses again.
     pub excluded: HashSet<Uuid>,
@@ -59,15 +64,20 @@ impl Host {
             };
             shared.pins.upgrade(&vm.id.name, port)?;
         }
-        for orphan in
-            shared.pins.guests().iter().filter(|pins| vms.iter().all(|vm| vm.pins != **pins))
-        {
-            orphan.remove()?;
+        let names: Vec<_> = vms.iter().map(|vm| vm.id.name.clone()).collect();
+        // Filters that seem to be nobody's may be those of a VM whose row cannot be read.
+        if !shared.store.has_damaged_vms() {
+            shared.pins.guests_but(&names).iter().try_for_each(GuestPins::remove)?;
         }
         let start = |vm: Arc<Vm>| Ok((vm.id.name.clone(), Arc::new(Handle::spawn(vm)?)));
         let vms = vms.into_iter().map(start).collect::<Result<_>>()?;
         let roster = Roster { excluded: shared.store.excluded()? };
-        Ok(Self { shared, vms: Mutex::new(vms), roster: Mutex::new(roster) })
+        Ok(Self {
+            shared,
+            vms: Mutex::new(vms),
+            roster: Mutex::new(roster),
+            storing: Mutex::default(),
+        })
     }
 
     /// The programs stay on their ports, and go on enforcing what they can decide alone.
@@ -87,6 +97,8 @@ impl Host {
         }
         self.shared.events.failed(None, self.shared.jails.bans.save(&self.shared));
         self.settle_history(true);
+        self.checkpoint();
+        let _ = self.shared.clock.save();
         self.shared.pins.unmount_if_empty();
     }
 
@@ -106,19 +118,6 @@ impl Host {
         lock(&self.vms).values().map(|handle| handle.vm.id.clone()).collect()
     }
 
-    /// Runs `task` on every VM's thread, all at once.
-    pub fn on_all<T: Send + 'static>(&self, task: fn(&mut Worker) -> Result<T>) -> Result<Vec<T>> {
-        let replies: Vec<_> = lock(&self.vms)
-            .values()
-            .map(|handle| (handle.vm.id.name.clone(), handle.ask(task)))
-            .collect();
-        // A VM that is unprotected meanwhile does not reply.
-        replies
-            .into_iter()
-            .filter_map(|(name, reply)| Some(reply.recv().ok()?.context(name)))
-            .collect()
-    }
-
     pub fn named(&self, wanted: &VmRef) -> Option<Arc<Handle>> {
         self.handle_where(|vm| match wanted {
             VmRef::Number(number) => {
@@ -135,7 +134,7 @@ impl Host {
         })?)
     }
 
-    /// Starts a VM's thread. The caller syncs and stores it.
+    /// Starts a VM's thread. The caller gives it its fleet's rules, syncs it and stores it.
     pub(super) fn enlist(
         &self,
         _: &Roster,
@@ -145,8 +144,31 @@ impl Host {
         let handle =
             Arc::new(Handle::spawn(Arc::new(Vm::new(stored, report, Arc::clone(&self.shared))))?);
         lock(&self.vms).insert(handle.vm.id.name.clone(), Arc::clone(&handle));
-        self.exchange_with_ledger();
         Ok(handle)
+    }
+
+    /// Unless it has been unprotected meanwhile.
+    pub fn store_vm(&self, vm: &Vm, stored: &StoredVm) -> Result<()> {
+        let _storing = lock(&self.storing);
+        match self.handle_where(|listed| std::ptr::eq(listed, vm)) {
+            Some(_) => self.shared.store.put_vm(stored),
+            None => Ok(()),
+        }
+    }
+
+    /// For a VM that has been dismissed, unless another has its name by now.
+    pub(super) fn unstore_vm(&self, name: &str) -> Result<()> {
+        let _storing = lock(&self.storing);
+        match self.handle_where(|listed| listed.id.name == name) {
+            Some(_) => Ok(()),
+            None => self.shared.store.remove_vm(name, None),
+        }
+    }
+
+    /// For one that is about to be dismissed. Nothing changes if the store fails.
+    pub(super) fn strike_vm(&self, _: &Roster, name: &str, exclude: Option<Uuid>) -> Result<()> {
+        let _storing = lock(&self.storing);
+        self.shared.store.remove_vm(name, exclude).map(|()| drop(lock(&self.vms).remove(name)))
     }
 
     /// Takes the filters off a VM and ends its thread.
@@ -160,8 +182,18 @@ impl Host {
         detached
     }
 
-    pub fn vms(&self) -> Result<Vec<model::Vm>> {
-        self.on_all(Worker::status)
+    pub fn vms(&self) -> Vec<model::Vm> {
+        let failed = |vm: &Vm, error: anyhow::Error| model::Vm {
+            name: vm.id.name.clone(),
+            uuid: vm.id.uuid,
+            phase: "failed".into(),
+            mode: vm.policy().mode,
+            policy: vm.policy().describe(),
+            reason: Some(format!("{error:#}")),
+            ..model::Vm::default()
+        };
+        let outcomes = self.ask_all(|handle| handle.ask(Worker::status), LISTING_PATIENCE).0;
+        outcomes.into_iter().map(|(vm, it)| it.unwrap_or_else(|error| failed(&vm, error))).collect()
     }
 
     pub fn vm(&self, name: &str) -> Result<model::Vm> {
@@ -222,7 +254,7 @@ impl Host {
             bail!(Refusal::Invalid(message));
         }
         let joined = self.follow_fleet_settings();
-        let synced = self.on_all(Worker::sync);
+        let synced = self.sync_all();
         joined
             .and(synced)
             .and(self.follow_jails())
@@ -244,7 +276,7 @@ impl Host {
             self.shared.libvirt.tell(News::All(Some(done)));
             let _ = reviewed.recv_timeout(REVIEW_PATIENCE);
         }
-        Ok(self.status())
+        Ok(model::Host { warnings: self.overridden_settings(), ..self.status() })
     }
 
     pub fn status(&self) -> model::Host {
@@ -266,6 +298,8 @@ impl Host {
             fleet: shared.fleet.host(),
             xen: self.needs_xen().then(|| model::Xen { problem: shared.xen.problem() }),
             problems: shared.outputs().filter_map(|(_, health)| health.problem()).collect(),
+            damage: shared.damage(),
+            warnings: Vec::new(),
         }
     }
 }

@@ -3,15 +3,16 @@
 mod audit;
 mod baselines;
 mod brakes;
-mod database;
 mod domains;
 mod events;
 mod follower;
 mod forget;
 mod helper;
 mod host;
+mod housekeeping;
 mod libvirt;
 mod open_vswitch;
+mod overridden;
 mod pause_requests;
 mod protection;
 mod records;
@@ -19,12 +20,13 @@ mod rule_requests;
 mod rules;
 mod settings;
 mod store;
+mod threads;
 mod vm;
 mod xen;
 
-use std::fs::{self, File};
+use std::cell::Cell;
+use std::fs;
 use std::os::unix::net::UnixListener;
-use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -33,13 +35,13 @@ use anyhow::{Context, Result, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, umask};
 use sd_notify::NotifyState;
+use serde_json::Value;
 use tokio::signal::unix::{SignalKind, signal};
 use xfilter_datapath::{Hook, Pins};
 
 pub use self::audit::{Subject, plain};
 use self::brakes::Brakes;
 pub use self::brakes::{Pauses, SHARED_PAUSE, shared_pause_key};
-pub use self::database::open_database;
 pub use self::events::Events;
 use self::helper::Helper;
 pub use self::host::{Host, Refusal};
@@ -47,18 +49,21 @@ use self::libvirt::Link;
 pub use self::rule_requests::shown;
 pub use self::rules::Rules;
 pub use self::settings::{Lookup, Optimization, Settings};
-pub use self::store::RuleTable;
-use self::store::Store;
+pub use self::store::{FORMAT as STORE_FORMAT, RuleTable, Store};
+pub use self::threads::BRIEFLY;
 pub use self::vm::{
     Machine, Nic, Record, Report, StoredVm, Vm, VmSettings, ifindex_of, no_such_tap,
 };
 use crate::alerts::{Alerts, Log};
+use crate::clock::Clock;
 use crate::config::Config;
 use crate::fleet::Fleet;
 use crate::health::Health;
 use crate::history::History;
 use crate::jails::{Bans, Jails};
 use crate::journal::Journal;
+use crate::state::{WAY_OUT, check_for_loss, claim};
+use crate::worker::{Background, LONGEST_WAIT, Tables};
 use crate::{api, fleet, metrics, owners, paths};
 
 /// How long an agent that ends waits for a receiver of alerts or of the log.
@@ -92,6 +97,11 @@ pub struct Shared {
     pub helper: Helper,
     pub jails: Jails,
     pub store: Arc<Store>,
+    pub tables: Tables,
+    pub compiler: Background,
+    pub port_checker: Background,
+    clock: Clock,
+    checkpoints: Health,
     retention: Health,
     xen: Health,
     log: Log,
@@ -111,6 +121,13 @@ impl Shared {
         }
     }
 
+    fn damage(&self) -> Option<String> {
+        let damage = self.store.damage();
+        let more = (damage.len() > 1).then(|| format!(", and {} more", damage.len() - 1));
+        let (first, more) = (plain(damage.first()?), more.unwrap_or_default());
+        Some(format!("{:?}: {first}{more}; the rest is in force", paths::store()))
+    }
+
     fn await_helper(&self, config: &Config) -> Result<()> {
         if config.uses_helper() { self.helper.listen() } else { Ok(()) }
     }
@@ -118,6 +135,7 @@ impl Shared {
     /// A file that has gone is a mistake, and no wish for the defaults.
     fn reload(&self) -> Result<()> {
         let config = self.settings.read_config()?;
+        config.check_durations()?;
         self.fleet.check_name(&config.fleet)?;
         self.await_helper(&config)?;
         *lock(&self.config.0) = Arc::new(config);
@@ -160,8 +178,12 @@ fn work(settings: Settings, log: Log) -> Result<()> {
     nix::sys::prctl::set_dumpable(false)?;
 
     let config = Current(Arc::new(Mutex::new(Arc::new(settings.first_config()?))));
-    let _claims = [claim(&paths::run_lock())?, claim(&paths::state_dir().join("state.lock"))?];
-    let store = Arc::new(Store::open(&paths::state_dir().join("xfilter.db"))?);
+    let _claims = [claim(&paths::run_lock())?, claim(&paths::state_lock())?];
+    let events = Events::new(Alerts::start(&config)?);
+    refuse_loss(&events)?;
+    events.failed(None, config.get().check_durations().context("these are taken as minutes"));
+    let clock = Clock::start(paths::clock());
+    let store = Arc::new(Store::open(&paths::store())?);
     let (libvirt, news) = Link::new();
     let (fleet, rings) = Fleet::open(&paths::ledger())?;
     fleet.check_name(&config.get().fleet)?;
@@ -174,12 +196,17 @@ fn work(settings: Settings, log: Log) -> Result<()> {
         observed: Rules::load(Arc::clone(&store), RuleTable::Observed)?,
         brakes: Brakes::new(store.pauses()?),
         pins: Pins::mount(paths::pins())?,
-        events: Events::new(Alerts::start(&config)?),
+        events,
         history: History::new(paths::history()),
         journal: Journal::new(paths::journal()),
         listener: Health::default(),
         helper: Helper::default(),
         jails: Jails::new(Bans::new()?),
+        tables: Tables::default(),
+        compiler: Background::spawn("rules")?,
+        port_checker: Background::spawn("ports")?,
+        clock,
+        checkpoints: Health::default(),
         retention: Health::default(),
         xen: Health::default(),
         log,
@@ -190,8 +217,13 @@ fn work(settings: Settings, log: Log) -> Result<()> {
     shared.await_helper(&shared.config())?;
     let runtime = new_runtime()?;
     let host = Arc::new(Host::restore(Arc::new(shared))?);
+    host.follow_clock();
+    let _ = host.shared.clock.save();
     host.follow_fleet_settings()?;
     host.start_jails()?;
+    if let Some(damage) = host.shared.damage() {
+        host.shared.events.emit("store-damaged", None, format!("{damage}; {WAY_OUT}"), Value::Null);
+    }
     spawn("fleet", &host, move |host| host.keep_fleet(&rings))?;
     spawn_async("etcd", &host, fleet::follow_etcd)?;
     // Anyone can keep this one busy.
@@ -232,17 +264,19 @@ fn new_runtime() -> std::io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()
 }
 
-fn claim(path: &Path) -> Result<File> {
-    let folder = path.parent().unwrap_or(path);
-    let file = fs::create_dir_all(folder)
-        .and_then(|()| File::create(path))
-        .with_context(|| format!("cannot write in {folder:?}"))?;
-    if file.try_lock().is_err() {
-        bail!(
-            "another agent uses {folder:?}; set XFILTER_RUN_DIR and XFILTER_STATE_DIR to run a second one"
-        );
+/// systemd tries again every second, so each loss raises one alert.
+fn refuse_loss(events: &Events) -> Result<()> {
+    let Err(loss) = check_for_loss() else {
+        let _ = fs::remove_file(paths::reported_loss());
+        return Ok(());
+    };
+    let message = format!("{loss:#}");
+    if fs::read_to_string(paths::reported_loss()).ok().as_ref() != Some(&message) {
+        let _ = fs::write(paths::reported_loss(), &message);
+        events.emit("store-damaged", None, message, Value::Null);
+        events.alerts.flush(Instant::now() + FAREWELL);
     }
-    Ok(file)
+    Err(loss)
 }
 
 async fn serve(host: Arc<Host>) -> Result<()> {
@@ -260,16 +294,20 @@ async fn serve(host: Arc<Host>) -> Result<()> {
 
     let _ = sd_notify::notify(&[NotifyState::Ready]);
 
+    let last_round = Cell::new(Instant::now());
     let housekeeping = async {
         for second in 0.. {
             tokio::time::sleep(Duration::from_secs(1)).await;
             let host = Arc::clone(&host);
             let _ = tokio::task::spawn_blocking(move || host.keep_house(second)).await;
+            last_round.set(Instant::now());
         }
     };
     let watchdog = async {
         loop {
-            let _ = sd_notify::notify(&[NotifyState::Watchdog]);
+            if host.is_at_work() && last_round.get().elapsed() < 2 * LONGEST_WAIT {
+                let _ = sd_notify::notify(&[NotifyState::Watchdog]);
+            }
             tokio::time::sleep(Duration::from_secs(5)).await;
         }
     };

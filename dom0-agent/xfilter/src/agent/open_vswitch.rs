@@ -32,7 +32,10 @@ impl Host {
             };
             for handle in handles {
                 let limited = limited.clone();
-                handle.ask(move |worker| worker.make_way_for_limits(&limited));
+                handle.ask(move |worker| {
+                    worker.make_way_for_limits(&limited);
+                    Ok(())
+                });
             }
         }
     }

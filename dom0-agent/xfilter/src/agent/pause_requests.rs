@@ -10,8 +10,8 @@ use xfilter_rules::VmId;
 use super::brakes::{Pauses, SHARED_PAUSE, pause_key, shared_pause_key};
 use super::{Host, Refusal};
 use crate::api::model;
+use crate::clock;
 use crate::fleet::keys::Scope;
-use crate::worker::Worker;
 
 impl Host {
     /// The VM, if one is named, and where the fleet keeps such a pause, if it does.
@@ -35,7 +35,7 @@ impl Host {
 
     pub fn pause(&self, request: model::Pause, by: &str) -> Result<model::Paused> {
         let (vm, scope) = self.paused_scope(request.vm, request.fleet)?;
-        let until = Timestamp::now().checked_add(Duration::from_secs(request.for_secs));
+        let until = clock::now().checked_add(Duration::from_secs(request.for_secs));
         let until = until.map_err(|_| Refusal::Invalid("the pause is too long".into()))?;
         let mut warnings = Vec::new();
         if let Some(scope) = scope {
@@ -67,7 +67,9 @@ impl Host {
                 !key.starts_with(SHARED_PAUSE) && (is_for_host || key == pause_key(vm.as_ref()))
             });
             if is_for_host {
-                self.release_brake(Timestamp::MAX);
+                self.announce_release(
+                    self.shared.brakes.dismiss(&self.shared.config().brake, clock::now()),
+                );
             }
             warnings.extend(self.apply_pauses()?);
         }
@@ -99,13 +101,13 @@ impl Host {
         Some(vm.map_or_else(|| key.trim_start_matches(SHARED_PAUSE).into(), |vm| vm.name))
     }
 
-    pub(super) fn expire_pauses(&self) -> Result<()> {
-        let now = Timestamp::now();
+    pub(super) fn expire_pauses(&self) {
+        let now = clock::now();
         // The store is left alone: a pause that is over does no harm there.
-        if self.end_pauses(|_, until| until <= now) | self.release_brake(now) {
-            self.on_all(Worker::sync)?;
+        if self.end_pauses(|_, until| until <= now) {
+            self.sync_all_briefly();
         }
-        Ok(())
+        self.announce_release(self.shared.brakes.release(now));
     }
 
     pub fn end_pauses(&self, ends: impl Fn(&str, Timestamp) -> bool) -> bool {
@@ -127,27 +129,21 @@ impl Host {
         !ended.is_empty()
     }
 
-    fn release_brake(&self, time: Timestamp) -> bool {
-        let released = self.shared.brakes.release(time);
-        if released {
-            self.shared.events.emit(
-                "brake-released",
-                None,
-                "rules are generated again".into(),
-                Value::Null,
-            );
+    fn announce_release(&self, is_released: bool) {
+        if is_released {
+            let message = "no outage is suspected any more";
+            self.shared.events.emit("brake-released", None, message.into(), Value::Null);
         }
-        released
+    }
+
+    pub(super) fn store_pauses(&self) -> Result<()> {
+        self.shared.store.set_pauses(|| self.shared.brakes.change_pauses(|pauses| pauses.clone()))
     }
 
     /// Returns a warning.
     fn apply_pauses(&self) -> Result<Option<String>> {
-        let synced =
-            self.on_all(Worker::sync).and(self.shared.jails.bans.follow_pause(&self.shared));
-        let stored = self
-            .shared
-            .store
-            .set_pauses(|| self.shared.brakes.change_pauses(|pauses| pauses.clone()));
+        let synced = self.sync_all().and(self.shared.jails.bans.follow_pause(&self.shared));
+        let stored = self.store_pauses();
         synced?;
         Ok(stored
             .err()

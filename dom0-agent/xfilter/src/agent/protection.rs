@@ -1,7 +1,7 @@
 //! `vm protect` and `vm unprotect`.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -26,7 +26,10 @@ impl Host {
         let record = Record { mode, ..Record::default() };
         let handle = match (qmp, tap) {
             (Some(qmp), Some(tap)) => self.protect_qemu(name, qmp, tap, record)?,
-            (None, None) => self.protect_domain(&name, record)?,
+            (None, None) => match self.find(&name).ok().filter(|it| !it.vm.machine.is_domain()) {
+                Some(qemu) => self.amend(&qemu, record).map(|()| qemu)?,
+                None => self.protect_domain(&name, record)?,
+            },
             _ => bail!(Refusal::Invalid(
                 "give both qmp and tap, or neither for a libvirt or Xen domain".into()
             )),
@@ -37,7 +40,7 @@ impl Host {
             None => self.forget_mode(&handle.vm),
         };
         fleet.keeping.note(shared.and(fleet.stake_claim(&handle.vm, true)));
-        handle.call(Worker::sync_rules)?;
+        handle.sync()?;
         handle.call(|worker| Ok(worker.look_for_kernel()))?.recv_timeout(RECOGNITION_PATIENCE).ok();
         handle.call(Worker::status)
     }
@@ -84,10 +87,11 @@ impl Host {
         };
         match self.handle_where(clashes) {
             Some(same) if same.vm.id == stored.id && same.vm.machine == stored.machine => {
+                drop(roster);
                 self.amend(&same, stored.record).map(|()| same)
             }
             Some(other) => bail!(already_protected(&other.vm)),
-            None => self.start(&roster, stored, None, Some(ifindex)),
+            None => self.start(roster, stored, None, Some(ifindex)),
         }
     }
 
@@ -105,7 +109,6 @@ impl Host {
         };
         let Some(domain) = domain else {
             // Xen knows no stopped domains.
-            let _roster = self.roster();
             let Some(stopped) = self.find(name).ok().filter(|it| it.vm.machine == Machine::Xen)
             else {
                 bail!(Refusal::NotFound(format!(
@@ -115,53 +118,60 @@ impl Host {
             let record = Record { domain: stopped.vm.record().domain, ..record };
             return self.amend(&stopped, record).map(|()| stopped);
         };
-        let mut roster = self.roster();
-        let handle = match self.follow(&roster, &machine, domain.uuid, Some(&domain), asked)? {
+        self.follow(&machine, domain.uuid, Some(&domain), asked)?;
+        let roster = self.roster();
+        let handle = match self.handle_where(|vm| vm.id.uuid == Some(domain.uuid)) {
             Some(other) if other.vm.machine != machine => {
                 bail!(already_protected(&other.vm))
             }
             Some(same) => {
+                drop(roster);
                 self.amend(&same, record.of(&domain))?;
                 same
             }
             None => {
                 let report = Report::new(Some(&domain), asked);
                 self.start(
-                    &roster,
+                    roster,
                     self.stored_domain(&machine, &domain, record),
                     Some(report),
                     None,
                 )?
             }
         };
-        roster.excluded.remove(&domain.uuid);
+        self.roster().excluded.remove(&domain.uuid);
         Ok(handle)
     }
 
     /// If no port can be filtered, or the VM cannot be stored, nothing changes.
     fn start(
         &self,
-        roster: &Roster,
+        roster: MutexGuard<'_, Roster>,
         stored: StoredVm,
         report: Option<Report>,
         tap: Option<u32>,
     ) -> Result<Arc<Handle>> {
-        let handle = self.enlist(roster, stored.clone(), report)?;
+        let handle = self.enlist(&roster, stored.clone(), report)?;
+        drop(roster);
+        self.exchange_with_ledger();
         let attached = handle.call(move |worker| worker.attach(tap));
-        if let Err(error) = attached.and_then(|()| self.shared.store.put_vm(&stored)) {
-            return self.dismiss(roster, &handle).and(Err(error)).context(stored.id.name);
+        if let Err(error) = attached.and_then(|()| self.store_vm(&handle.vm, &stored)) {
+            let roster = self.roster();
+            let listed = self.handle_where(|vm| std::ptr::eq(vm, &*handle.vm));
+            let dismissed = listed.map_or(Ok(()), |it| self.dismiss(&roster, &it));
+            return dismissed.and(Err(error)).context(stored.id.name);
         }
         announce(&handle.vm);
         Ok(handle)
     }
 
     fn amend(&self, handle: &Handle, record: Record) -> Result<()> {
-        self.shared.store.put_vm(&StoredVm { record: record.clone(), ..handle.vm.stored() })?;
+        self.store_vm(&handle.vm, &StoredVm { record: record.clone(), ..handle.vm.stored() })?;
         if record != handle.vm.record() {
             handle.vm.set_record(record);
             announce(&handle.vm);
         }
-        handle.call(Worker::sync)
+        handle.sync()
     }
 
     pub fn unprotect(&self, name: &str) -> Result<model::Vm> {
@@ -171,7 +181,7 @@ impl Host {
         let Vm { id, machine, .. } = &*handle.vm;
         let domain = handle.vm.record().domain.unwrap_or_default();
         let excluded = id.uuid.filter(|uuid| self.chooses(machine, &domain, *uuid));
-        self.shared.store.remove_vm(&id.name, excluded)?;
+        self.strike_vm(&roster, &id.name, excluded)?;
         roster.excluded.extend(excluded);
         self.dismiss(&roster, &handle)?;
         handle.vm.emit("vm-unprotected", "no longer filtered".into(), Value::Null);

@@ -4,13 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Host, Refusal, Shared};
 use crate::api::model;
 use crate::health::Health;
 use crate::history::{self, Store};
-use crate::worker::Worker;
 
 const PRUNE_EVERY_SECS: u64 = 10;
 const DEFAULT_LIMIT: usize = 100;
@@ -24,6 +23,7 @@ impl Shared {
             ("history", &self.history.health),
             ("journal", &self.journal.health),
             ("retention", &self.retention),
+            ("store", &self.checkpoints),
             ("metrics", &self.listener),
             ("owners", &self.owners),
             ("jail-sources", &self.jails.health),
@@ -45,6 +45,10 @@ impl Host {
             if second.is_multiple_of(PRUNE_EVERY_SECS) {
                 self.prune();
             }
+            self.checkpoint();
+            if let Some(damage) = self.shared.history.take_damage() {
+                self.shared.events.emit("store-damaged", None, damage, Value::Null);
+            }
             for (output, health) in self.shared.outputs() {
                 if let Some(problem) = health.take_news() {
                     self.shared.events.emit(
@@ -59,6 +63,13 @@ impl Host {
         }
     }
 
+    /// So that the `.db` files alone hold everything.
+    pub(super) fn checkpoint(&self) {
+        let Shared { store, fleet, history, checkpoints, .. } = &*self.shared;
+        let results = [store.db.checkpoint(), fleet.checkpoint(), history.checkpoint()];
+        checkpoints.note(results.into_iter().collect());
+    }
+
     pub fn settle_history(&self, at_once: bool) {
         let shared = &self.shared;
         shared
@@ -67,17 +78,18 @@ impl Host {
     }
 
     pub(super) fn prune(&self) {
-        let (shared, now) = (&self.shared, Timestamp::now());
+        let (shared, now) = (&self.shared, self.shared.clock.ageing_time());
         let config = shared.config();
         let (max_age, max_bytes) = (config.history.max_age.0, config.history.max_size.0);
-        shared.events.retain(|event| now.duration_since(event.time).unsigned_abs() <= max_age);
+        let cutoff = now.checked_sub(max_age).unwrap_or(Timestamp::MIN);
+        shared.events.retain(|event| event.time >= cutoff);
         let results = [
             shared.history.delete(|store| store.prune(now, max_age, max_bytes)),
             shared
                 .journal
                 .with_files(|files| files.prune(now.as_microsecond(), config.journal.limits())),
-            shared.events.alerts.prune(),
-            self.keep_baselines(max_age),
+            shared.events.alerts.prune(now),
+            self.keep_baselines(cutoff),
         ];
         shared
             .retention
@@ -86,7 +98,7 @@ impl Host {
 
     /// With everything that has happened so far.
     pub fn read_history<T>(&self, read: impl FnOnce(&mut Store) -> Result<T>) -> Result<T> {
-        self.on_all(Worker::report_hits)?;
+        self.collect_hits();
         self.settle_history(true);
         self.shared.history.with_store(read)
     }

@@ -7,18 +7,17 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use jiff::Timestamp;
 use serde_json::{Value, json};
 use xfilter_rules::{
-    BookError, Change, EXPORT_HEADER, Entry, Full, Rule, RuleId, Rulebook, VmId, VmRef, parse_file,
-    parse_rule,
+    BookError, Change, EXPORT_HEADER, Entry, Full, Rule, RuleId, Rulebook, VmId, VmRef, is_export,
+    parse_file, parse_rule,
 };
 
 use super::{Host, Refusal, RuleTable, Rules};
 use crate::api::model;
+use crate::clock;
 use crate::fleet::keys::Scope;
 use crate::history::Note;
-use crate::worker::Worker;
 
 /// How many rules that would have been made are kept once they have expired, and for how long.
 const MAX_OBSERVED_PER_VM: usize = 200;
@@ -39,7 +38,7 @@ impl Host {
         if !self.shared.rules.is_shared() {
             return self.list(&self.shared.rules, vm.as_ref());
         }
-        self.on_all(Worker::report_hits)?;
+        self.collect_hits();
         self.fleet_rules(choice.here, vm.as_ref())
     }
 
@@ -52,13 +51,13 @@ impl Host {
     }
 
     fn list(&self, rules: &Rules, vm: Option<&VmId>) -> Result<Vec<model::Rule>> {
-        self.on_all(Worker::report_hits)?;
+        self.collect_hits();
         let vms = self.ids();
         let applies = |entry: &&Entry| vm.is_none_or(|vm| entry.rule.applies_to(vm));
         let entries: Vec<Entry> =
             rules.read(|book| book.entries().filter(applies).cloned().collect());
         // A generated rule that has been shown is on disk too.
-        self.save();
+        self.save_rules();
         Ok(entries.into_iter().map(|entry| shown(entry, &vms)).collect())
     }
 
@@ -86,11 +85,12 @@ impl Host {
     pub fn add_rule(&self, request: &model::AddRule, by: &str) -> Result<model::Added> {
         let mut rule = parse_rule(&request.rule)?;
         if let Some(secs) = request.ttl_secs {
-            let expires = Timestamp::now().checked_add(Duration::from_secs(secs));
+            let expires = clock::now().checked_add(Duration::from_secs(secs));
             rule.expires =
                 Some(expires.map_err(|_| Refusal::Invalid("the ttl is too long".into()))?);
         }
-        let how = model::Adding { fleet: request.fleet, dry_run: request.dry_run };
+        let how =
+            model::Adding { fleet: request.fleet, dry_run: request.dry_run, force: request.force };
         let added = self.add(vec![(1, rule)], how, by)?;
         added
             .rules
@@ -101,7 +101,9 @@ impl Host {
     }
 
     pub fn import_rules(&self, text: &str, how: model::Adding, by: &str) -> Result<model::Added> {
-        let added = self.add(parse_file(text)?, how, by)?;
+        // What an export holds has been accepted once.
+        let force = how.force || is_export(text);
+        let added = self.add(parse_file(text)?, model::Adding { force, ..how }, by)?;
         if !how.dry_run {
             let message = format!("{} rules", added.rules.len());
             self.shared.events.emit("rules-imported", None, message, Value::Null);
@@ -110,11 +112,20 @@ impl Host {
     }
 
     fn add(&self, lines: Vec<(usize, Rule)>, how: model::Adding, by: &str) -> Result<model::Added> {
-        let (directory, now) = (self.directory()?, Timestamp::now());
+        let (directory, now) = (self.directory()?, clock::now());
         let is_for_fleet = how.fleet || self.shared.rules.is_shared();
         let mut warnings = BTreeSet::new();
         let mut rules = Vec::new();
         for (line, mut rule) in lines {
+            if rule.denies_everything() && !how.force {
+                let refusal = format!(
+                    "line {line}: this would take every VM off the network; name a VM, a destination or a sender, or give --force"
+                );
+                if !how.dry_run {
+                    bail!(Refusal::Invalid(refusal));
+                }
+                warnings.insert(refusal);
+            }
             if let Some(named) = &rule.vm {
                 match (directory.find(self, named)?, named) {
                     (Some(vm), _) => rule.vm = Some(vm.reference()),
@@ -153,7 +164,7 @@ impl Host {
     }
 
     fn add_here(&self, rules: Vec<Rule>, dry_run: bool) -> Result<model::Added> {
-        let plan = |book: &Rulebook| book.add(rules, Timestamp::now());
+        let plan = |book: &Rulebook| book.add(rules, clock::now());
         let change =
             if dry_run { self.shared.rules.read(plan)? } else { self.shared.rules.commit(plan)? };
         if !dry_run {
@@ -197,9 +208,7 @@ impl Host {
     /// `how` is what became of the rules that were removed.
     pub fn enforce(&self, removed: &[Entry], how: &str) -> Result<()> {
         self.note_ended(removed, how);
-        self.on_all(Worker::sync_rules)
-            .map(drop)
-            .context("the change is stored, but not yet in force")
+        self.sync_all().context("the change is stored, but not yet in force")
     }
 
     pub fn note_ended(&self, removed: &[Entry], how: &str) {
@@ -221,25 +230,14 @@ impl Host {
         );
     }
 
-    /// Ends what is due and stores the agent's own changes. Call it about once a second.
-    pub fn keep_house(&self, second: u64) {
-        self.shared.events.failed(None, self.expire());
-        self.shared.events.failed(None, self.expire_pauses());
-        self.keep_jails(second);
-        if second.is_multiple_of(60) {
-            self.forget_observed();
-        }
-        self.save();
-    }
-
-    fn save(&self) {
+    pub(super) fn save_rules(&self) {
         for rules in [&self.shared.rules, &self.shared.observed] {
             self.shared.events.failed(None, rules.save_if_due());
         }
     }
 
-    fn forget_observed(&self) {
-        let now = Timestamp::now();
+    pub(super) fn forget_observed(&self) {
+        let (now, aged) = (clock::now(), self.shared.clock.ageing_time());
         let kept_for = OBSERVED_FOR.min(self.shared.config().history.max_age.0);
         let Ok(_) = self.shared.observed.impose(|book| {
             let (mut by_vm, mut kept) = (HashMap::<_, usize>::new(), 0);
@@ -249,7 +247,7 @@ impl Host {
                 let own = by_vm.entry(entry.rule.vm.clone()).or_default();
                 let stays = *own < MAX_OBSERVED_PER_VM
                     && kept < MAX_OBSERVED
-                    && !entry.has_expired(now - kept_for);
+                    && !entry.has_expired(aged - kept_for);
                 *own += usize::from(stays);
                 kept += usize::from(stays);
                 !stays
@@ -258,20 +256,28 @@ impl Host {
         });
     }
 
-    fn expire(&self) -> Result<()> {
-        let now = Timestamp::now();
+    pub(super) fn expire_rules(&self) {
+        let now = clock::now();
         if self.shared.rules.read(|book| book.expire(now).removed.is_empty()) {
-            return Ok(());
+            return;
         }
         // A rule that looks idle may have hits that are still in the kernel.
-        self.on_all(Worker::report_hits)?;
-        let Ok(change) = self.shared.rules.impose(|book| Ok::<_, Infallible>(book.expire(now)));
-        self.enforce(&change.removed, "expired")?;
+        let silent = self.collect_hits();
+        let is_over = |entry: &Entry| {
+            entry.rule.expires.is_some_and(|expires| expires <= now)
+                || !silent.iter().any(|vm| entry.rule.applies_to(&vm.id))
+        };
+        let Ok(change) = self.shared.rules.impose(|book| {
+            let mut change = book.expire(now);
+            change.removed.retain(is_over);
+            Ok::<_, Infallible>(change)
+        });
+        self.note_ended(&change.removed, "expired");
+        self.sync_all_briefly();
         let vms = self.ids();
         change
             .removed
             .into_iter()
             .for_each(|entry| self.announce("rule-expired", &shown(entry, &vms)));
-        Ok(())
     }
 }

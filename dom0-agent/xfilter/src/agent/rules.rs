@@ -13,6 +13,7 @@ use jiff::Timestamp;
 use xfilter_rules::{Change, Entry, RuleId, Rulebook};
 
 use super::{RuleTable, Store, lock};
+use crate::clock;
 
 /// Hit counts alone are not worth more frequent writes, and a failed write is not retried sooner.
 const SAVE_EVERY: Duration = Duration::from_secs(30);
@@ -92,7 +93,7 @@ impl Rules {
         let change = plan(&state.book)?;
         self.apply(&mut state, &change);
         if let Some(Sharing { own, bell }) = &mut state.sharing {
-            let (mut news, now) = (change.clone(), Timestamp::now());
+            let (mut news, now) = (change.clone(), clock::now());
             news.removed.retain(|entry| !entry.has_expired(now));
             if news != Change::default() {
                 own.push(news);
@@ -169,7 +170,7 @@ impl Rules {
         if hits.peek().is_none() {
             return;
         }
-        let (mut state, now) = (lock(&self.state), Timestamp::now());
+        let (mut state, now) = (lock(&self.state), clock::now());
         for (id, count) in hits {
             state.book.record_hits(id, count, now);
             state.unsaved.insert(id);

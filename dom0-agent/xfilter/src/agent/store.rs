@@ -1,21 +1,23 @@
 //! Rules, protected VMs, pauses and bans, in SQLite. A write has reached the disk when it returns.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::Path;
 use std::sync::Mutex;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use clap::ValueEnum;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use rusqlite::{Connection, Row, Transaction, params};
 use uuid::Uuid;
 use xfilter_rules::{Change, Entry, Full, Rulebook, VmId, parse_rule};
 
 use super::brakes::Pauses;
-use super::{Machine, Record, StoredVm, lock, open_database};
+use super::{Machine, Record, StoredVm, lock};
+use crate::clock;
 use crate::config::Mode;
 use crate::jails::StoredBans;
+use crate::state::Database;
 
 /// The format's version is how many of these have been applied. Released ones never change.
 const MIGRATIONS: [&str; 4] = [
@@ -57,6 +59,8 @@ const MIGRATIONS: [&str; 4] = [
 ",
 ];
 
+pub const FORMAT: usize = MIGRATIONS.len();
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum RuleTable {
     InForce,
@@ -72,23 +76,65 @@ impl RuleTable {
     }
 }
 
-pub struct Store(Mutex<Connection>);
+pub struct Store {
+    pub db: Database,
+    /// The rows that could not be read, and why. They are left alone, and the rest are used.
+    damaged: Mutex<BTreeMap<(&'static str, i64), String>>,
+}
 
 impl Store {
     pub fn open(path: &Path) -> Result<Self> {
-        let db = open_database(path, "PRAGMA synchronous = FULL", &MIGRATIONS)?;
-        Ok(Self(Mutex::new(db)))
+        let db = Database::open(path, "PRAGMA synchronous = FULL", &MIGRATIONS)?;
+        Ok(Self { db, damaged: Mutex::default() })
     }
 
-    /// Leaves no trace in the files of what has been deleted.
-    pub fn scrub(&self) -> Result<()> {
-        let scrubbed = lock(&self.0)
-            .execute_batch("PRAGMA temp_store = MEMORY; VACUUM; PRAGMA wal_checkpoint(TRUNCATE)");
-        scrubbed.context("cannot rewrite the store")
+    pub fn vm_names(db: &Connection) -> rusqlite::Result<Vec<String>> {
+        Ok(db.prepare("SELECT name FROM vms")?.query_map([], |row| row.get(0))?.flatten().collect())
     }
 
-    fn rows<T>(&self, query: &str, read: impl Fn(&Row<'_>) -> Result<T>) -> Result<Vec<T>> {
-        lock(&self.0).prepare(query)?.query_and_then([], read)?.collect()
+    /// Oldest first.
+    fn rows<T>(
+        &self,
+        table: &'static str,
+        columns: &str,
+        read: impl Fn(&Row<'_>) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let db = self.db.read();
+        let mut query =
+            db.prepare(&format!("SELECT {columns}, rowid AS row FROM {table} ORDER BY rowid"))?;
+        let (mut rows, mut sound) = (query.query([])?, Vec::new());
+        while let Some(row) = rows.next()? {
+            match (read(row), row.get("row")?) {
+                (Ok(value), _) => sound.push(value),
+                (Err(cause), number) => {
+                    let what = format!("row {number} of the table {table} is damaged: {cause:#}");
+                    lock(&self.damaged).insert((table, number), what);
+                }
+            }
+        }
+        Ok(sound)
+    }
+
+    /// What has been found so far.
+    pub fn damage(&self) -> Vec<String> {
+        lock(&self.damaged).values().cloned().collect()
+    }
+
+    pub fn has_damaged_vms(&self) -> bool {
+        lock(&self.damaged).keys().any(|(table, _)| *table == "vms")
+    }
+
+    /// Looks at every row, and returns what it has deleted.
+    pub fn delete_damaged(&self) -> Result<Vec<String>> {
+        self.rulebook(RuleTable::InForce).and(self.rulebook(RuleTable::Observed))?;
+        self.vms().and(self.excluded()).and(self.pauses()).and(self.bans(""))?;
+        let damaged = std::mem::take(&mut *lock(&self.damaged));
+        self.write("the change", |db| {
+            damaged.keys().try_for_each(|(table, row)| {
+                db.execute(&format!("DELETE FROM {table} WHERE rowid = ?"), [row]).map(drop)
+            })
+        })?;
+        Ok(damaged.into_values().collect())
     }
 
     fn write(
@@ -96,33 +142,23 @@ impl Store {
         what: &str,
         write: impl FnOnce(&Transaction<'_>) -> rusqlite::Result<()>,
     ) -> Result<()> {
-        let mut db = lock(&self.0);
-        let written = db.transaction().and_then(|all| write(&all).and_then(|()| all.commit()));
-        written.map_err(|cause| anyhow::anyhow!("cannot store {what}: {cause}"))
+        self.db.write(write).map_err(|cause| anyhow!("cannot store {what}: {cause}"))
     }
 
     pub fn rulebook(&self, table: RuleTable) -> Result<Rulebook> {
         let table = table.name();
-        let entries =
-            self.rows(&format!("SELECT id, rule, created, hits, last_hit FROM {table}"), |row| {
-                let id = row.get(0)?;
-                Ok(Entry {
-                    id,
-                    rule: parse_rule(&row.get::<_, String>(1)?)
-                        .with_context(|| format!("stored rule {id} is damaged"))?,
-                    created: row.get::<_, String>(2)?.parse()?,
-                    hits: row.get(3)?,
-                    last_hit: row
-                        .get::<_, Option<String>>(4)?
-                        .map(|time| time.parse())
-                        .transpose()?,
-                })
-            })?;
-        let last_id = self
-            .rows(&format!("SELECT seq FROM sqlite_sequence WHERE name = '{table}'"), |row| {
-                Ok(row.get(0)?)
-            })?;
-        Ok(Rulebook::restore(entries, last_id.first().copied().unwrap_or(0)))
+        let entries = self.rows(table, "id, rule, created, hits, last_hit", |row| {
+            let text: String = row.get(1)?;
+            Ok(Entry {
+                id: row.get(0)?,
+                rule: parse_rule(&text).map_err(|cause| anyhow!("{text:.200?}: {cause}"))?,
+                created: row.get::<_, String>(2)?.parse()?,
+                hits: row.get(3)?,
+                last_hit: row.get::<_, Option<String>>(4)?.map(|time| time.parse()).transpose()?,
+            })
+        })?;
+        let query = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = ?";
+        Ok(Rulebook::restore(entries, self.db.read().query_row(query, [table], |row| row.get(0))?))
     }
 
     pub fn apply(&self, table: RuleTable, change: &Change) -> Result<()> {
@@ -150,7 +186,8 @@ impl Store {
 
     pub fn vms(&self) -> Result<Vec<StoredVm>> {
         self.rows(
-            "SELECT name, uuid, qmp, tap, domain, by_pattern, mode, openstack, is_xen FROM vms",
+            "vms",
+            "name, uuid, qmp, tap, domain, by_pattern, mode, openstack, is_xen",
             |row| {
                 let text = |column| row.get::<_, Option<String>>(column);
                 let record = Record {
@@ -217,26 +254,22 @@ impl Store {
     }
 
     pub fn excluded(&self) -> Result<HashSet<Uuid>> {
-        let uuids = self.rows("SELECT uuid FROM excluded_domains", |row| {
-            Ok(row.get::<_, String>(0)?.parse()?)
-        })?;
+        let uuids =
+            self.rows("excluded_domains", "uuid", |row| Ok(row.get::<_, String>(0)?.parse()?))?;
         Ok(uuids.into_iter().collect())
     }
 
     /// Oldest first.
     pub fn bans(&self, interface: &str) -> Result<Vec<StoredBans>> {
-        let mut all = self.rows(
-            "SELECT interface, jail, until_ms, addresses FROM bans ORDER BY id",
-            |row| {
-                let addresses = row.get_ref(3)?.as_blob()?.as_chunks::<16>().0.iter();
-                Ok(StoredBans {
-                    interface: row.get(0)?,
-                    jail: row.get::<_, Option<String>>(1)?.map(Into::into),
-                    until: Timestamp::from_millisecond(row.get(2)?)?,
-                    addresses: addresses.map(|it| Ipv6Addr::from(*it).to_canonical()).collect(),
-                })
-            },
-        )?;
+        let mut all = self.rows("bans", "interface, jail, until_ms, addresses", |row| {
+            let addresses = row.get_ref(3)?.as_blob()?.as_chunks::<16>().0.iter();
+            Ok(StoredBans {
+                interface: row.get(0)?,
+                jail: row.get::<_, Option<String>>(1)?.map(Into::into),
+                until: Timestamp::from_millisecond(row.get(2)?)?,
+                addresses: addresses.map(|it| Ipv6Addr::from(*it).to_canonical()).collect(),
+            })
+        })?;
         all.retain(|row| row.interface == interface);
         Ok(all)
     }
@@ -260,7 +293,7 @@ impl Store {
     /// Deletes the bans that are over, and those on interfaces that are not wanted.
     pub fn prune_bans(&self, is_wanted: impl Fn(&str) -> bool) -> Result<()> {
         let interfaces =
-            self.rows("SELECT DISTINCT interface FROM bans", |row| Ok(row.get::<_, String>(0)?))?;
+            HashSet::<String>::from_iter(self.rows("bans", "interface", |row| Ok(row.get(0)?))?);
         if interfaces.is_empty() {
             return Ok(());
         }
@@ -268,17 +301,24 @@ impl Store {
             for interface in interfaces.iter().filter(|it| !is_wanted(it)) {
                 db.execute("DELETE FROM bans WHERE interface = ?", [interface])?;
             }
-            db.execute("DELETE FROM bans WHERE until_ms < ?", [Timestamp::now().as_millisecond()])
+            db.execute("DELETE FROM bans WHERE until_ms < ?", [clock::now().as_millisecond()])
                 .map(drop)
+        })
+    }
+
+    pub fn shift_bans(&self, by: SignedDuration) -> Result<()> {
+        let millis = i64::try_from(by.as_millis())?;
+        self.write("the bans", |db| {
+            db.execute("UPDATE bans SET until_ms = until_ms + ?", [millis]).map(drop)
         })
     }
 
     /// Those that are not over.
     pub fn pauses(&self) -> Result<Pauses> {
-        let pauses = self.rows("SELECT vm, until FROM pauses", |row| {
+        let pauses = self.rows("pauses", "vm, until", |row| {
             Ok((row.get(0)?, row.get::<_, String>(1)?.parse()?))
         })?;
-        Ok(pauses.into_iter().filter(|(_, until)| *until > Timestamp::now()).collect())
+        Ok(pauses.into_iter().filter(|(_, until)| *until > clock::now()).collect())
     }
 
     /// `pauses` is called with the store locked, so the last to write has the latest.

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde_json::Value;
-use xfilter_datapath::GuestPins;
+use xfilter_datapath::{GuestPins, now};
 use xfilter_guest::libvirt::Libvirt;
 use xfilter_guest::xen::Xen;
 use xfilter_guest::{Domain, Error, Hardware, Qemu, State};
@@ -22,6 +22,9 @@ use crate::config::{Mode, Overrides, Policy};
 use crate::jails::Addresses;
 use crate::journal::FlowLog;
 use crate::metrics::VmMetrics;
+
+/// A thread's first turn loads its programs, and all of a host's may do that at once.
+const FIRST_TURN: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Machine {
@@ -121,8 +124,9 @@ pub struct Vm {
     pub baselines: Mutex<Learnt>,
     record: Mutex<Record>,
     report: Mutex<Option<Report>>,
-    /// The store has failed to take its record.
+    /// The store lacks its record as it is now.
     pub is_unsaved: AtomicBool,
+    pub is_reported_unsaved: AtomicBool,
     /// The number under which a hook last announced the domain.
     pub announced: AtomicU32,
     settings: Mutex<Arc<VmSettings>>,
@@ -130,6 +134,8 @@ pub struct Vm {
     pub runs_here: AtomicBool,
     /// The fleet has been told so.
     pub is_claimed: AtomicBool,
+    last_turn: Mutex<Duration>,
+    pub is_reported_stuck: AtomicBool,
 }
 
 impl Vm {
@@ -147,6 +153,8 @@ impl Vm {
             settings: Mutex::new(Arc::new(settings.unwrap_or_default())),
             runs_here: false.into(),
             is_claimed: false.into(),
+            last_turn: Mutex::new(now() + FIRST_TURN),
+            is_reported_stuck: false.into(),
             baselines: Mutex::new(baselines.unwrap_or_default()),
             flows: FlowLog::new(),
             addresses: Addresses::default(),
@@ -158,8 +166,18 @@ impl Vm {
             record: Mutex::new(record),
             report: Mutex::new(report),
             is_unsaved: false.into(),
+            is_reported_unsaved: false.into(),
             announced: 0.into(),
         }
+    }
+
+    /// When its thread last came round, which it does at least once a second.
+    pub fn last_turn(&self) -> Duration {
+        *lock(&self.last_turn)
+    }
+
+    pub fn note_turn(&self) {
+        *lock(&self.last_turn) = now();
     }
 
     pub fn record(&self) -> Record {
@@ -172,10 +190,6 @@ impl Vm {
 
     pub fn stored(&self) -> StoredVm {
         StoredVm { id: self.id.clone(), machine: self.machine.clone(), record: self.record() }
-    }
-
-    pub fn store(&self) -> Result<()> {
-        self.shared.store.put_vm(&self.stored())
     }
 
     pub fn settings(&self) -> Arc<VmSettings> {
@@ -195,11 +209,15 @@ impl Vm {
         *lock(&self.report) = Some(report);
     }
 
+    /// What the configuration alone gives it. `mode` holds unless that sets one.
+    pub fn configured(&self, mode: Mode) -> Policy {
+        let name = self.record().domain.unwrap_or_else(|| self.id.name.clone());
+        self.shared.config().policy(&name, self.id.uuid, mode)
+    }
+
     pub fn policy(&self) -> Policy {
-        let Record { by_pattern, mode, domain, .. } = self.record();
-        let name = domain.as_ref().unwrap_or(&self.id.name);
-        let default = if by_pattern { Mode::Observe } else { Mode::Enforce };
-        let mut policy = self.shared.config().policy(name, self.id.uuid, default);
+        let Record { by_pattern, mode, .. } = self.record();
+        let mut policy = self.configured(if by_pattern { Mode::Observe } else { Mode::Enforce });
         for (name, value) in self.settings().iter() {
             let own = Overrides::from_assignment(&format!("{name}={value}"));
             own.iter().for_each(|own| own.apply(&mut policy));

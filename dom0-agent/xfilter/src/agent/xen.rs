@@ -125,7 +125,7 @@ impl Host {
         let Roll { xen, asked, ref all } = *roll;
         let review = || {
             let follow = |uuid, domain: Option<Domain>| {
-                self.follow(&self.roster(), &Machine::Xen, uuid, domain.as_ref(), asked)
+                self.follow(&Machine::Xen, uuid, domain.as_ref(), asked)
             };
             let domain = xen.domain(uuid, all)?;
             // A domain that bore the name may still run under another, and then keeps its rules.

@@ -39,16 +39,17 @@ pub(super) fn append(path: &Path, alert: &Alert) -> Result<()> {
     append().with_context(|| format!("cannot write alerts to {path:?}"))
 }
 
-fn age(path: &Path) -> Option<Duration> {
+fn age(path: &Path, now: Timestamp) -> Option<Duration> {
     size(path)?;
     let first = BufReader::new(File::open(path).ok()?.take(1 << 20)).lines().next()?.ok()?;
     let time = serde_json::from_str::<Event>(&first).ok()?.time;
-    Timestamp::now().duration_since(time).try_into().ok()
+    now.duration_since(time).try_into().ok()
 }
 
 /// Whole files go, so that whoever follows the file reads no line twice.
-pub(super) fn prune(path: &Path, max_age: Duration) -> Result<()> {
-    let (older, is_past) = (beside(path, ".1"), |path, limit| age(path).is_some_and(|a| a > limit));
+pub(super) fn prune(path: &Path, now: Timestamp, max_age: Duration) -> Result<()> {
+    let (older, is_past) =
+        (beside(path, ".1"), |path, limit| age(path, now).is_some_and(|a| a > limit));
     let prune = || {
         if is_past(path, max_age / 2) {
             fs::rename(path, &older)?;
@@ -90,7 +91,7 @@ fn the_files_stay_within_their_size_and_age() {
     let present = || [&path, &beside(&path, ".1")].map(|path| size(path).is_some());
     write(6, 0);
     for (max_days, expected) in [(14, [true, false]), (10, [false, true]), (5, [false, false])] {
-        prune(&path, day * max_days).unwrap();
+        prune(&path, Timestamp::now(), day * max_days).unwrap();
         assert_eq!(present(), expected, "{max_days} days");
     }
     (0..7).for_each(|_| write(0, 5 << 20));

@@ -80,9 +80,10 @@ impl Alerts {
         self.config.get().alerts.file.0.clone().into_iter().chain([paths::alerts()])
     }
 
-    pub fn prune(&self) -> Result<()> {
+    pub fn prune(&self, now: Timestamp) -> Result<()> {
         let Ok(_turn) = self.writing.try_lock() else { return Ok(()) };
-        self.files().try_for_each(|path| file::prune(&path, self.config.get().history.max_age.0))
+        self.files()
+            .try_for_each(|path| file::prune(&path, now, self.config.get().history.max_age.0))
     }
 
     pub fn forget(&self, vm: &VmId) -> Result<()> {

@@ -5,6 +5,7 @@ mod fleet;
 mod host;
 mod jails;
 pub mod model;
+mod parameters;
 mod records;
 pub mod refusals;
 mod rules;
@@ -66,6 +67,7 @@ pub fn document() -> utoipa::openapi::OpenApi {
 
 pub fn service(host: Arc<Host>) -> IntoMakeServiceWithConnectInfo<Router, Peer> {
     Router::from(routes())
+        .route_layer(middleware::from_fn(parameters::check))
         .layer(DefaultBodyLimit::max(MAX_JSON_BYTES))
         .layer(middleware::from_fn(refusals::explain))
         .with_state(host)

@@ -7,7 +7,6 @@ use utoipa_axum::routes;
 
 use super::call::Call;
 use super::{Routes, model};
-use crate::agent::Host;
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -28,7 +27,7 @@ pub fn routes() -> Routes {
     responses((status = 200, description = "By name.", body = Vec<model::Vm>))
 )]
 async fn list_vms(call: Call) -> Response {
-    call.json(Host::vms).await
+    call.json(|host| Ok(host.vms())).await
 }
 
 /// Protects a VM, or changes its mode.
@@ -143,11 +142,18 @@ async fn explain(
     Path(name): Path<String>,
     Query(flow): Query<model::Explain>,
 ) -> Response {
-    let Some(pid) = flow.pid else {
+    let given = [
+        flow.pid.map(|pid| format!("pid {pid}")),
+        flow.uid.map(|uid| format!("uid {uid}")),
+        flow.comm.as_ref().map(|comm| format!("comm {comm}")),
+        flow.cgroup.as_ref().map(|cgroup| format!("cgroup {cgroup}")),
+    ];
+    // With any of them, the guest's processes may be read.
+    let Some(sender) = given.into_iter().flatten().next() else {
         return call.json(move |host| host.explain(&name, &flow)).await;
     };
     call.audited("explain", Some(name.clone()), move |host, subject| {
-        subject.detail = Some(format!("pid {pid}"));
+        subject.detail = Some(sender);
         host.explain(&name, &flow)
     })
     .await

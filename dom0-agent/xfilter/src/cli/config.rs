@@ -29,6 +29,7 @@ impl Command {
         match self {
             Self::Check { file } => {
                 let config = Config::read(&file)?;
+                config.check_durations()?;
                 for jail in &config.jails {
                     let name = |it: &Unsupported| {
                         format!("jail.{}: {}", jail.name, plain(&it.to_string()))
@@ -40,9 +41,16 @@ impl Command {
                 let all = json!({"policy": config.host_policy().describe(), "links": links});
                 output.show(&all, |_| "the configuration is valid".into())
             }
-            Self::Reload => output.show(&client::post("/v1/config/reload", &())?, |host: &Host| {
-                format!("{:?} is in force", host.config)
-            }),
+            Self::Reload => {
+                let host: Host = client::post("/v1/config/reload", &())?;
+                warn(&host.warnings);
+                output.show(&host, |Host { config, warnings, .. }| match warnings.len() {
+                    0 => format!("{config:?} is in force"),
+                    count => {
+                        format!("{config:?} is loaded, but {count} of its settings do not apply")
+                    }
+                })
+            }
         }
     }
 }

@@ -18,6 +18,7 @@ use super::output::{Output, table};
 use crate::api::model::{Host, Vm};
 use crate::config::{Config, DEFAULT_PATH};
 use crate::paths;
+use crate::state::{WAY_OUT, check_for_loss};
 
 const LIBVIRT_HOOK: &str = "/etc/libvirt/hooks/qemu.d/xfilter";
 const XEN_HOOK: &str = "/etc/xen/scripts/vif-post.d/xfilter.hook";
@@ -113,6 +114,18 @@ impl Checks {
         }
     }
 
+    /// A running agent has passed this check, and tells of what it has found since.
+    fn store(&mut self, host: Option<&Host>) {
+        match host.map(|host| &host.damage) {
+            Some(Some(damage)) => self.flag(Status::Problem, "store", damage, WAY_OUT),
+            Some(None) => self.ok("store", "whole"),
+            None => {
+                let whole = check_for_loss().map(|()| "whole");
+                self.require("store", whole, "do as it says; until then the agent does not start");
+            }
+        }
+    }
+
     fn agent(&mut self) -> Option<Host> {
         let host = client::get_within::<Host>("/v1/host", PATIENCE);
         let version = host.as_ref().map(|host| format!("version {}", host.version));
@@ -142,7 +155,9 @@ impl Checks {
             );
         }
         if let Some(until) = host.braked_until {
-            let finding = format!("many VMs tripped at once; no new rules until {until:.0}");
+            let finding = format!(
+                "many VMs have lost what used to answer them; an outage is suspected until {until:.0}"
+            );
             self.flag(Status::Warning, "brake", finding, "check the uplink, then xfilter resume");
         }
         Some(host)
@@ -164,6 +179,9 @@ impl Checks {
             valid,
             "correct it; until then the agent can neither start nor reload",
         );
+        if let Some(Err(error)) = config.as_ref().ok().map(Config::check_durations) {
+            self.flag(Status::Problem, "config", error, "correct it; until then it means minutes");
+        }
         config.unwrap_or_default()
     }
 
@@ -219,6 +237,9 @@ impl Checks {
 
     fn vm(&mut self, vm: &Vm) {
         let check = format!("vm {}", vm.name);
+        if let Some(reason) = vm.reason.as_ref().filter(|_| vm.phase == "failed") {
+            return self.flag(Status::Problem, &check, reason, "systemctl restart xfilter");
+        }
         let before = self.0.len();
         for (name, problem) in
             vm.ports.iter().filter_map(|port| Some((&port.name, port.problem.as_ref()?)))
@@ -264,6 +285,7 @@ pub fn run(output: Output) -> Result<()> {
     checks.kernel();
     checks.disk();
     let host = checks.agent();
+    checks.store(host.as_ref());
     let config = checks.config(host.as_ref());
     checks.libvirt(&config, host.as_ref());
     checks.xen(&config, host.as_ref());

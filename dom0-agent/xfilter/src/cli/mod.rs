@@ -19,6 +19,7 @@ mod profile;
 mod replay;
 mod ring;
 mod rule;
+mod state;
 mod time;
 mod token;
 mod top;
@@ -111,6 +112,9 @@ enum Command {
     /// Check and reload the configuration
     #[command(subcommand)]
     Config(config::Command),
+    /// Back up and restore what the agent has stored
+    #[command(subcommand)]
+    State(state::Command),
     /// Block nothing for a time, and keep watching
     Pause {
         /// [default: every VM]
@@ -171,6 +175,7 @@ impl Cli {
             Command::Metrics => Ok(stdout().write_all(&client::get_bytes("/metrics")?)?),
             Command::Openapi => Ok(writeln!(stdout(), "{}", api::document().to_pretty_json()?)?),
             Command::Config(command) => command.run(output),
+            Command::State(command) => command.run(output),
             Command::Pause { vm, time, fleet } => brakes::pause(vm, time, fleet, output),
             Command::Resume { vm, fleet } => brakes::resume(vm, fleet, output),
             Command::Fleet(command) => command.run(output),
@@ -190,7 +195,13 @@ impl Cli {
     }
 }
 
+pub const AMBIGUOUS_DURATION: &str =
+    "M could mean minutes or months; write m for minutes, or days such as 30d";
+
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    if xfilter_rules::is_ambiguous_duration(text) {
+        return Err(AMBIGUOUS_DURATION);
+    }
     xfilter_rules::parse_duration(text)
         .ok_or("expected a duration of at least a second, such as 90s, 30m or 2h")
 }

@@ -22,6 +22,9 @@ pub struct How {
     /// Change nothing, and say how many VMs it would reach and which rules it would lift
     #[arg(long)]
     dry_run: bool,
+    /// Accept a rule that takes every VM off the network
+    #[arg(long)]
+    force: bool,
 }
 
 #[derive(Subcommand)]
@@ -78,10 +81,11 @@ impl Command {
     pub fn run(self, output: Output) -> Result<()> {
         let lines = |lines: &Vec<String>| lines.join("\n");
         match self {
-            Self::Add { rule, ttl, how: How { fleet, dry_run } } => {
+            Self::Add { rule, ttl, how: How { fleet, dry_run, force } } => {
                 let (rule, ttl_secs) = (join(&rule), ttl.map(|ttl| ttl.as_secs()));
                 parse_rule(&rule)?;
-                let added = client::post("/v1/rules", &AddRule { rule, ttl_secs, fleet, dry_run })?;
+                let added =
+                    client::post("/v1/rules", &AddRule { rule, ttl_secs, fleet, dry_run, force })?;
                 if dry_run {
                     return foretell(&added, output);
                 }
@@ -121,8 +125,9 @@ impl Command {
                 let rules = parse_file(&decode(&read(&file)?)).with_context(|| label(&file))?;
                 output.show(&rules.iter().map(|(_, rule)| Full(rule).to_string()).collect(), lines)
             }
-            Self::Import { file, how: How { fleet, dry_run } } => {
-                let route = client::with_query("/v1/rules/import", &Adding { fleet, dry_run })?;
+            Self::Import { file, how: How { fleet, dry_run, force } } => {
+                let route =
+                    client::with_query("/v1/rules/import", &Adding { fleet, dry_run, force })?;
                 // An older agent would overlook the flags, and add the rules.
                 if fleet || dry_run {
                     let host: serde_json::Value = client::get("/v1/host")?;

@@ -28,6 +28,7 @@ pub use self::policy::{
     Backend, Mode, OnFailure, Overrides, Policy, Preset, UnknownSenders, Widest,
 };
 pub use self::records::{Alerts, History, Journal, Metrics, Webhook};
+pub use self::values::is_ambiguous;
 use self::values::{Span, Within};
 
 pub const DEFAULT_PATH: &str = "/etc/xfilter/xfilter.toml";
@@ -48,6 +49,8 @@ pub struct Config {
     pub jails: Vec<Jail>,
     /// The agent does not run them.
     pub links: Vec<Link>,
+    /// The keys whose durations could be minutes or months. They are taken as minutes.
+    ambiguous: Vec<String>,
     /// The host's policy, and then the agent's flags.
     host: Vec<Overrides>,
     /// In the order in which they apply: patterns as the file has them, then names, then UUIDs.
@@ -216,8 +219,9 @@ impl Config {
     }
 
     fn parse(text: &str) -> Result<Self> {
-        let mut config = Self::default();
-        for (key, value) in document(text)? {
+        let document = document(text)?;
+        let mut config = Self { ambiguous: values::ambiguous_keys(&document), ..Self::default() };
+        for (key, value) in document {
             match (key.as_str(), value) {
                 ("libvirt", Value::Table(table)) => {
                     config.libvirt = section(&key, fold_keys(table, "libvirt.")?.into())?;
@@ -257,7 +261,7 @@ impl Config {
         }
         ensure!(
             config.brake.vms() != Some(1),
-            "brake.vms: 1 would stop every rule; 0 turns the brake off"
+            "brake.vms: 1 VM says nothing of the network; 0 turns the brake off"
         );
         ensure!(!config.libvirt.uri.trim().is_empty(), "libvirt.uri: it is empty");
         config.fleet.check().and(config.owners.check())?;
@@ -267,6 +271,13 @@ impl Config {
             Selector::Uuid(_) => 2,
         });
         Ok(config)
+    }
+
+    /// An agent starts all the same, as its file may be one that an earlier release took.
+    pub fn check_durations(&self) -> Result<()> {
+        let keys = printable(self.ambiguous.join(", ").as_bytes());
+        ensure!(keys.is_empty(), "{keys}: {}", crate::cli::AMBIGUOUS_DURATION);
+        Ok(())
     }
 
     /// The file at `path`, or else the usual one if there is such a file.

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use serde::Deserialize;
-use toml::Value;
+use toml::{Table, Value};
 use xfilter_datapath::Scrub;
 use xfilter_detectors::Field;
-use xfilter_rules::{Action, Rule, Target, parse_rule};
+use xfilter_rules::{Action, Rule, Target, is_ambiguous_duration, parse_rule};
 
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "Value")]
@@ -22,8 +22,27 @@ impl TryFrom<Value> for Span {
         let text = value
             .as_integer()
             .map_or_else(|| value.as_str().unwrap_or_default().into(), |secs| secs.to_string());
-        crate::cli::duration(text.trim()).map(Self)
+        crate::cli::duration(&text.trim().to_lowercase()).map(Self)
     }
+}
+
+/// Whether the key takes a duration, and the value could be minutes or months. A size ends in M too.
+pub fn is_ambiguous(key: &str, value: &str) -> bool {
+    const DURATIONS: [&str; 8] =
+        ["age", "bantime", "findtime", "hold", "idle", "learn", "lifetime", "within"];
+    DURATIONS.iter().any(|ending| key.to_lowercase().ends_with(ending))
+        && is_ambiguous_duration(value.trim_matches([' ', '"', '\'']))
+}
+
+pub fn ambiguous_keys(table: &Table) -> Vec<String> {
+    let keys = |(key, value): (&String, &Value)| match value {
+        Value::Table(inner) => {
+            ambiguous_keys(inner).iter().map(|it| format!("{key}.{it}")).collect()
+        }
+        Value::String(text) if is_ambiguous(key, text) => vec![key.clone()],
+        _ => Vec::new(),
+    };
+    table.iter().flat_map(keys).collect()
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]

@@ -6,7 +6,6 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use jiff::Timestamp;
 use serde_json::Value;
 use xfilter_rules::{Change, Entry};
 
@@ -14,7 +13,7 @@ use super::keys::{PAUSE, ROLL_CALL, RULES, SETTINGS, STATE, Scope, SharedRule};
 use super::ledger::Edit;
 use super::records::Sharing;
 use crate::agent::Host;
-use crate::worker::Worker;
+use crate::clock;
 
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
 /// More changes than this make one event.
@@ -76,8 +75,8 @@ impl Host {
     /// Brings the VMs into line with the ledger, and tells of other hosts' changes.
     pub fn catch_up(&self) -> Result<()> {
         let (change, stored) = self.adopt(&self.shared.fleet.turn())?;
-        self.on_all(Worker::sync_rules).context("the fleet's changes are not yet in force")?;
-        let (vms, now) = (self.ids(), Timestamp::now());
+        self.sync_all().context("the fleet's changes are not yet in force")?;
+        let (vms, now) = (self.ids(), clock::now());
         let is_here = |entry: &Entry| vms.iter().any(|vm| entry.rule.applies_to(vm));
         let (expired, deleted): (Vec<_>, Vec<_>) =
             change.removed.into_iter().filter(is_here).partition(|entry| entry.has_expired(now));
@@ -131,7 +130,7 @@ impl Host {
             }
         }
         fleet.damage.note(damage);
-        Ok((rules.adopt(wanted, Timestamp::now()), stored))
+        Ok((rules.adopt(wanted, clock::now()), stored))
     }
 
     pub(super) fn hand_in_rules(&self, _: &MutexGuard<'_, ()>) -> Result<()> {
@@ -142,7 +141,7 @@ impl Host {
 
     /// Only this host sees a rule's hits. The others learn of them before the rule would look idle.
     fn share_hits(&self) -> Result<()> {
-        let (fleet, now) = (&self.shared.fleet, Timestamp::now());
+        let (fleet, now) = (&self.shared.fleet, clock::now());
         let Some(host) = fleet.host() else { return Ok(()) };
         let idle_secs =
             |entry: &Entry| entry.last_hit.and(entry.rule.generated.as_ref()?.idle_secs);

@@ -5,14 +5,13 @@
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
-use std::sync::Mutex;
 
 use anyhow::{Result, anyhow, ensure};
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, Params, Row, Transaction, params};
 
 use super::keys::{RECEIPT, RECORDS, ROLL_CALL, STATE, Scope};
-use crate::agent::{lock, open_database};
+use crate::state::Database;
 
 /// The format's version is how many of these have been applied. Released ones never change.
 const MIGRATIONS: [&str; 1] = ["
@@ -36,6 +35,7 @@ const MIGRATIONS: [&str; 1] = ["
         SELECT key, value FROM copy WHERE NOT EXISTS (SELECT 1 FROM outbox WHERE outbox.key = copy.key)
         UNION ALL SELECT key, value FROM outbox WHERE value NOT NULL;
 "];
+pub const FORMAT: usize = MIGRATIONS.len();
 const PRAGMAS: &str = "PRAGMA journal_size_limit = 1048576";
 
 /// etcd takes 128 operations and 1.5 MiB in a transaction, and the receipt is one.
@@ -89,7 +89,7 @@ pub struct Batch {
     pub conditions: Vec<(String, i64)>,
 }
 
-pub struct Ledger(Mutex<Connection>);
+pub struct Ledger(pub(super) Database);
 
 fn rows<T>(
     db: &Connection,
@@ -98,6 +98,10 @@ fn rows<T>(
     read: impl Fn(&Row<'_>) -> rusqlite::Result<T>,
 ) -> rusqlite::Result<Vec<T>> {
     db.prepare(query)?.query_map(values, read)?.collect()
+}
+
+fn cannot_write(cause: rusqlite::Error) -> anyhow::Error {
+    anyhow!("cannot write fleet.db: {cause}")
 }
 
 fn pair(row: &Row<'_>) -> rusqlite::Result<(String, String)> {
@@ -189,35 +193,30 @@ impl Ledger {
     /// A host that has never had one must start on a full disk too. It gets an empty one that takes no change.
     pub fn open(path: &Path) -> Result<Self> {
         let is_new = path.metadata().map_or(true, |file| file.len() == 0);
-        let db = open_database(path, PRAGMAS, &MIGRATIONS).or_else(|error| {
+        let db = Database::open(path, PRAGMAS, &MIGRATIONS).or_else(|error| {
             ensure!(is_new, error);
             tracing::warn!(
                 "{error:#}; tokens, VMs' settings and a fleet need room there, and a restart"
             );
             let _ = std::fs::remove_file(path);
-            let db = open_database(Path::new(":memory:"), "", &MIGRATIONS)?;
-            Ok(db.execute_batch("PRAGMA query_only = 1").map(|()| db)?)
+            let db = Database::in_memory(&MIGRATIONS)?;
+            db.read().execute_batch("PRAGMA query_only = 1")?;
+            Ok(db)
         })?;
-        Ok(Self(Mutex::new(db)))
+        Ok(Self(db))
+    }
+
+    #[cfg(test)]
+    pub fn in_memory() -> Result<Self> {
+        Database::in_memory(&MIGRATIONS).map(Self)
     }
 
     fn read<T>(&self, read: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T> {
-        read(&lock(&self.0)).map_err(|cause| anyhow!("cannot read fleet.db: {cause}"))
+        read(&self.0.read()).map_err(|cause| anyhow!("cannot read fleet.db: {cause}"))
     }
 
     fn write<T>(&self, write: impl FnOnce(&Transaction<'_>) -> rusqlite::Result<T>) -> Result<T> {
-        self.commit("FULL", write)
-    }
-
-    fn commit<T>(
-        &self,
-        synchronous: &str,
-        write: impl FnOnce(&Transaction<'_>) -> rusqlite::Result<T>,
-    ) -> Result<T> {
-        let mut db = lock(&self.0);
-        db.pragma_update(None, "synchronous", synchronous)?;
-        let all = |all: Transaction<'_>| write(&all).and_then(|done| all.commit().map(|()| done));
-        db.transaction().and_then(all).map_err(|cause| anyhow!("cannot write fleet.db: {cause}"))
+        self.0.write(write).map_err(cannot_write)
     }
 
     pub fn membership(&self) -> Result<Option<Membership>> {
@@ -340,7 +339,7 @@ impl Ledger {
     ///
     /// It does not wait for the disk: what a power cut loses of this is received again.
     pub fn receive(&self, news: &[News], revision: i64) -> Result<Vec<String>> {
-        self.commit("NORMAL", |db| take_in(db, news, revision))
+        self.0.write_lazily(|db| take_in(db, news, revision)).map_err(cannot_write)
     }
 
     /// Takes all that etcd had at `revision`.
@@ -381,14 +380,6 @@ impl Ledger {
             Ok((row.get(0)?, row.get::<_, Option<String>>(1)?.and_then(|time| time.parse().ok())))
         };
         self.read(|db| db.query_row(query, [revision], read))
-    }
-
-    /// Leaves no trace in the files of what has been deleted.
-    pub fn scrub(&self) -> Result<()> {
-        let scrub = "PRAGMA temp_store = MEMORY; VACUUM; PRAGMA wal_checkpoint(TRUNCATE)";
-        lock(&self.0)
-            .execute_batch(scrub)
-            .map_err(|cause| anyhow!("cannot rewrite fleet.db: {cause}"))
     }
 }
 

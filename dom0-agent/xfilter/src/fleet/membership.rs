@@ -1,5 +1,7 @@
 //! Joining a fleet, and leaving it.
 
+use std::collections::HashMap;
+
 use anyhow::{Result, bail};
 use xfilter_rules::Entry;
 
@@ -35,13 +37,14 @@ impl Host {
     /// Joins, if the configuration names an etcd. That takes no answer from it.
     pub fn follow_fleet_settings(&self) -> Result<()> {
         let (fleet, rules, config) = (&self.shared.fleet, &self.shared.rules, self.shared.config());
-        let turn = fleet.turn();
+        let (turn, mut new_ids) = (fleet.turn(), HashMap::new());
         if fleet.host().is_none() && !config.fleet.etcd.0.is_empty() {
             let secret = random_hex::<16>();
             let given = config.fleet.host_name.clone();
             let host = given.map_or_else(|| default_name(&secret), |name| name.0);
             // Every host has had a rule 1.
             let put = |(entry, id): (Entry, _)| {
+                new_ids.insert(entry.id, id);
                 let scope = Scope::of_rule(&entry.rule, &host, false);
                 SharedRule {
                     scope,
@@ -57,7 +60,7 @@ impl Host {
         } else if fleet.host().is_some() && !rules.is_shared() {
             rules.share(random_rule_id(), fleet.bell.clone());
         }
-        let (_, stored) = self.adopt(&turn)?;
+        let (_, stored) = self.shared.history.renumber_rules(&new_ids, || self.adopt(&turn))?;
         drop(turn);
         fleet.reconfigured.notify_one();
         let _ = fleet.bell.try_send(());
@@ -89,7 +92,7 @@ impl Host {
         }
         drop(turn);
         fleet.reconfigured.notify_one();
-        self.catch_up().and(fleet.ledger.scrub())?;
+        self.catch_up().and(fleet.ledger.0.scrub())?;
         Ok(model::Left { host, unsent })
     }
 }

@@ -32,6 +32,7 @@ use xfilter_rules::RuleId;
 
 use self::etcd::{Etcd, Refused};
 use self::keys::{RULE_IDS, STATE, Scope};
+pub use self::ledger::FORMAT as LEDGER_FORMAT;
 use self::ledger::{Edit, Ledger};
 pub use self::link::run as follow_etcd;
 use self::rules::Directory;
@@ -100,6 +101,10 @@ impl Fleet {
 
     pub fn host(&self) -> Option<String> {
         lock(&self.host).clone()
+    }
+
+    pub fn checkpoint(&self) -> Result<()> {
+        self.ledger.0.checkpoint()
     }
 
     pub fn require_host(&self) -> Result<String> {

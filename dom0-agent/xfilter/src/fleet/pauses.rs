@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use super::keys::{PAUSE, Pause, Scope, encode};
 use super::ledger::Edit;
 use crate::agent::{Host, Pauses, SHARED_PAUSE, shared_pause_key};
+use crate::clock;
 
 impl Host {
     /// Begins the pauses, or with no end, ends them. Returns a warning.
@@ -34,7 +35,7 @@ impl Host {
 
     pub fn shared_pause(&self, scope: &Scope) -> Result<Option<Timestamp>> {
         let pause: Option<Pause> = self.shared.fleet.get(&scope.key(PAUSE))?;
-        Ok(pause.map(|pause| pause.until).filter(|until| *until > Timestamp::now()))
+        Ok(pause.map(|pause| pause.until).filter(|until| *until > clock::now()))
     }
 
     pub(super) fn adopt_pauses(&self, scopes: &BTreeSet<Scope>) -> Result<()> {

@@ -185,6 +185,6 @@ impl Host {
         self.share_records(&mut nothing_new)?;
         let unsent = fleet.ledger.unsent_records()?.into_iter().map(Edit::delete);
         fleet.await_sent(&unsent.collect::<Vec<_>>())?;
-        fleet.ledger.scrub()
+        fleet.ledger.0.scrub()
     }
 }

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::{Result, bail};
-use jiff::Timestamp;
 use uuid::Uuid;
 use xfilter_rules::{Action, BookError, Change, Entry, Rule, RuleId, Rulebook, VmId, VmRef};
 
@@ -12,6 +11,7 @@ use super::ledger::Edit;
 use super::random_rule_id;
 use crate::agent::{Host, Refusal};
 use crate::api::model;
+use crate::clock;
 
 const REPEATED: &str = "this host is cut off, and has left alone what it had already; if another has deleted that, it goes";
 
@@ -108,7 +108,7 @@ impl Host {
         let found = self.shared.fleet.ledger.find(&pattern)?.into_iter();
         let mut all: Vec<_> =
             found.filter_map(|(key, it)| SharedRule::read(&key, &it).ok()).collect();
-        let now = Timestamp::now();
+        let now = clock::now();
         // One that is in force here stays until it is taken out, as a last hit may save it.
         self.shared.rules.read(|book| {
             all.retain_mut(|SharedRule { entry, .. }| {
@@ -274,7 +274,7 @@ impl Plan {
     fn add(&mut self, scope: &Scope, present: Vec<SharedRule>, rules: Vec<Rule>) -> Result<()> {
         let book = Rulebook::restore(present.iter().map(|it| it.entry.clone()).collect(), 0);
         let mut present: HashMap<_, _> = present.into_iter().map(|it| (it.entry.id, it)).collect();
-        let Change { added, removed } = book.add(rules, Timestamp::now())?;
+        let Change { added, removed } = book.add(rules, clock::now())?;
         for entry in added {
             let old = present.remove(&entry.id);
             if let Some(same) = old.as_ref().filter(|old| old.entry.rule == entry.rule) {

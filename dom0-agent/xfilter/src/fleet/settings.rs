@@ -11,7 +11,7 @@ use super::keys::{SETTINGS, Scope, Setting, encode};
 use super::ledger::Edit;
 use crate::agent::{Host, Record, Refusal, Vm};
 use crate::api::model;
-use crate::config::Overrides;
+use crate::config::{Overrides, is_ambiguous};
 
 const MAX_VALUE_BYTES: usize = 64 << 10;
 const MAX_CHANGES: usize = 100;
@@ -78,6 +78,12 @@ impl Host {
             edits.push(match value.map(|value| value.trim().replace('\t', " ")) {
                 Some(value) => {
                     check(&name, &value)?;
+                    if is_ambiguous(&name, &value) {
+                        bail!(Refusal::Invalid(format!(
+                            "{name}: {}",
+                            crate::cli::AMBIGUOUS_DURATION
+                        )));
+                    }
                     Edit::put(
                         key(uuid, &name),
                         encode(&Setting { value, by_protect: false, by: fleet.sign(by) }),
@@ -97,7 +103,7 @@ impl Host {
         self.catch_up()?;
         if let Some(handle) = local.filter(|_| edits.iter().any(|it| it.key == key(uuid, "mode"))) {
             self.drop_own_mode(&handle.vm)?;
-            handle.call(crate::worker::Worker::sync)?;
+            handle.sync()?;
         }
         let warnings = fleet.await_sent(&edits)?.into_iter().collect();
         Ok(model::VmSettings { settings: fleet.settings_of(&vm)?, vm: vm.name, warnings })
@@ -131,6 +137,6 @@ impl Host {
 
     fn drop_own_mode(&self, vm: &Vm) -> Result<()> {
         vm.set_record(Record { mode: None, ..vm.record() });
-        vm.store()
+        self.store_vm(vm, &vm.stored())
     }
 }

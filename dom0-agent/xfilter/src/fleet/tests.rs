@@ -1,7 +1,6 @@
 //! Ledgers against a model of etcd, over a network that loses requests and answers.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use proptest::prelude::*;
@@ -90,7 +89,7 @@ proptest! {
     #[test]
     fn hosts_end_with_every_rule_that_was_added_and_not_deleted(steps in steps()) {
         let hosts = ["a", "b", "c"].map(|name| {
-            let ledger = Ledger::open(Path::new(":memory:")).unwrap();
+            let ledger = Ledger::in_memory().unwrap();
             ledger.join(name, name, &[]).map(|()| ledger).unwrap()
         });
         let (mut etcd, mut expected, mut under_way) = (Model::default(), BTreeSet::new(), Vec::new());

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use jiff::Timestamp;
 use uuid::Uuid;
 
 use super::keys::{STATE, Scope, TOKENS, Token, encode};
@@ -11,6 +10,7 @@ use super::ledger::Edit;
 use super::{Directory, hex, random_hex};
 use crate::agent::{Host, Refusal};
 use crate::api::model;
+use crate::clock;
 
 const PREFIX: &str = "xft_";
 const MAX_PER_VM: usize = 100;
@@ -64,13 +64,13 @@ impl Host {
             None => format!("{STATE}vms/*/{TOKENS}*"),
         };
         let mut tokens = self.all_tokens(&pattern, &directory)?;
-        tokens.retain(|token| token.expires > Timestamp::now());
+        tokens.retain(|token| token.expires > clock::now());
         tokens.sort_by_key(|token| token.created);
         Ok(tokens)
     }
 
     pub fn issue_token(&self, request: model::IssueToken, by: &str) -> Result<model::Issued> {
-        let (fleet, directory, now) = (&self.shared.fleet, self.directory()?, Timestamp::now());
+        let (fleet, directory, now) = (&self.shared.fleet, self.directory()?, clock::now());
         let model::IssueToken { vm, ttl_secs, label } = request;
         let (vm, uuid) = directory.find_with_uuid(self, &vm)?;
         let secs = ttl_secs.unwrap_or(DEFAULT_LIFETIME_SECS);
@@ -129,8 +129,7 @@ impl Host {
         let (Some(uuid), sha256) = (vm, digest(secret)) else { return Ok(None) };
         let id = &sha256[..ID_DIGITS];
         let token: Option<Token> = self.shared.fleet.get(&key(uuid, id))?;
-        let token =
-            token.filter(|token| token.sha256 == sha256 && token.expires > Timestamp::now());
+        let token = token.filter(|token| token.sha256 == sha256 && token.expires > clock::now());
         Ok(token.map(|token| Bearer { uuid, token: id.into(), label: token.label }))
     }
 }

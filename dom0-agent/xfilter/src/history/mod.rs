@@ -15,17 +15,19 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 use xfilter_rules::{Entry, RuleId};
 
 pub use self::capture::{MAX_PACKETS, Packet, pcapng};
 pub use self::report::report;
-pub use self::store::Store;
+pub use self::store::{FORMAT, Store};
 pub use self::timeline::attempts;
 use crate::agent::{RuleTable, lock};
 use crate::api::model::{Act, Ending, Incident, Outcome};
+use crate::clock;
 use crate::health::Health;
+use crate::state::WAY_OUT;
 
 /// These bound what waits for a slow or full disk.
 const MAX_NOTES: usize = 16_384;
@@ -135,7 +137,8 @@ impl History {
         let store = match &mut state.store {
             Some(store) => store,
             none => {
-                let store = Store::open(&self.path)?;
+                let store = Store::open(&self.path)
+                    .with_context(|| format!("nothing is recorded; {WAY_OUT}"))?;
                 self.last_id.fetch_max(store.last_id()?, Relaxed);
                 state
                     .open
@@ -161,6 +164,37 @@ impl History {
         deleted
     }
 
+    /// Keeps incidents with their rules, which `renumber` gives these new ids.
+    pub fn renumber_rules<T>(
+        &self,
+        ids: &HashMap<RuleId, RuleId>,
+        renumber: impl FnOnce() -> T,
+    ) -> T {
+        if ids.is_empty() {
+            return renumber();
+        }
+        let mut state = lock(&self.state);
+        self.take_notes(&mut state);
+        for open in state.open.values_mut() {
+            let Some((RuleTable::InForce, old)) = open.rule() else { continue };
+            if let Some((rule, new)) = open.incident.rule.as_mut().zip(ids.get(&old)) {
+                (rule.id, open.save_by) = (*new, Some(Instant::now()));
+            }
+        }
+        renumber()
+    }
+
+    /// What has been found lost or damaged since the last call.
+    pub fn take_damage(&self) -> Option<String> {
+        let damage = lock(&self.state).store.as_ref()?.take_damage()?;
+        Some(format!("{:?} {damage}; the rest is used, and recording goes on", self.path))
+    }
+
+    pub fn checkpoint(&self) -> Result<()> {
+        let done = lock(&self.state).store.as_mut().map_or(Ok(()), Store::checkpoint);
+        done.with_context(|| format!("cannot bring {:?} up to date", self.path))
+    }
+
     pub fn audit(&self, act: &Act) {
         let subject = act.vm.as_deref().unwrap_or("host");
         tracing::info!("{subject}: audit: {}, by {}", act.what(), act.who());
@@ -171,9 +205,8 @@ impl History {
     /// Brings the incidents into line with the notes and the rules. Unless `at_once`, hits may wait.
     pub fn settle(&self, at_once: bool, rule: impl Fn(RuleTable, RuleId) -> Option<Entry>) {
         let mut state = lock(&self.state);
-        let notes = std::mem::take(&mut *lock(&self.notes));
-        notes.into_iter().for_each(|note| self.take(note, &mut state.open));
-        let now = Timestamp::now();
+        self.take_notes(&mut state);
+        let now = clock::now();
         for open in state.open.values_mut() {
             let Some((table, id)) = open.rule() else { continue };
             match rule(table, id).filter(|entry| open.is_about(entry)) {
@@ -209,6 +242,11 @@ impl History {
                     .as_ref()
                     .is_some_and(|e| e.how == "removed" && may_be_corrected(e))
         });
+    }
+
+    fn take_notes(&self, state: &mut State) {
+        let notes = std::mem::take(&mut *lock(&self.notes));
+        notes.into_iter().for_each(|note| self.take(note, &mut state.open));
     }
 
     fn take(&self, note: Note, all: &mut HashMap<u64, Open>) {

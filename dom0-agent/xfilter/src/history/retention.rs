@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use jiff::Timestamp;
 use xfilter_rules::VmId;
 
@@ -13,23 +13,17 @@ const AUDIT_SHARE: u64 = 4;
 
 impl Store {
     fn number(&self, query: &str) -> rusqlite::Result<u64> {
-        self.0.query_row(query, [], |row| row.get(0))
+        self.db.query_row(query, [], |row| row.get(0))
     }
 
     pub fn bytes(&self) -> Result<u64> {
         Ok(self.number("PRAGMA page_count")? * self.number("PRAGMA page_size")?)
     }
 
-    /// The write-ahead log would keep copies.
-    fn checkpoint(&self) -> Result<()> {
-        let is_blocked = self.number("PRAGMA wal_checkpoint(TRUNCATE)")? != 0;
-        (!is_blocked).then_some(()).context("another program is reading the history")
-    }
-
     pub fn prune(&mut self, now: Timestamp, max_age: Duration, max_bytes: u64) -> Result<()> {
         let cutoff = now.checked_sub(max_age).unwrap_or(Timestamp::MIN).as_microsecond();
-        let mut deleted = self.0.execute("DELETE FROM incidents WHERE time < ?", [cutoff])?
-            + self.0.execute("DELETE FROM audit WHERE time < ?", [cutoff])?;
+        let mut deleted = self.db.execute("DELETE FROM incidents WHERE time < ?", [cutoff])?
+            + self.db.execute("DELETE FROM audit WHERE time < ?", [cutoff])?;
         while self.bytes()? > max_bytes {
             let audit = self.number("SELECT coalesce(sum(length(json) + 100), 0) FROM audit")?;
             let has_incidents = self.number("SELECT count(*) FROM incidents")? != 0;
@@ -43,7 +37,7 @@ impl Store {
                 "DELETE FROM audit WHERE id IN (
                      SELECT id FROM audit ORDER BY id LIMIT (SELECT count(*) / 20 + 1 FROM audit))"
             };
-            match self.0.execute(fewer, [])? {
+            match self.db.execute(fewer, [])? {
                 0 => break,
                 more => deleted += more,
             }
@@ -53,7 +47,7 @@ impl Store {
 
     /// Returns how many incidents it had.
     pub fn forget(&mut self, vm: &VmId) -> Result<usize> {
-        let (db, id) = (self.0.transaction()?, (&vm.name, vm.uuid.map(|uuid| uuid.to_string())));
+        let (db, id) = (self.db.transaction()?, (&vm.name, vm.uuid.map(|uuid| uuid.to_string())));
         let its = "uuid = ?2 OR (uuid IS NULL AND vm IN (?1, ?2))";
         let incidents = db.execute(&format!("DELETE FROM incidents WHERE {its}"), id.clone())?;
         db.execute(&format!("DELETE FROM audit WHERE {its}"), id)?;

@@ -1,9 +1,10 @@
 //! The history's SQLite file. It is apart from the rules', so that it never delays them.
 
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use jiff::Timestamp;
 use rusqlite::types::Value;
 use rusqlite::{Connection, Params, Row, params};
@@ -12,8 +13,8 @@ use uuid::Uuid;
 use xfilter_rules::VmId;
 
 use super::Packet;
-use crate::agent::open_database;
 use crate::api::model::{Act, Incident, Outcome, Selection, SummaryRow};
+use crate::state::{Witness, open_database};
 
 /// The format's version is how many of these have been applied. Released ones never change.
 const MIGRATIONS: [&str; 1] = ["
@@ -52,6 +53,8 @@ const MIGRATIONS: [&str; 1] = ["
     CREATE INDEX audit_by_time ON audit (time);
 "];
 
+pub const FORMAT: usize = MIGRATIONS.len();
+
 const PRAGMAS: &str = "
     PRAGMA auto_vacuum = FULL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;
     PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 32; PRAGMA journal_size_limit = 0;
@@ -60,10 +63,18 @@ const PRAGMAS: &str = "
 /// Takes a VM's name or UUID, and two times.
 const SELECTED: &str = "(?1 IS NULL OR vm = ?1 OR uuid = ?1) AND time BETWEEN ?2 AND ?3";
 
-pub struct Store(pub(super) Connection);
+pub struct Store {
+    pub(super) db: Connection,
+    witness: Witness,
+    /// The version at the last checkpoint.
+    checkpointed: Option<u64>,
+    /// What is wrong with the file, until that is taken to be reported.
+    damage: Cell<Option<&'static str>>,
+    has_damaged_rows: Cell<bool>,
+}
 
 fn json<T: DeserializeOwned>(row: &Row<'_>, column: usize) -> Result<T> {
-    serde_json::from_str(row.get_ref(column)?.as_str()?).context("the history is damaged")
+    serde_json::from_str(row.get_ref(column)?.as_str()?).map_err(Into::into)
 }
 
 fn whole_incident(row: &Row<'_>) -> Result<Incident> {
@@ -86,26 +97,53 @@ fn selected(Selection { vm, since, until, .. }: &Selection) -> [Value; 3] {
 
 impl Store {
     pub fn open(path: &Path) -> Result<Self> {
-        open_database(path, PRAGMAS, &MIGRATIONS).map(Self)
+        let (db, witness) = (open_database(path, PRAGMAS, &MIGRATIONS)?, Witness::of(path));
+        let damage = witness.misses_changes_in(&db)?.then_some("has lost records that it had");
+        Ok(Self {
+            db,
+            witness,
+            checkpointed: None,
+            damage: damage.into(),
+            has_damaged_rows: false.into(),
+        })
     }
 
+    pub(super) fn take_damage(&self) -> Option<&'static str> {
+        self.damage.take()
+    }
+
+    /// Afterwards the file alone holds everything, and its log has no copies of what was deleted.
+    pub(super) fn checkpoint(&mut self) -> Result<()> {
+        if self.checkpointed != Some(self.version()) {
+            self.witness.checkpoint(&self.db)?;
+            self.checkpointed = Some(self.version());
+        }
+        Ok(())
+    }
+
+    /// Those that cannot be read are left out.
     pub(super) fn rows<T>(
         &self,
         query: &str,
         values: impl Params,
         read: impl Fn(&Row<'_>) -> Result<T>,
     ) -> Result<Vec<T>> {
-        self.0.prepare(query)?.query_and_then(values, read)?.collect()
+        let mut query = self.db.prepare(query)?;
+        let rows = query.query_map(values, |row| Ok(read(row)))?.collect::<Result<Vec<_>, _>>()?;
+        if rows.iter().any(Result::is_err) && !self.has_damaged_rows.replace(true) {
+            self.damage.set(Some("has records that cannot be read"));
+        }
+        Ok(rows.into_iter().flatten().collect())
     }
 
     /// Changes whenever anything is written.
     pub fn version(&self) -> u64 {
-        self.0.total_changes()
+        self.db.total_changes()
     }
 
     pub(super) fn last_id(&self) -> Result<u64> {
         let query = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'incidents'";
-        Ok(self.0.query_row(query, [], |row| row.get(0))?)
+        Ok(self.db.query_row(query, [], |row| row.get(0))?)
     }
 
     pub(super) fn open_incidents(&self) -> Result<Vec<Incident>> {
@@ -123,7 +161,7 @@ impl Store {
         incidents: impl Iterator<Item = (&'a Incident, &'a [Packet])>,
     ) -> Result<()> {
         let save = || {
-            let db = self.0.transaction()?;
+            let db = self.db.transaction()?;
             for (incident, packets) in incidents {
                 let Incident { id, time, vm, uuid, detector, outcome, hits, .. } = incident;
                 let last_passed = incident.last_hit.filter(|_| *outcome != Outcome::Blocked);
@@ -165,7 +203,7 @@ impl Store {
     pub fn add_act(&self, act: &Act) -> Result<()> {
         let uuid = act.uuid.map(|uuid| uuid.to_string());
         let values = params![act.time.as_microsecond(), act.vm, uuid, serde_json::to_string(act)?];
-        let added = self.0.execute("INSERT INTO audit VALUES (NULL, ?, ?, ?, ?)", values);
+        let added = self.db.execute("INSERT INTO audit VALUES (NULL, ?, ?, ?, ?)", values);
         added.map(drop).map_err(|cause| anyhow::anyhow!("cannot store the audit log: {cause}"))
     }
 

@@ -37,7 +37,7 @@ struct Ban {
 }
 
 fn wall_time(time: Duration) -> Timestamp {
-    let boot = Timestamp::now().checked_sub(since_boot());
+    let boot = crate::clock::now().checked_sub(since_boot());
     boot.and_then(|boot| boot.checked_add(time)).unwrap_or(Timestamp::MAX)
 }
 
@@ -46,7 +46,7 @@ fn boot_time(time: Timestamp) -> Option<Duration> {
     Some(
         since_boot()
             + time
-                .duration_since(Timestamp::now())
+                .duration_since(crate::clock::now())
                 .try_into()
                 .ok()
                 .filter(|it: &Duration| !it.is_zero())?,

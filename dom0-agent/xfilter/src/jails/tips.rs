@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::Duration;
 
 use xfilter_detectors::Tip;
@@ -13,7 +12,7 @@ use xfilter_rules::{Target, VmRef};
 
 use crate::agent::Host;
 use crate::config::Jail;
-use crate::worker::Handle;
+use crate::worker::{Handle, Reply};
 
 /// Whatever a log's rate, a VM's thread gets at most so many lines, so often. The rest are dropped.
 const MAX_PER_VM: usize = 256;
@@ -40,7 +39,7 @@ pub struct Tips {
     users: HashMap<IpAddr, Vec<String>>,
     listed: Duration,
     /// By VM. One that is still busy with its last lines gets no more.
-    receipts: HashMap<String, Receiver<()>>,
+    receipts: HashMap<String, Reply<()>>,
 }
 
 impl Tips {
@@ -84,7 +83,7 @@ impl Tips {
             self.list_users(&handles);
             self.listed = now;
         }
-        self.receipts.retain(|_, receipt| receipt.try_recv() == Err(TryRecvError::Empty));
+        self.receipts.retain(|_, receipt| receipt.is_pending());
         let give_up =
             |tip: &Tip| host.shared.jails.counts(&tip.jail).undelivered.fetch_add(1, Relaxed);
         let mut by_vm: HashMap<String, Vec<Tip>> = HashMap::new();
@@ -113,7 +112,13 @@ impl Tips {
         for handle in handles {
             let own = by_vm.remove_entry(&handle.vm.id.name).filter(|(_, tips)| !tips.is_empty());
             if let Some((name, tips)) = own {
-                self.receipts.insert(name, handle.ask(move |it| it.take_tips(&tips)));
+                self.receipts.insert(
+                    name,
+                    handle.ask(move |it| {
+                        it.take_tips(&tips);
+                        Ok(())
+                    }),
+                );
             }
         }
     }

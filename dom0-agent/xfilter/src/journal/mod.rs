@@ -14,12 +14,14 @@ use xfilter_rules::VmId;
 
 pub use self::endpoint::{endpoint, proto};
 pub use self::log::FlowLog;
-use crate::agent::{Host, Vm, lock};
+use crate::agent::{BRIEFLY, Host, Vm, lock};
 use crate::health::Health;
 use crate::worker::Worker;
 
 /// After a failed write nothing is vouched for this long, so a full disk is not filled with stubs.
 const DISTRUST: Micros = 10_000_000;
+/// More time between two rounds is taken for a step of the clock, and is not vouched for.
+const LONGEST_ROUND: Micros = 100_000_000;
 
 fn now() -> Micros {
     Timestamp::now().as_microsecond()
@@ -94,10 +96,10 @@ impl Host {
         }
         if from.is_none() {
             // The datapaths must know of it first. A VM's own thread reports a failure.
-            let _ = self.on_all(Worker::sync);
+            let _ = self.sync_all();
         }
         let until = now();
-        let is_whole = self.on_all(Worker::report_flows).is_ok();
+        let is_whole = self.ask_all(|it| it.ask(Worker::report_flows), BRIEFLY).all_done().is_ok();
         let mut batches: Vec<_> = self
             .handles()
             .iter()
@@ -115,6 +117,7 @@ impl Host {
             written = written.and(appended);
         }
         if written.is_ok() && is_whole && is_on && until >= *distrusted_until {
+            let from = from.filter(|from| (*from..from + LONGEST_ROUND).contains(&until));
             written =
                 journal.opened(files).and_then(|f| f.cover(from.unwrap_or(until), until, limits));
         }

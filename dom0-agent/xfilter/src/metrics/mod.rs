@@ -13,9 +13,10 @@ use prometheus::{
 };
 
 pub use self::listener::listen;
-use crate::agent::Host;
+use crate::agent::{BRIEFLY, Host};
 use crate::api::model::{Counters, Jail, Outcome, Vm};
 use crate::link;
+use crate::worker::Worker;
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -182,7 +183,8 @@ impl Host {
     pub fn metrics(&self) -> Result<String> {
         let (shared, status) = (&self.shared, self.status());
         let scrape = Scrape::new()?;
-        scrape.vms(&self.vms()?)?;
+        let vms = self.ask_all(|handle| handle.ask(Worker::status), BRIEFLY).0;
+        scrape.vms(&vms.into_iter().filter_map(|(_, vm)| vm.ok()).collect::<Vec<_>>())?;
         scrape.jails(&self.jails())?;
         scrape.links(&link::status::all()?)?;
         for handle in self.handles() {
@@ -221,7 +223,7 @@ impl Host {
         )?;
         scrape.single(
             "brake_engaged",
-            "Whether new rules are stopped.",
+            "Whether many VMs see an outage at once.",
             status.braked_until.is_some(),
         )?;
         if status.fleet.is_some() {

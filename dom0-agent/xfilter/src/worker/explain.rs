@@ -1,9 +1,12 @@
 //! `xfilter explain`: a verdict on a flow that nobody has sent, by the code that decides real ones.
 
+use std::collections::{BTreeSet, HashSet};
+use std::mem::discriminant;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use xfilter_inspector::printable;
+use xfilter_guest::Guest;
+use xfilter_inspector::Task;
 use xfilter_rules::{
     Action, Flow, Process, Proto, Question, Rule, RuleId, Sender, Situation, Verdict, decide,
 };
@@ -11,22 +14,29 @@ use xfilter_rules::{
 use super::Worker;
 use super::ruleset::{Duty, Ruleset, table_of};
 use super::senders::Attribution;
+use super::supposition::Supposition;
 use crate::agent::{Host, Refusal, RuleTable, shown};
 use crate::api::model::{self, Explain};
 use crate::config::{OnFailure, UnknownSenders};
 use crate::journal::proto;
 
 const MAX_LISTED: usize = 20;
+/// Of the processes that fit what is given, no more are looked at.
+const MAX_PROCESSES: usize = 500;
 
 impl Host {
     pub fn explain(&self, name: &str, request: &Explain) -> Result<model::Explanation> {
         let handle = self.find(name)?;
         let (vm, status) = (&handle.vm, handle.call(Worker::status)?);
-        let ruleset = Ruleset::current(vm, Arc::new(vm.policy()));
+        let ruleset = Ruleset::current(vm, Arc::new(vm.policy()), status.kernel.is_none());
         let policy = &ruleset.policy;
         let question = question(request, policy.unknown_senders == UnknownSenders::Deny)?;
-        let mut notes = Vec::new();
-        let sender = if status.is_unreadable() {
+        let (given, mut notes) = (Supposition::new(request), Vec::new());
+        let is_unknown = request.unknown_sender.unwrap_or(false);
+        if is_unknown && !given.is_empty() {
+            bail!(Refusal::Invalid("an unknown sender has no pid, uid, comm or cgroup".into()))
+        }
+        let (sender, lacking) = if status.is_unreadable() {
             notes.push("the guest cannot be read now, so every sender is unknown".into());
             if policy.on_failure == OnFailure::Closed {
                 notes.push(
@@ -34,15 +44,18 @@ impl Host {
                         .into(),
                 );
             }
-            Sender::Unknown
+            (Sender::Unknown, BTreeSet::new())
+        } else if is_unknown {
+            (Sender::Unknown, BTreeSet::new())
         } else {
-            let is_readable = status.kernel.is_some() && policy.reads_memory();
-            self.suppose(name, request, is_readable, &mut notes)?
+            let readable = (status.kernel.is_some() && policy.reads_memory()).then_some(name);
+            self.suppose(readable, &given, (&ruleset, &question), &mut notes)?
         };
 
-        let rules = || ruleset.rules.iter().map(|(id, rule)| (*id, rule));
+        let rules = || ruleset.rules();
         let verdict = decide(rules(), &question, &sender);
         let id = match verdict {
+            _ if !lacking.is_empty() => None,
             Verdict::Pass => None,
             Verdict::Allow(id) | Verdict::Deny(id) => Some(id),
         };
@@ -85,12 +98,20 @@ impl Host {
             vm: vm.id.name.clone(),
             sender: describe(&sender, request),
             verdict: match verdict {
+                _ if !lacking.is_empty() => "depends",
                 Verdict::Deny(_) if duty == Duty::Observe || is_unfiltered => "would-drop",
                 Verdict::Deny(_) => "drop",
                 _ => "pass",
             }
             .into(),
-            reason: reason(rules().find(|(its, _)| Some(*its) == id), &sender),
+            reason: match Vec::from_iter(lacking).join(" and ") {
+                none if none.is_empty() => {
+                    reason(rules().find(|(its, _)| Some(*its) == id), &sender)
+                }
+                fields => format!(
+                    "the sender's {fields} would decide; give --pid of a running process, or those fields"
+                ),
+            },
             rule: id.and_then(show),
             observed: id.and_then(table_of).is_some_and(|(table, _)| table == RuleTable::Observed),
             also_denied_by: list(|alone| matches!(alone, Verdict::Deny(_))),
@@ -99,50 +120,81 @@ impl Host {
         })
     }
 
+    /// The sender to judge, and its fields that are not known and could change the verdict.
+    /// `readable` is the VM's name, if its processes can be looked at.
     fn suppose(
         &self,
-        name: &str,
-        request: &Explain,
-        is_readable: bool,
+        readable: Option<&str>,
+        given: &Supposition,
+        (ruleset, question): (&Ruleset, &Question),
         notes: &mut Vec<String>,
-    ) -> Result<Sender> {
-        let Explain { pid, uid, comm, cgroup, unknown_sender, .. } = request;
-        let is_named = pid.or(*uid).is_some() || comm.is_some() || cgroup.is_some();
-        match (is_named, unknown_sender.unwrap_or(false)) {
-            (true, true) => {
-                bail!(Refusal::Invalid("an unknown sender has no pid, uid, comm or cgroup".into()))
+    ) -> Result<(Sender, BTreeSet<&'static str>)> {
+        let verdict_of = |sender: &Sender| decide(ruleset.rules(), question, sender);
+        let verdict = verdict_of(&given.sender());
+        let could_overturn = |rule: &Rule| match verdict {
+            Verdict::Pass => rule.action == Action::Deny,
+            Verdict::Deny(_) => rule.action == Action::Allow,
+            Verdict::Allow(_) => false,
+        };
+        let open = ruleset.rules().filter(|(_, it)| could_overturn(it) && question.concerns(it));
+        let lacking: BTreeSet<_> = open.flat_map(|(_, rule)| given.lacks_for(rule)).collect();
+        let Some(name) = readable.filter(|_| !given.is_empty()) else {
+            return Ok((given.sender(), lacking));
+        };
+        if let Some(pid) = given.pid {
+            if let Some(process) = self.read_guest(name, |guest| process(guest, pid))? {
+                return Ok((given.over(process), BTreeSet::new()));
             }
-            (false, true) => return Ok(Sender::Unknown),
-            (false, false) => return Ok(Sender::Kernel),
-            (true, false) => {}
-        }
-        let mut process =
-            Process { pid: pid.unwrap_or(u32::MAX), uid: u32::MAX, ..Process::default() };
-        if let Some(pid) = pid.filter(|_| is_readable) {
-            let read = |guest: &mut xfilter_guest::Guest| {
-                Ok(guest
-                    .process(pid)?
-                    .map(|found| Attribution::new(found, Proto::TCP, guest.kernel.boot)))
-            };
-            match self.read_guest(name, read)? {
-                Some(Attribution { sender: Sender::Process(found), .. }) => process = found,
-                _ => notes
-                    .push(format!("the guest has no process {pid}, so only what you gave counts")),
+            notes.push(format!("the guest has no process {pid}, so only what you gave is known"));
+        } else if !lacking.is_empty() {
+            let fitting = self.read_guest(name, |guest| fitting_processes(guest, given))?;
+            let is_dropped = |it: &&Sender| matches!(verdict_of(it), Verdict::Deny(_));
+            let (all, dropped) = (fitting.len(), fitting.iter().filter(is_dropped).count());
+            let kinds: HashSet<_> =
+                fitting.iter().map(|it| discriminant(&verdict_of(it))).collect();
+            if all > 0 {
+                notes.push(format!(
+                    "processes that fit at present: {all}, of which {dropped} are denied"
+                ));
+            }
+            if let Some(typical) = fitting.into_iter().next().filter(|_| kinds.len() == 1) {
+                return Ok((typical, BTreeSet::new()));
             }
         }
-        process.uid = uid.unwrap_or(process.uid);
-        process.comm = comm.as_deref().map_or(process.comm, |comm| printable(comm.as_bytes()));
-        process.cgroup =
-            cgroup.as_deref().map(|path| printable(path.as_bytes())).or(process.cgroup);
-        Ok(Sender::Process(process))
+        Ok((given.sender(), lacking))
     }
+}
+
+fn process(guest: &mut Guest, pid: u32) -> Result<Option<Process>, xfilter_inspector::Error> {
+    let found = guest.process(pid)?.map(|it| Attribution::new(it, Proto::TCP, guest.kernel.boot));
+    Ok(found.and_then(|found| found.sender.process().cloned()))
+}
+
+/// None if there are too many to look at.
+fn fitting_processes(
+    guest: &mut Guest,
+    given: &Supposition,
+) -> Result<Vec<Sender>, xfilter_inspector::Error> {
+    let mut tasks = guest.processes()?;
+    tasks.retain(|Task { uid, comm, .. }| {
+        given.uid.is_none_or(|it| it == *uid) && given.comm.as_ref().is_none_or(|it| it == comm)
+    });
+    let mut fitting = Vec::new();
+    for task in tasks.iter().filter(|_| tasks.len() <= MAX_PROCESSES) {
+        let found = process(guest, task.pid)?;
+        let found = found.filter(|it| given.cgroup.is_none() || it.cgroup == given.cgroup);
+        fitting.extend(found.map(Sender::Process));
+    }
+    Ok(fitting)
 }
 
 fn question(request: &Explain, distrusts_unknown: bool) -> Result<Question, Refusal> {
     let proto = request.proto.as_deref().map_or(Ok(Proto::TCP), proto).map_err(Refusal::Invalid)?;
-    if proto.has_ports() != request.port.is_some() {
+    if proto.has_ports() != request.port.is_some()
+        && (proto.is_tcp_or_udp() || request.port.is_some())
+    {
         return Err(Refusal::Invalid(
-            "give a port for tcp and udp, and none for other protocols".into(),
+            "give a port for tcp and udp, and none for a protocol that has no ports".into(),
         ));
     }
     let (dst, dst_port) = (request.ip.to_canonical(), request.port.unwrap_or(0));
@@ -160,8 +212,7 @@ fn question(request: &Explain, distrusts_unknown: bool) -> Result<Question, Refu
 
 fn describe(sender: &Sender, request: &Explain) -> String {
     let Sender::Process(Process { uid, comm, cgroup, .. }) = sender else {
-        return if *sender == Sender::Unknown { "unknown" } else { "one that no rule names" }
-            .into();
+        return "unknown".into();
     };
     let parts = [
         (!comm.is_empty()).then(|| format!("\"{comm}\"")),
@@ -169,7 +220,8 @@ fn describe(sender: &Sender, request: &Explain) -> String {
         (*uid != u32::MAX).then(|| format!("uid {uid}")),
         cgroup.as_ref().map(|cgroup| format!("cgroup \"{cgroup}\"")),
     ];
-    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    let parts: Vec<_> = parts.into_iter().flatten().collect();
+    if parts.is_empty() { "any".into() } else { parts.join(", ") }
 }
 
 fn reason(rule: Option<(RuleId, &Rule)>, sender: &Sender) -> String {

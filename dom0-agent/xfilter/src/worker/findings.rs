@@ -1,19 +1,25 @@
 //! Turns what the detectors find into rules, incidents and events.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use xfilter_datapath::Datapath;
+use xfilter_datapath::{Datapath, PortCheck};
 use xfilter_detectors::{Action, Case, Finding, Outcome, Symptom};
 use xfilter_inspector::{Details, Task};
-use xfilter_rules::{Change, Culprit, GenerateError, Process, Target};
+use xfilter_rules::{Change, Culprit, GenerateError, Process, Rule, RuleId, Target};
 
 use super::evidence::{Evidence, wall_time};
 use super::ruleset::{Duty, in_datapath};
 use super::sight::Sight;
 use crate::agent::{RuleTable, Vm, shown};
 use crate::api::model::{self, Count, Incident};
+use crate::clock;
 use crate::config::{Policy, Preset};
 use crate::history::{self, Note};
+
+/// Held packets wait meanwhile, and the host's network may be locked for seconds.
+const PORT_CHECK_PATIENCE: Duration = Duration::from_millis(50);
 
 pub struct Reporter<'a> {
     pub vm: &'a Vm,
@@ -22,13 +28,13 @@ pub struct Reporter<'a> {
     pub evidence: &'a mut Evidence,
     /// They hold raw sockets that could have sent the latest packets.
     pub candidates: &'a [Task],
+    /// Where new rules go that apply under `duty`, which is what the datapath does at present.
+    pub fresh: &'a mut Vec<(RuleId, Rule)>,
+    pub duty: Duty,
 }
 
 impl Reporter<'_> {
     pub fn act_on(&mut self, Finding { case, outcome }: &Finding, sight: &mut Sight) {
-        if case.detector.resembles_outage {
-            self.tell_brake(outcome);
-        }
         match *outcome {
             Outcome::Suspected { count, needed, confirm, ref earlier } => {
                 sight.expect_lookups();
@@ -42,7 +48,11 @@ impl Reporter<'_> {
             }
             Outcome::Cleared(reason) => self.emit("attack-cleared", case, reason, json!({})),
             Outcome::Unconfirmed(reason) => self.acquit(case, reason),
-            Outcome::Confirmed { .. } if !self.datapath.is_intact(&self.vm.pins) => {
+            Outcome::Outage(reason) => {
+                self.acquit(case, reason);
+                self.tell_brake();
+            }
+            Outcome::Confirmed { .. } if !self.has_its_filters() => {
                 self.acquit(case, "a filter was removed, so answers may have gone unseen");
             }
             Outcome::Confirmed { ref culprit, target, count, needed } => {
@@ -51,6 +61,15 @@ impl Reporter<'_> {
             }
         }
         self.evidence.close(case);
+    }
+
+    /// If the kernel is slow to say, the last tick's check stands.
+    fn has_its_filters(&self) -> bool {
+        self.datapath.checks(&self.vm.pins).is_some_and(|checks| {
+            let check = move || checks.iter().all(PortCheck::is_attached);
+            self.vm.shared.port_checker.run(check, drop).recv_timeout(PORT_CHECK_PATIENCE)
+                != Ok(false)
+        })
     }
 
     /// `details` may narrow the symptom's protocol, address and port.
@@ -133,7 +152,7 @@ impl Reporter<'_> {
     ) {
         let Vm { id, shared, .. } = self.vm;
         let more = match culprit {
-            Culprit::Process(process) => sight.current().and_then(|guest| {
+            Culprit::Process(process) => sight.current().ok().and_then(|guest| {
                 guest.details(process.pid, process.start_ns, shared.settings.command_lines).ok()
             }),
             _ => None,
@@ -158,6 +177,9 @@ impl Reporter<'_> {
         incident.sender = sender;
         incident.candidates = self.candidates.iter().cloned().map(Into::into).collect();
         let entry = made.as_ref().ok().and_then(|change| change.added.first());
+        if let Some(entry) = entry.filter(|_| duty == self.duty && duty != Duty::Alert) {
+            self.fresh.push((in_datapath(table, entry.id), entry.rule.clone()));
+        }
         incident.rule = entry.map(|entry| shown(entry.clone(), std::slice::from_ref(id)));
         (incident.outcome, incident.reason) = match (&made, table) {
             (Err(reason), _) => (model::Outcome::Withheld, Some(reason.clone())),
@@ -201,31 +223,25 @@ impl Reporter<'_> {
         self.vm.emit(kind, message, json!({"rule": rule, "merged": merged}));
     }
 
-    fn tell_brake(&self, outcome: &Outcome) {
+    fn tell_brake(&self) {
         // A router trips all the time, which says nothing about the network.
         if self.policy.preset == Preset::Router {
             return;
         }
-        let (shared, name, now) = (&self.vm.shared, &self.vm.id.name, Timestamp::now());
+        let (shared, name, now) = (&self.vm.shared, &self.vm.id.name, clock::now());
         let owner = self
             .vm
             .record()
             .openstack
             .and_then(|openstack| openstack.project_id)
             .unwrap_or_else(|| name.clone());
-        match outcome {
-            Outcome::Suspected { .. } => shared.brakes.suspect(name, &owner, now),
-            Outcome::Cleared(_) => shared.brakes.clear(name),
-            Outcome::Confirmed { .. } | Outcome::Unconfirmed(_) => {
-                if let Some(vms) = shared.brakes.trip(name, &owner, &shared.config().brake, now) {
-                    let message = format!(
-                        "{} VMs tripped at once, as in an outage; no new rules for now, or until xfilter resume",
-                        vms.len()
-                    );
-                    let details = json!({"vms": vms, "until": shared.brakes.braked_until()});
-                    shared.events.emit("brake-engaged", None, message, details);
-                }
-            }
+        if let Some(vms) = shared.brakes.trip(name, &owner, &shared.config().brake, now) {
+            let message = format!(
+                "{} VMs have lost what used to answer them, as in an outage; that makes no rule",
+                vms.len()
+            );
+            let details = json!({"vms": vms, "until": shared.brakes.braked_until()});
+            shared.events.emit("brake-engaged", None, message, details);
         }
     }
 
@@ -237,7 +253,7 @@ impl Reporter<'_> {
     ) -> Result<Change, GenerateError> {
         let Vm { id, shared, .. } = self.vm;
         shared.rules.read(|book| book.check_not_allowed(id, culprit.0, &target))?;
-        let (settings, now) = (&self.policy.generation, Timestamp::now());
+        let (settings, now) = (&self.policy.generation, clock::now());
         shared.table(table).impose(|book| book.generate(id, culprit, target, settings, now))
     }
 }

@@ -1,28 +1,75 @@
 //! A VM's thread, as the rest of the agent reaches it.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, TryRecvError, channel};
 use std::thread;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
-use nix::sys::eventfd::{EfdFlags, EventFd};
-use xfilter_datapath::Interfaces;
+use anyhow::{Context, Result, anyhow};
+use xfilter_datapath::{Interfaces, now};
 
 use super::Worker;
+use super::bell::Bell;
 use crate::agent::Vm;
+
+/// Just under what a command waits for the agent.
+pub const LONGEST_WAIT: Duration = Duration::from_secs(80);
+pub(super) const FAULT: &str = "internal fault; see the agent's log";
 
 pub(super) type Task = Box<dyn FnOnce(&mut Worker) + Send>;
 
 pub struct Handle {
     pub vm: Arc<Vm>,
     tasks: Sender<Task>,
-    bell: Arc<EventFd>,
+    bell: Arc<Bell>,
+}
+
+/// The outcome of a task that a VM's thread has been given.
+pub struct Reply<T> {
+    vm: Arc<Vm>,
+    asked: Duration,
+    outcome: Receiver<Result<T>>,
+}
+
+impl<T> Reply<T> {
+    pub fn is_pending(&self) -> bool {
+        matches!(self.outcome.try_recv(), Err(TryRecvError::Empty))
+    }
+
+    /// It fails once the thread has shown no sign of life for `patience`, so a thread that is stuck
+    /// is waited for only once. `None` if the thread has ended.
+    pub fn wait(self, patience: Duration) -> Option<Result<T>> {
+        await_outcome(&self.outcome, || {
+            (self.vm.last_turn() + patience).min(self.asked + LONGEST_WAIT)
+        })
+    }
+}
+
+fn await_outcome<T>(
+    outcome: &Receiver<Result<T>>,
+    deadline: impl Fn() -> Duration,
+) -> Option<Result<T>> {
+    loop {
+        match outcome.recv_timeout(deadline().saturating_sub(now())) {
+            Ok(outcome) => return Some(outcome),
+            Err(RecvTimeoutError::Disconnected) => return None,
+            Err(RecvTimeoutError::Timeout) if now() < deadline() => {}
+            Err(RecvTimeoutError::Timeout) => {
+                return Some(Err(anyhow!("its thread does not answer")));
+            }
+        }
+    }
+}
+
+/// A fault that one guest's data provokes must neither end its protection nor pass for success.
+pub(super) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(anyhow!(FAULT)))
 }
 
 impl Handle {
     pub fn spawn(vm: Arc<Vm>) -> Result<Self> {
-        let (tasks, inbox) = channel();
-        let bell = Arc::new(EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?);
+        let ((tasks, inbox), bell) = (channel(), Arc::new(Bell::new()?));
         let (its_vm, its_bell) = (Arc::clone(&vm), Arc::clone(&bell));
         let interfaces = Interfaces::open()?;
         thread::Builder::new()
@@ -31,24 +78,48 @@ impl Handle {
         Ok(Self { vm, tasks, bell })
     }
 
-    /// Runs `task` on the VM's thread. No reply comes if the thread has ended.
+    fn send<T: Send + 'static>(
+        &self,
+        task: impl FnOnce(&mut Worker, Sender<Result<T>>) + Send + 'static,
+    ) -> Reply<T> {
+        let (reply, outcome) = channel();
+        let _ = self.tasks.send(Box::new(move |worker| task(worker, reply)));
+        self.bell.ring();
+        Reply { vm: Arc::clone(&self.vm), asked: now(), outcome }
+    }
+
+    /// Runs `task` on the VM's thread.
     pub fn ask<T: Send + 'static>(
         &self,
-        task: impl FnOnce(&mut Worker) -> T + Send + 'static,
-    ) -> Receiver<T> {
-        let (reply, replies) = channel();
-        let _ = self.tasks.send(Box::new(move |worker| drop(reply.send(task(worker)))));
-        let _ = self.bell.write(1);
-        replies
+        task: impl FnOnce(&mut Worker) -> Result<T> + Send + 'static,
+    ) -> Reply<T> {
+        self.send(|worker, reply| drop(reply.send(guarded(|| task(worker)))))
+    }
+
+    /// The reply comes once the configuration, the brakes, the rules and the ports are in force as
+    /// they are now.
+    pub fn ask_sync(&self) -> Reply<()> {
+        self.send(|worker, reply| match guarded(|| worker.sync()) {
+            Ok(()) => worker.reply_when_in_force(reply),
+            failed => drop(reply.send(failed)),
+        })
+    }
+
+    fn wait<T>(&self, reply: Reply<T>) -> Result<T> {
+        reply
+            .wait(LONGEST_WAIT)
+            .with_context(|| format!("{} is no longer protected", self.vm.id.name))?
     }
 
     pub fn call<T: Send + 'static>(
         &self,
         task: impl FnOnce(&mut Worker) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.ask(task)
-            .recv()
-            .with_context(|| format!("{} is no longer protected", self.vm.id.name))?
+        self.wait(self.ask(task))
+    }
+
+    pub fn sync(&self) -> Result<()> {
+        self.wait(self.ask_sync())
     }
 
     /// Runs a last task and ends the thread.
@@ -58,4 +129,16 @@ impl Handle {
             last(worker)
         })
     }
+}
+
+#[test]
+fn a_panic_and_a_silence_are_failures_and_an_ended_thread_is_none() {
+    let soon = now() + Duration::from_millis(20);
+    let (reply, outcome) = channel::<Result<()>>();
+    let failure = || await_outcome(&outcome, || soon).map(|it| it.unwrap_err().to_string());
+    reply.send(guarded(|| panic!("on purpose"))).unwrap();
+    assert_eq!(failure().as_deref(), Some(FAULT));
+    assert_eq!(failure().as_deref(), Some("its thread does not answer"));
+    drop(reply);
+    assert_eq!(failure(), None);
 }

@@ -8,7 +8,7 @@ use xfilter_guest::Guest;
 use xfilter_inspector::{Doubt, Filter, Found, Method, Query, Task, Who};
 use xfilter_rules::{Flow, Proto, Sender};
 
-use super::port_reuse::PortReuse;
+use super::port_reuse::{PortReuse, Trust};
 use super::senders::{Attribution, Blindness};
 use super::sight::Sight;
 use crate::agent::{Lookup, Vm};
@@ -47,22 +47,14 @@ impl Lookups {
             Lookup::Traversal => Method::Traversal(filter),
         };
         let attributions = match self.search(vm, sight, method, queries) {
-            Ok((found, boot)) => {
-                if found.iter().any(|found| found.who == Who::Unknown(Doubt::Torn)) {
+            Ok((found, guest)) => {
+                let is_torn = found.iter().any(|found| found.who == Who::Unknown(Doubt::Torn));
+                let attribute = |(flow, found)| self.attribute(guest, flow, found);
+                let attributions = flows.iter().zip(found).map(attribute).collect();
+                if is_torn {
                     sight.doubt();
                 }
-                let attribute = |(flow, found): (&Flow, Found)| {
-                    if flow.proto == Proto::UDP
-                        && self.port_reuse.casts_doubt(flow.src_port, found.rebindable, now())
-                    {
-                        return Attribution::unknown(
-                            "its port may have changed hands",
-                            Lifetime::Packet,
-                        );
-                    }
-                    Attribution::new(found, flow.proto, boot)
-                };
-                flows.iter().zip(found).map(attribute).collect()
+                attributions
             }
             Err(blindness) => vec![Attribution::blind(blindness); flows.len()],
         };
@@ -75,6 +67,25 @@ impl Lookups {
             }
         }
         attributions
+    }
+
+    fn attribute(&mut self, guest: &mut Guest, flow: &Flow, mut found: Found) -> Attribution {
+        let (listed, rebindable) = (std::mem::take(&mut found.suspects), found.rebindable);
+        let mut attribution = Attribution::new(found, flow.proto, guest.kernel.boot);
+        let suspects = listed.iter().map(|task| describe(guest, task, &attribution.sender));
+        attribution.suspects = suspects.collect();
+        if !flow.proto.is_udp() {
+            return attribution;
+        }
+        let port = (flow.src_port, attribution.sender.uid());
+        let suspects = match self.port_reuse.review(port, rebindable, now()) {
+            Trust::Whole => return attribution,
+            Trust::SameUser if attribution.suspects.is_empty() => vec![attribution.sender],
+            Trust::SameUser => attribution.suspects,
+            Trust::None => Vec::new(),
+        };
+        let doubted = Attribution::unknown("its port may have changed hands", Lifetime::Packet);
+        Attribution { suspects, ..doubted }
     }
 
     /// For a flow whose packet left at `sent` or later, and is gone. `None` if it has no socket.
@@ -91,16 +102,15 @@ impl Lookups {
         found.filter(|it| it.doubt != Some(Doubt::NoSocket.to_string()))
     }
 
-    /// With the guest's boot.
-    fn search(
+    fn search<'a>(
         &mut self,
         vm: &Vm,
-        sight: &mut Sight,
+        sight: &'a mut Sight,
         method: Method<'_>,
         queries: &[Query],
-    ) -> Result<(Vec<Found>, u64), Blindness> {
+    ) -> Result<(Vec<Found>, &'a mut Guest), Blindness> {
         let uses_helper = sight.uses_helper();
-        let Some(guest) = sight.current() else { return Err(sight.blindness()) };
+        let guest = sight.current()?;
         let start = now();
         let found = if uses_helper {
             self.ask_helper(vm, guest, method, queries).ok_or(Blindness::Helperless)?
@@ -111,7 +121,7 @@ impl Lookups {
         };
         let secs = (now() - start).as_secs_f64();
         found.iter().for_each(|_| vm.metrics.lookup_seconds.observe(secs));
-        Ok((found, guest.kernel.boot))
+        Ok((found, guest))
     }
 
     fn ask_helper(
@@ -130,5 +140,14 @@ impl Lookups {
             _ => {}
         }
         found.inspect(|found| self.in_helper += found.len() as u64).ok()
+    }
+}
+
+/// One that has gone meanwhile is known by its user, like a socket that no process holds.
+fn describe(guest: &mut Guest, task: &Task, shared: &Sender) -> Sender {
+    let found = (task.pid != 0).then(|| guest.process(task.pid).ok()?).flatten();
+    match found.map(|found| Attribution::new(found, Proto::UDP, guest.kernel.boot).sender) {
+        Some(Sender::Process(it)) if it.start_ns == task.start_ns => Sender::Process(it),
+        _ => Sender::User { uid: task.uid, cgroup: shared.cgroup().map(Into::into) },
     }
 }

@@ -1,5 +1,7 @@
 //! One thread for each VM, so that none can delay another: its ports, its guest and its verdicts.
 
+mod background;
+mod bell;
 mod budget;
 mod evidence;
 mod explain;
@@ -17,30 +19,33 @@ mod ruleset;
 mod senders;
 mod sight;
 mod status;
+mod supposition;
+mod tables;
 mod verdict;
 
 use std::os::fd::AsFd;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{Receiver, Sender};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::eventfd::EventFd;
 use serde_json::json;
 use xfilter_datapath::{Datapath, Interfaces, now};
 use xfilter_detectors::Tip;
 use xfilter_guest::{Guest, State};
 use xfilter_journal::Loss;
 
+pub use self::background::Background;
+use self::bell::Bell;
 use self::budget::{Budget, thread_cpu_time};
-pub use self::handle::Handle;
-use self::handle::Task;
+pub use self::handle::{Handle, LONGEST_WAIT, Reply};
+use self::handle::{Task, guarded};
 use self::judge::Judge;
 use self::ports::Ports;
 pub use self::sight::INTROSPECTION_OFF;
 use self::sight::{Means, Sight};
+pub use self::tables::Tables;
 use crate::agent::{Machine, Nic, Record, Report, Vm, VmSettings};
 use crate::config::{Config, Policy};
 
@@ -66,7 +71,7 @@ fn next_multiple(after: Duration, period: Duration) -> Duration {
 
 pub struct Worker {
     vm: Arc<Vm>,
-    bell: Arc<EventFd>,
+    bell: Arc<Bell>,
     policy: Arc<Policy>,
     /// What `policy` was made from.
     basis: (Arc<Config>, Record, Arc<VmSettings>),
@@ -86,7 +91,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    fn new(vm: Arc<Vm>, bell: Arc<EventFd>, interfaces: Interfaces) -> Self {
+    fn new(vm: Arc<Vm>, bell: Arc<Bell>, interfaces: Interfaces) -> Self {
         let basis = (vm.shared.config(), vm.record(), vm.settings());
         let policy = Arc::new(vm.policy());
         Self {
@@ -112,11 +117,9 @@ impl Worker {
         // otherwise make this thread wait.
         set_niceness(NICENESS);
         while !self.stopping {
-            // A fault that one guest's data provokes must not end its protection.
-            let turn = catch_unwind(AssertUnwindSafe(|| self.turn(tasks)));
-            if let Err(error) =
-                turn.unwrap_or_else(|_| Err(anyhow!("internal fault; see the agent's log")))
-            {
+            let turn = guarded(|| self.turn(tasks));
+            self.vm.note_turn();
+            if let Err(error) = turn {
                 self.complain(&error);
                 std::thread::sleep(Duration::from_millis(10));
             }
@@ -134,7 +137,9 @@ impl Worker {
     fn turn(&mut self, tasks: &Receiver<Task>) -> Result<()> {
         self.sleep()?;
         self.sight.collect(Duration::ZERO);
-        let ticked = if now() >= self.next_tick() { self.tick() } else { Ok(()) };
+        let updated = self.judge.as_mut().map_or(Ok(()), Judge::finish_update);
+        let is_due = self.bell.take_wish_for_tick() || now() >= self.next_tick();
+        let ticked = if is_due { self.tick() } else { Ok(()) }.and(updated);
         for task in tasks.try_iter() {
             task(self);
             if self.stopping {
@@ -177,7 +182,7 @@ impl Worker {
         let timeout =
             PollTimeout::try_from(until.saturating_sub(now()).as_micros().div_ceil(1000))?;
         match poll(&mut sources, timeout) {
-            Ok(_) if sources[0].any() == Some(true) => _ = self.bell.read(),
+            Ok(_) if sources[0].any() == Some(true) => self.bell.silence(),
             Ok(_) | Err(nix::errno::Errno::EINTR) => {}
             Err(error) => return Err(error).context("cannot wait for packets"),
         }
@@ -197,7 +202,8 @@ impl Worker {
     }
 
     /// Brings the datapath into line with the configuration, the brakes, the rules and the VM's ports.
-    pub fn sync(&mut self) -> Result<()> {
+    /// Rules follow a moment later.
+    fn sync(&mut self) -> Result<()> {
         self.renew_policy();
         let report = self.vm.report();
         if let Some(report) = &report {
@@ -207,20 +213,29 @@ impl Worker {
         if wanted.is_empty() {
             return self.detach();
         }
+        let (policy, is_unreadable) = (Arc::clone(&self.policy), self.sight.is_unreadable());
         let judge = match &mut self.judge {
             Some(judge) => judge,
             none => {
-                let datapath = Datapath::load(Some(&self.vm.pins))?;
-                datapath.control.beat(now() + HEARTBEAT);
-                none.insert(Judge::new(Arc::clone(&self.vm), Arc::clone(&self.policy), datapath))
+                let (vm, bell) = (Arc::clone(&self.vm), Arc::clone(&self.bell));
+                let judge = Judge::new(vm, bell, Arc::clone(&policy), is_unreadable)?;
+                judge.datapath.control.beat(now() + HEARTBEAT);
+                none.insert(judge)
             }
         };
-        judge.sync(Arc::clone(&self.policy))?;
-        if self.ports.follow(&self.vm, wanted, &mut judge.datapath)? {
+        judge.sync(policy, is_unreadable);
+        if self.ports.follow((&self.vm, &self.bell), wanted, &mut judge.datapath)? {
             judge.forget_evidence();
             self.vm.flows.lose(Loss::Unfiltered);
         }
         Ok(())
+    }
+
+    fn reply_when_in_force(&mut self, reply: Sender<Result<()>>) {
+        match &mut self.judge {
+            Some(judge) => judge.reply_when_in_force(reply),
+            None => drop(reply.send(Ok(()))),
+        }
     }
 
     fn renew_policy(&mut self) {
@@ -305,17 +320,8 @@ impl Worker {
             return;
         };
         let before = thread_cpu_time();
-        let taken = judge.take_tips(tips, &mut self.sight);
+        judge.take_tips(tips, &mut self.sight);
         self.budget.spend(thread_cpu_time() - before, self.policy.cpu_percent, now());
-        if let Err(error) = taken {
-            self.complain(&error);
-        }
-    }
-
-    /// Leaves the ports as they are.
-    pub fn sync_rules(&mut self) -> Result<()> {
-        self.renew_policy();
-        self.judge.as_mut().map_or(Ok(()), |judge| judge.sync(Arc::clone(&self.policy)))
     }
 
     /// What would be lost with the thread or the datapath.

@@ -9,21 +9,45 @@ use lru::LruCache;
 
 /// A packet takes less than this from `send` to its lookup, unless the agent is behind.
 const PROMPT: Duration = Duration::from_millis(10);
+/// On an overloaded host a packet can wait this long in the guest's own ring, where no clock of ours
+/// sees it. Those of a port's earlier sockets may still come for so long.
+const LINGER: Duration = Duration::from_millis(500);
 /// A port is contested if another socket sent from it this lately.
 const LATELY: Duration = Duration::from_secs(1);
 const MAX_REMEMBERED: usize = 2048;
 
+/// How far the socket that was found can be taken for the one that sent the packet.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Trust {
+    Whole,
+    /// It may be younger than the packet, but no other user has been seen at the port lately. That
+    /// is enough for its rules to apply, and not for blame.
+    SameUser,
+    None,
+}
+
+struct Use {
+    last: Duration,
+    /// The last user who was found there.
+    uid: Option<u32>,
+    /// When a different one was last found before.
+    changed_hands: Option<Duration>,
+}
+
 pub struct PortReuse {
     /// No packet that is still to be judged was held before this.
     held_since: Option<Duration>,
+    /// The same for the packets before. One whose time was noted then may be queued only now.
+    held_before: Duration,
     /// By inode: when the socket was first seen, and whether its port was contested then.
     sockets: LruCache<u64, (Duration, bool)>,
-    last_used: LruCache<u16, Duration>,
+    ports: LruCache<u16, Use>,
 }
 
 impl Default for PortReuse {
     fn default() -> Self {
-        Self { held_since: None, sockets: LruCache::unbounded(), last_used: LruCache::unbounded() }
+        let (sockets, ports) = (LruCache::unbounded(), LruCache::unbounded());
+        Self { held_since: None, held_before: Duration::ZERO, sockets, ports }
     }
 }
 
@@ -37,39 +61,81 @@ impl PortReuse {
     }
 
     pub fn note_drained(&mut self) {
-        self.held_since = None;
+        self.held_before = self.held_since.take().unwrap_or(self.held_before);
     }
 
-    /// Takes the result of a UDP lookup. Returns whether its socket may be younger than the packet.
-    pub fn casts_doubt(&mut self, port: u16, rebindable: Option<u64>, now: Duration) -> bool {
-        let is_contested = self.last_used.put(port, now).is_some_and(|used| now < used + LATELY);
-        while self.last_used.peek_lru().is_some_and(|(_, used)| now >= *used + LATELY) {
-            self.last_used.pop_lru();
+    /// Takes the result of a UDP lookup: the port and its user, and the socket if it chose that port.
+    pub fn review(
+        &mut self,
+        (port, uid): (u16, Option<u32>),
+        rebindable: Option<u64>,
+        now: Duration,
+    ) -> Trust {
+        while self.ports.peek_lru().is_some_and(|(_, used)| now >= used.last + LATELY) {
+            self.ports.pop_lru();
         }
+        let is_contested = self.ports.contains(&port);
+        let used =
+            self.ports.get_or_insert_mut(port, || Use { last: now, uid, changed_hands: None });
+        if uid.zip(used.uid).is_some_and(|(new, old)| new != old) {
+            used.changed_hands = Some(now);
+        }
+        (used.last, used.uid) = (now, uid.or(used.uid));
+        let is_shared = used.changed_hands.is_some_and(|time| now < time + LATELY);
+
         if self.sockets.len() > MAX_REMEMBERED {
             self.sockets.pop_lru();
         }
-        let Some(inode) = rebindable else { return false };
+        let Some(inode) = rebindable else { return Trust::Whole };
         let (first_seen, was_contested) =
             *self.sockets.get_or_insert(inode, || (now, is_contested));
-        let held = self.held_since.unwrap_or(now);
-        if was_contested { first_seen + PROMPT > held } else { first_seen > held + PROMPT }
+        let held = self.held_since.unwrap_or(self.held_before);
+        let may_be_younger =
+            if was_contested { first_seen + LINGER > held } else { first_seen > held + PROMPT };
+        match (may_be_younger, is_shared) {
+            (false, _) => Trust::Whole,
+            (true, false) => Trust::SameUser,
+            (true, true) => Trust::None,
+        }
     }
 }
 
-#[test]
-fn a_new_socket_is_doubted_if_the_lookup_is_late_or_its_port_is_contested() {
-    let mut reuse = PortReuse::default();
-    let mut doubts = |port, inode, held, now| {
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The socket's inode is its user's number too, above the last digit.
+    fn trust(reuse: &mut PortReuse, port: u16, inode: u32, held: Option<u64>, now: u64) -> Trust {
         reuse.note_drained();
-        reuse.note_held(Some(Duration::from_millis(held)));
-        reuse.casts_doubt(port, Some(inode), Duration::from_millis(now))
-    };
-    assert!(!doubts(53, 1, 0, 1), "new, but prompt");
-    assert!(!doubts(53, 1, 5, 500), "late, but known");
-    assert!(doubts(54, 2, 400, 500), "new and late");
-    assert!(doubts(53, 3, 600, 601), "new and contested");
-    assert!(!doubts(53, 3, 700, 701), "known by now");
-    (1000..6000).for_each(|port| _ = doubts(port, port.into(), 800, 801));
-    assert!(doubts(53, 4, 900, 901), "contested, however many ports were used since");
+        reuse.note_held(held.map(Duration::from_millis));
+        reuse.review((port, Some(inode / 10)), Some(inode.into()), Duration::from_millis(now))
+    }
+
+    #[test]
+    fn a_new_socket_is_doubted_if_the_lookup_is_late_or_its_port_is_contested() {
+        let reuse = &mut PortReuse::default();
+        assert_eq!(trust(reuse, 53, 10, Some(0), 1), Trust::Whole, "new, but prompt");
+        assert_eq!(trust(reuse, 53, 10, Some(5), 500), Trust::Whole, "late, but known");
+        assert_eq!(trust(reuse, 54, 20, Some(400), 500), Trust::SameUser, "new and late");
+        assert_eq!(trust(reuse, 53, 11, Some(550), 551), Trust::SameUser, "new and contested");
+        assert_eq!(trust(reuse, 53, 30, Some(600), 601), Trust::None, "by another user");
+        assert_eq!(trust(reuse, 53, 30, Some(1200), 1201), Trust::Whole, "known by now");
+        (1000..6000).for_each(|port| _ = trust(reuse, port, port.into(), Some(1300), 1301));
+        assert_eq!(trust(reuse, 53, 40, Some(1400), 1401), Trust::None, "however many ports since");
+    }
+
+    #[test]
+    fn a_packet_whose_time_was_taken_before_it_was_queued_is_still_late() {
+        let reuse = &mut PortReuse::default();
+        reuse.note_held(Some(Duration::from_millis(100)));
+        assert_ne!(trust(reuse, 53, 10, None, 300), Trust::Whole);
+    }
+
+    #[test]
+    fn an_earlier_sockets_packet_that_lingered_in_the_guest_is_not_the_successors() {
+        let reuse = &mut PortReuse::default();
+        trust(reuse, 53, 10, Some(0), 1);
+        trust(reuse, 53, 20, Some(5), 6);
+        assert_eq!(trust(reuse, 53, 20, Some(60), 61), Trust::None);
+    }
 }

@@ -1,11 +1,17 @@
 //! Keeps the programs on a VM's ports, as ports come and go and others change them.
+//!
+//! Looking at a port waits for a lock that others may hold for seconds, so the routine looks are
+//! taken on another thread.
 
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::Duration;
 
 use anyhow::Result;
 use serde_json::json;
-use xfilter_datapath::{Datapath, Placement, now};
+use xfilter_datapath::{Datapath, Placement, PortCheck, now};
 
+use super::bell::Bell;
 use crate::agent::{Nic, Vm};
 use crate::api::model;
 
@@ -34,6 +40,8 @@ struct Port {
     status: Status,
     /// It has given up its clsact qdisc for a rate limit that is still wanted.
     has_made_way: bool,
+    /// The look that is under way. It fails with why the port is not filtered, or cannot be.
+    look: Option<Receiver<Result<(), String>>>,
 }
 
 #[derive(Default)]
@@ -94,17 +102,28 @@ impl Ports {
     }
 
     /// Returns whether a filter is or was missing, so that answers may have gone unseen.
-    pub fn follow(&mut self, vm: &Vm, wanted: Vec<Nic>, datapath: &mut Datapath) -> Result<bool> {
+    pub fn follow(
+        &mut self,
+        (vm, bell): (&Vm, &Arc<Bell>),
+        wanted: Vec<Nic>,
+        datapath: &mut Datapath,
+    ) -> Result<bool> {
         if !self.0.iter().map(|port| &port.nic).eq(&wanted) {
             self.keep_only(vm, &wanted, datapath)?;
         }
         let mut had_gap = self.any_is_lost();
         for port in &mut self.0 {
             had_gap |= port.check(vm, datapath);
+            port.begin_look(vm, bell, datapath);
         }
         for nic in wanted {
             if self.0.iter().all(|port| port.nic != nic) {
-                self.0.push(Port { status: attach(vm, &nic, datapath), nic, has_made_way: false });
+                self.0.push(Port {
+                    status: attach(vm, &nic, datapath),
+                    nic,
+                    has_made_way: false,
+                    look: None,
+                });
             }
         }
         Ok(had_gap || self.any_is_lost())
@@ -131,6 +150,7 @@ impl Ports {
             } else if !port.has_made_way && datapath.placement(ifindex) == Some(Placement::Clsact) {
                 port.emit(vm, "port-clash", &format!("{CLASH}; making way for it"));
                 datapath.detach(ifindex, &vm.pins)?;
+                port.look = None;
                 (port.has_made_way, port.status) =
                     (true, Status::Lost { since: now(), from: Placement::Ingress });
             }
@@ -154,11 +174,38 @@ impl Port {
         vm.emit(kind, format!("{}: {message}", self.nic.name), json!({"port": self.nic.name}));
     }
 
+    fn begin_look(&mut self, vm: &Vm, bell: &Arc<Bell>, datapath: &Datapath) {
+        let (Ok(ifindex), None) = (self.nic.ifindex.clone(), &self.look) else { return };
+        let (checker, bell) = (&vm.shared.port_checker, Arc::clone(bell));
+        self.look = match self.status {
+            Status::Filtered => {
+                let check = datapath.check(ifindex, &vm.pins);
+                let look =
+                    move || check.filter(PortCheck::is_attached).map(drop).ok_or_else(String::new);
+                Some(checker.run(look, move |it| it.unwrap_or_else(|_| bell.ring_for_tick())))
+            }
+            Status::Refused { at, .. } if now() >= at + RETRY_EVERY => {
+                let (hook, pins) = (vm.shared.hook, vm.pins.clone());
+                let look = move || {
+                    Datapath::plan(ifindex, hook, &pins).map(drop).map_err(|e| e.to_string())
+                };
+                Some(checker.run(look, move |_| bell.ring_for_tick()))
+            }
+            _ => None,
+        };
+    }
+
+    fn take_look(&mut self) -> Option<Result<(), String>> {
+        let seen = self.look.as_ref()?.try_recv();
+        self.look.take_if(|_| seen != Err(TryRecvError::Empty));
+        seen.ok()
+    }
+
     /// Returns whether the filter was put back.
     fn check(&mut self, vm: &Vm, datapath: &mut Datapath) -> bool {
-        let ifindex = self.nic.ifindex.clone().unwrap_or(0);
-        if let (Status::Filtered, Some(from)) = (&self.status, datapath.placement(ifindex))
-            && !datapath.is_attached(ifindex, &vm.pins)
+        let (ifindex, seen) = (self.nic.ifindex.clone().unwrap_or(0), self.take_look());
+        if let (Status::Filtered, Some(Err(_)), Some(from)) =
+            (&self.status, &seen, datapath.placement(ifindex))
         {
             self.status = Status::Lost { since: now(), from };
         }
@@ -166,19 +213,28 @@ impl Port {
             Status::Filtered => false,
             Status::Lost { from: Placement::Tcx, .. } => true,
             Status::Lost { since, from } => {
-                let has_limit =
-                    || Datapath::plan(ifindex, vm.shared.hook, &vm.pins) != Some(Placement::Clsact);
+                let has_limit = || {
+                    Datapath::plan(ifindex, vm.shared.hook, &vm.pins).ok()
+                        != Some(Placement::Clsact)
+                };
                 now() >= since + GRACE
                     && (from == Placement::Clsact
                         || now() >= since + GRACE_FOR_A_LIMIT
                         || has_limit())
             }
-            Status::Refused { at, .. } => now() >= at + RETRY_EVERY,
+            Status::Refused { at, .. } if self.nic.ifindex.is_err() => now() >= at + RETRY_EVERY,
+            Status::Refused { .. } => seen.is_some(),
         };
         if !is_due {
             return false;
         }
-        let before = std::mem::replace(&mut self.status, attach(vm, &self.nic, datapath));
+        let status = match (&self.status, seen) {
+            (Status::Refused { .. }, Some(Err(why))) => {
+                Status::Refused { why, at: now(), is_reported: false }
+            }
+            _ => attach(vm, &self.nic, datapath),
+        };
+        let before = std::mem::replace(&mut self.status, status);
         let alert = match (&mut self.status, before) {
             (
                 Status::Refused { why, is_reported, .. },

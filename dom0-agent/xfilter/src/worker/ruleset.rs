@@ -1,14 +1,16 @@
-//! What one VM's packets are decided by: its rules, its policy, and the brakes.
+//! What one VM's packets are decided by: its rules, its policy, and pauses.
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use jiff::Timestamp;
-use xfilter_datapath::{Datapath, Stance};
+use xfilter_datapath::{Datapath, Stance, Table};
 use xfilter_detectors::Needs;
 use xfilter_rules::{Action, Entry, Flow, Rule, RuleId, Target};
 
+use super::tables::Lists;
 use crate::agent::{RuleTable, Shared, Vm};
+use crate::clock;
 use crate::config::{Mode, OnFailure, Policy, Preset};
 
 /// In the datapath, ids with these bits are not those of rules in force.
@@ -45,47 +47,43 @@ impl Duty {
             Policy { mode: Mode::Observe, .. } => (Self::Observe, "observe mode"),
             _ if brakes.paused_until(Some(&vm.id)).is_some() => (Self::Observe, "a pause"),
             Policy { preset: Preset::Router, .. } => (Self::Alert, "the router preset"),
-            _ if brakes.braked_until().is_some() => (Self::Alert, "the brake"),
             _ => (Self::Enforce, ""),
         }
     }
 }
 
+#[derive(Clone)]
 pub struct Ruleset {
     pub policy: Arc<Policy>,
     pub duty: Duty,
-    pub rules: Vec<(RuleId, Rule)>,
     pub needs: Needs,
-    ignored: Vec<Target>,
-    /// Of the rules in force, and the observed ones. `None` until the datapath has any.
-    versions: Option<(u64, u64)>,
+    lists: Arc<Lists>,
+    /// `None` until the lists are compiled.
+    table: Option<Arc<Table>>,
+    /// Rules that the VM's thread has just made. They decide held packets before any table has them.
+    pub fresh: Vec<(RuleId, Rule)>,
+    is_unreadable: bool,
+    /// Of the rules in force, and the observed ones.
+    versions: (u64, u64),
     /// When an observed rule may have expired. Those stay on record, so no version tells.
     stale_at: Timestamp,
 }
 
 impl Ruleset {
-    pub fn new(policy: Arc<Policy>) -> Self {
-        Self {
-            policy,
-            duty: Duty::Observe,
-            rules: Vec::new(),
-            needs: Needs::default(),
-            ignored: Vec::new(),
-            versions: None,
-            stale_at: Timestamp::MAX,
-        }
+    pub fn rules(&self) -> impl Iterator<Item = (RuleId, &Rule)> + Clone {
+        self.lists.rules.iter().chain(&self.fresh).map(|(id, rule)| (*id, rule))
     }
 
     pub fn ignores(&self, flow: &Flow) -> bool {
-        self.ignored.iter().any(|target| target.matches(flow))
+        self.lists.ignored.iter().any(|target| target.matches(flow))
     }
 
     /// What is no evidence: whoever sends it, or if `for_some`, at least when some do.
     fn exemptions(&self, for_some: bool) -> impl Iterator<Item = &Target> {
-        let rules = self.rules.iter().map(|(_, rule)| rule);
+        let rules = self.rules().map(|(_, rule)| rule);
         let allowed =
             rules.filter(move |it| it.action == Action::Allow && (for_some || !it.names_sender()));
-        self.ignored.iter().chain(allowed.map(|rule| &rule.target))
+        self.lists.ignored.iter().chain(allowed.map(|rule| &rule.target))
     }
 
     /// Whether headers alone show that the flow is no evidence.
@@ -102,17 +100,18 @@ impl Ruleset {
     }
 
     pub fn names_senders(&self) -> bool {
-        self.rules.iter().any(|(_, rule)| rule.names_sender())
+        self.rules().any(|(_, rule)| rule.names_sender())
     }
 
-    fn versions(vm: &Vm, duty: Duty) -> Option<(u64, u64)> {
+    fn versions(vm: &Vm, duty: Duty) -> (u64, u64) {
         let Shared { rules, observed, .. } = &*vm.shared;
-        Some((rules.version(), if duty == Duty::Enforce { 0 } else { observed.version() }))
+        (rules.version(), if duty == Duty::Enforce { 0 } else { observed.version() })
     }
 
-    pub fn current(vm: &Vm, policy: Arc<Policy>) -> Self {
+    /// `is_unreadable`: no sender can be named in the guest.
+    pub fn current(vm: &Vm, policy: Arc<Policy>, is_unreadable: bool) -> Self {
         let Shared { rules: in_force, observed, .. } = &*vm.shared;
-        let (duty, now) = (Duty::of(vm, &policy).0, Timestamp::now());
+        let (duty, now) = (Duty::of(vm, &policy).0, clock::now());
         let versions = Self::versions(vm, duty);
         let allow = |target: &Target| Rule { target: *target, ..Rule::new(Action::Allow) };
         let mut rules: Vec<_> = (NEVER_BLOCK..).zip(policy.never_block.iter().map(allow)).collect();
@@ -137,21 +136,35 @@ impl Ruleset {
                 ignored.push(rule.target)
             }
         }
+        if is_unreadable {
+            rules = rules.into_iter().map(|(id, rule)| (id, rule.for_unreadable_guest())).collect();
+        }
         rules.retain(|(_, rule)| policy.reads_memory() || !rule.names_sender());
-
-        Self { needs: policy.detection.needs(), policy, duty, rules, ignored, versions, stale_at }
+        let needs = policy.detection.needs();
+        let lists = Arc::new(Lists { rules, ignored, listed: needs.listed.clone() });
+        let (table, fresh) = (None, Vec::new());
+        Self { policy, duty, needs, lists, table, fresh, is_unreadable, versions, stale_at }
     }
 
-    pub fn sync(&mut self, vm: &Vm, policy: Arc<Policy>, datapath: &Datapath) -> Result<()> {
-        let duty = Duty::of(vm, &policy).0;
-        if (Self::versions(vm, duty), duty) == (self.versions, self.duty)
-            && Arc::ptr_eq(&policy, &self.policy)
-            && Timestamp::now() < self.stale_at
-        {
-            return Ok(());
-        }
-        let new = Self::current(vm, policy);
-        let Self { policy, duty, rules, ignored, needs, .. } = &new;
+    /// With many rules this takes seconds.
+    pub fn compiled(vm: &Vm, policy: Arc<Policy>, is_unreadable: bool) -> Result<Self> {
+        let current = Self::current(vm, policy, is_unreadable);
+        let (lists, table) = vm.shared.tables.compile(Arc::clone(&current.lists))?;
+        Ok(Self { lists, table: Some(table), ..current })
+    }
+
+    pub fn is_current(&self, vm: &Vm, policy: &Arc<Policy>, is_unreadable: bool) -> bool {
+        let duty = Duty::of(vm, policy).0;
+        (Self::versions(vm, duty), duty, is_unreadable)
+            == (self.versions, self.duty, self.is_unreadable)
+            && Arc::ptr_eq(policy, &self.policy)
+            && clock::now() < self.stale_at
+    }
+
+    /// Gives the datapath a compiled set, in place of `old`.
+    pub fn install(&self, datapath: &Datapath, old: Option<&Self>) -> Result<()> {
+        let Self { policy, duty, needs, .. } = self;
+        let table = self.table.as_ref().context("the rules are not compiled")?;
         let stance = Stance {
             journal: policy.journal,
             observe: *duty == Duty::Observe,
@@ -163,15 +176,17 @@ impl Ruleset {
         if stance.observe {
             datapath.control.set_stance(stance);
         }
+        let alike = old.filter(|old| Arc::ptr_eq(&old.lists, &self.lists));
+        if alike.is_none() {
+            datapath.install(table)?;
+        }
         // A new policy may change verdicts that are cached, so it counts as new rules.
-        if self.versions.is_none()
-            || (rules, ignored, *duty, policy)
-                != (&self.rules, &self.ignored, self.duty, &self.policy)
+        if alike
+            .is_none_or(|old| (old.duty, &old.policy) != (*duty, policy) || !old.fresh.is_empty())
         {
-            datapath.set_rules(rules, ignored, needs)?;
+            datapath.renew(table, needs);
         }
         datapath.control.set_stance(stance);
-        *self = new;
         Ok(())
     }
 }

@@ -3,11 +3,12 @@
 use std::net::SocketAddr;
 
 use xfilter_datapath::{Kind, Known, Lifetime, Packet};
-use xfilter_inspector::{Filter, Found, Origin, Query, Task, Who};
+use xfilter_inspector::{Doubt, Filter, Found, Origin, Query, Task, Who};
 use xfilter_rules::{Parent, Process, Proto, Question, Rule, Sender};
 
 /// About a second. Ports are reused, so a datagram's verdict is not kept for long.
 const DATAGRAM_EPOCHS: u32 = 3;
+const L2TP: Proto = Proto::new(115);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Blindness {
@@ -32,6 +33,10 @@ pub struct Attribution {
     /// The guest could not be read at all.
     pub blindness: Option<Blindness>,
     pub candidates: Vec<Task>,
+    /// Where no one process is named: all who could have sent it, or none if they cannot be listed.
+    pub suspects: Vec<Sender>,
+    /// It is a SYN whose socket was closed before any answer.
+    pub is_abandoned: bool,
 }
 
 impl Attribution {
@@ -43,6 +48,8 @@ impl Attribution {
             doubt: Some(doubt.into()),
             blindness: None,
             candidates: Vec::new(),
+            suspects: Vec::new(),
+            is_abandoned: false,
         }
     }
 
@@ -63,12 +70,16 @@ impl Attribution {
 
     pub fn new(found: Found, proto: Proto, boot: u64) -> Self {
         let lifetime = match found.who {
+            // Without ports, all its senders share one flow.
+            Who::Process { .. } | Who::User { .. } | Who::Other if proto == L2TP => {
+                Lifetime::Packet
+            }
             Who::Unknown(_) => Lifetime::Epochs(0),
             _ if proto != Proto::TCP => Lifetime::Epochs(DATAGRAM_EPOCHS),
             Who::Process { raw: false, .. } | Who::Other if !found.transient => Lifetime::Flow,
             _ => Lifetime::Epochs(0),
         };
-        let mut doubt = None;
+        let (mut doubt, is_abandoned) = (None, found.who == Who::Unknown(Doubt::Abandoned));
         let sender = match found.who {
             Who::Process { task: Task { pid, uid, comm, start_ns }, parents, cgroup, .. } => {
                 let parent = |Task { pid, comm, start_ns, .. }| Parent { pid, comm, start_ns };
@@ -101,6 +112,8 @@ impl Attribution {
             doubt,
             blindness: None,
             candidates: found.candidates,
+            suspects: Vec::new(),
+            is_abandoned,
         }
     }
 

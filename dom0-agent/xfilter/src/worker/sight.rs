@@ -8,11 +8,11 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow};
-use nix::sys::eventfd::EventFd;
 use serde_json::{Value, json};
 use xfilter_datapath::now;
 use xfilter_guest::{Error, Guest, Hardware, Health, Qemu, Sources, recognise};
 
+use super::bell::Bell;
 use super::migration::Migration;
 use super::senders::Blindness;
 use crate::agent::{Machine, Vm, ifindex_of};
@@ -88,7 +88,7 @@ impl Search {
 
 pub struct Sight {
     vm: Arc<Vm>,
-    bell: Arc<EventFd>,
+    bell: Arc<Bell>,
     means: Means,
     /// Its domain is known not to run.
     is_stopped: bool,
@@ -116,7 +116,7 @@ pub struct Sight {
 }
 
 impl Sight {
-    pub(super) fn new(vm: Arc<Vm>, bell: Arc<EventFd>, means: Means) -> Self {
+    pub(super) fn new(vm: Arc<Vm>, bell: Arc<Bell>, means: Means) -> Self {
         let sources = Sources {
             last: None,
             guest_ram: !vm.shared.settings.no_discovery,
@@ -181,12 +181,17 @@ impl Sight {
     }
 
     /// Why the sender of a packet that has just come cannot be looked up.
-    pub fn blindness(&mut self) -> Blindness {
+    fn blindness(&mut self) -> Blindness {
         match self.can_look().then(|| self.migration.blindness(now())) {
             Some(Some(blindness)) => blindness,
             Some(None) if !self.has_looked => Blindness::Awaited,
             _ => Blindness::Unreadable,
         }
+    }
+
+    /// Whether no sender can be named, and not just for a moment.
+    pub fn is_unreadable(&mut self) -> bool {
+        self.guest.is_none() && self.blindness() == Blindness::Unreadable
     }
 
     pub fn vouch_for(&mut self, tap: Option<u32>) {
@@ -307,24 +312,30 @@ impl Sight {
     }
 
     /// The guest, if it can be trusted to be the one that has just sent a packet.
-    pub fn current(&mut self) -> Option<&mut Guest> {
-        if !self.is_current() {
-            let start = now();
-            if !self.can_look() || self.hopeless || start < self.next_wait {
-                return None;
-            }
-            // A search that is under way may have come too early.
-            self.collect(PATIENCE);
-            if !self.is_current() {
-                self.search_after(Duration::ZERO);
-                self.collect(PATIENCE.saturating_sub(now() - start));
-            }
-            if !self.is_current() {
-                self.next_wait = now() + SHORTEST_PAUSE.max(REST_PER_VAIN_WAIT * (now() - start));
-                return None;
-            }
+    pub fn current(&mut self) -> Result<&mut Guest, Blindness> {
+        if !self.is_current() && !self.await_search() {
+            return Err(self.blindness());
         }
-        self.guest.as_mut()
+        self.guest.as_mut().ok_or(Blindness::Unreadable)
+    }
+
+    /// Returns whether that has brought a current view.
+    fn await_search(&mut self) -> bool {
+        let start = now();
+        if !self.can_look() || self.hopeless || start < self.next_wait {
+            return false;
+        }
+        // A search that is under way may have come too early.
+        self.collect(PATIENCE);
+        if !self.is_current() {
+            self.search_after(Duration::ZERO);
+            self.collect(PATIENCE.saturating_sub(now() - start));
+        }
+        let is_current = self.is_current();
+        if !is_current {
+            self.next_wait = now() + SHORTEST_PAUSE.max(REST_PER_VAIN_WAIT * (now() - start));
+        }
+        is_current
     }
 
     /// Memory did not read as it should, so the map of RAM may be out of date.
@@ -353,7 +364,7 @@ impl Sight {
             // No budget covers this, so it gets no priority either.
             super::set_niceness(0);
             let _ = report.send(search.run());
-            let _ = bell.write(1);
+            bell.ring();
         });
     }
 

@@ -1,7 +1,7 @@
 //! The verdict on one held packet, given what is known of its flow and its sender.
 
 use xfilter_datapath::{FAILED_CLOSED, Kind, Known, Packet};
-use xfilter_rules::{Action, Question, Sender, Situation, Verdict, decide};
+use xfilter_rules::{Action, Question, Sender, Situation, Verdict, decide_among};
 
 use super::ruleset::Ruleset;
 use super::senders::{Attribution, Blindness};
@@ -38,9 +38,11 @@ impl Ruleset {
         } else {
             Situation::Initiated
         };
-        let rules = || self.rules.iter().map(|(id, rule)| (*id, rule));
-        let question = self.question(packet, known, presumed);
-        let verdict = decide(rules(), &question, sender);
+        let rules = || self.rules();
+        let mut question = self.question(packet, known, presumed);
+        question.distrusts_unknown |= attribution.is_some_and(|it| it.is_abandoned);
+        let suspects = attribution.map_or(&[][..], |attribution| &attribution.suspects);
+        let verdict = decide_among(rules(), &question, sender, suspects);
         let Some(blindness) = attribution.and_then(|attribution| attribution.blindness) else {
             return verdict;
         };
@@ -57,12 +59,14 @@ impl Ruleset {
             || (blindness == Blindness::Arriving && question.opens))
             && question.situation != Situation::Essential;
         let may_be_readable = blindness != Blindness::Unreadable;
+        let is_unattributed = |id| rules().any(|(its, rule)| its == id && rule.is_unattributed());
         match (verdict, known.last_verdict) {
             (Verdict::Pass, Some(Some(id))) if rules().any(|(other, _)| other == id) => {
                 Verdict::Deny(id)
             }
-            (Verdict::Deny(_), Some(None))
-                if may_be_readable && by_sender(Action::Allow).is_some() =>
+            (Verdict::Deny(id), Some(None))
+                if may_be_readable
+                    && (by_sender(Action::Allow).is_some() || is_unattributed(id)) =>
             {
                 Verdict::Pass
             }

@@ -14,6 +14,7 @@ pub struct Host {
     #[schema(value_type = String)]
     pub config: PathBuf,
     pub paused_until: Option<Timestamp>,
+    /// Many VMs have seen an outage at once, and that is taken to last until then.
     pub braked_until: Option<Timestamp>,
     /// `None` while nothing calls for libvirt.
     pub libvirt: Option<Libvirt>,
@@ -25,6 +26,12 @@ pub struct Host {
     /// Why alerts, records, metrics or the fleet's changes do not get through at present.
     #[serde(default)]
     pub problems: Vec<String>,
+    /// What is in the store and cannot be read.
+    #[serde(default)]
+    pub damage: Option<String>,
+    /// After a reload: the file's settings that a command or a flag overrides.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

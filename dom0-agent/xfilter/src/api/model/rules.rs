@@ -19,6 +19,9 @@ pub struct AddRule {
     /// Only say what would change.
     #[serde(default, skip_serializing_if = "super::is_off")]
     pub dry_run: bool,
+    /// Accept a rule that takes every VM off the network.
+    #[serde(default, skip_serializing_if = "super::is_off")]
+    pub force: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, IntoParams)]
@@ -30,6 +33,9 @@ pub struct Adding {
     /// Only say what would change.
     #[serde(default, skip_serializing_if = "super::is_off")]
     pub dry_run: bool,
+    /// Accept a rule that takes every VM off the network.
+    #[serde(default, skip_serializing_if = "super::is_off")]
+    pub force: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize, IntoParams)]
@@ -136,7 +142,7 @@ impl From<Entry> for Rule {
             proto: text(rule.target.proto),
             initiated: rule.initiated,
             origin: if rule.generated.is_some() { "auto" } else { "manual" }.into(),
-            unattributed: rule.generated.as_ref().is_some_and(|generated| generated.unattributed),
+            unattributed: rule.is_unattributed(),
             hits: entry.hits,
             created: entry.created,
             last_hit: entry.last_hit,
@@ -152,7 +158,7 @@ impl From<Entry> for Rule {
     }
 }
 
-/// A flow that a VM might send. With no field for the sender, it is one that no rule names.
+/// A flow that a VM might send. A field of the sender that is not given may be anything.
 #[derive(Debug, Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
@@ -177,7 +183,8 @@ pub struct Explain {
 pub struct Explanation {
     pub vm: String,
     pub sender: String,
-    /// `pass`, `drop`, or `would-drop` where nothing is enforced.
+    /// `pass`, `drop`, `would-drop` where nothing is enforced, or `depends` if that is up to fields
+    /// of the sender that are not known.
     pub verdict: String,
     pub reason: String,
     /// The rule that decides, if one does.

@@ -36,7 +36,8 @@ pub struct Vm {
     pub qmp: PathBuf,
     /// The first of `ports`, or empty.
     pub tap: String,
-    /// `detection`, `inspection`, `stopped` while it has no port, or `unfiltered` if all are refused.
+    /// `detection`, `inspection`, `stopped` while it has no port, `unfiltered` if all are refused,
+    /// or in a list `failed`, with a `reason`.
     pub phase: String,
     pub mode: Mode,
     pub paused_until: Option<Timestamp>,

@@ -120,7 +120,11 @@ fn instant(text: &str, now: Timestamp) -> Option<Timestamp> {
     let span = text.strip_suffix(" ago").unwrap_or(text);
     // A bare number or a clock would pass for a duration too.
     let has_unit = span.ends_with(char::is_alphabetic) && !span.contains(':');
-    now.checked_sub(xfilter_rules::parse_duration(span).filter(|_| has_unit)?).ok()
+    now.checked_sub(
+        xfilter_rules::parse_duration(span)
+            .filter(|_| has_unit && !xfilter_rules::is_ambiguous_duration(span))?,
+    )
+    .ok()
 }
 
 fn cut<T>(

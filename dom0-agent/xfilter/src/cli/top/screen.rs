@@ -88,7 +88,7 @@ impl Screen {
             self.failure.clone(),
             is_late.then(|| "the agent does not answer".into()),
             host.paused_until.map(|until| format!("paused until {until:.0}")),
-            host.braked_until.map(|until| format!("no new rules until {until:.0}")),
+            host.braked_until.map(|until| format!("an outage is suspected until {until:.0}")),
             host.libvirt.as_ref().and_then(|libvirt| libvirt.problem.clone()),
             host.problems.first().cloned(),
         ];

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
 use xfilter_datapath::{Packet, Sample, now};
 use xfilter_detectors::{Baseline, Detectors, Field, Finding, Happening, Observation, Watch};
 use xfilter_rules::{Sender, Verdict};
@@ -43,8 +42,13 @@ impl Judge {
         self.detectors.baselines().into_iter().for_each(|baselines| baselines.clear());
     }
 
-    fn update_watch(&mut self) {
+    pub(super) fn update_watch(&mut self) {
         let mut watch = self.detectors.watch();
+        // Until the datapath has a new rule, the attempts that it is meant for must still be held.
+        if !self.ruleset.fresh.is_empty() {
+            let ended = self.watch.attempts.iter().filter(|it| !watch.attempts.contains(it));
+            watch.attempts.extend(ended.copied().collect::<Vec<_>>());
+        }
         if !self.holds_attempts() {
             watch = Watch { attempts: Vec::new(), ..watch };
         }
@@ -121,7 +125,7 @@ impl Judge {
         }
     }
 
-    pub(super) fn catch_up(&mut self, sight: &mut Sight) -> Result<()> {
+    pub(super) fn catch_up(&mut self, sight: &mut Sight) {
         // Read first: an answer that came before this moment is then among the observations.
         let time = now();
         let is_observing = self.is_observing();
@@ -145,7 +149,7 @@ impl Judge {
         }
         let found = self.detectors.advance(time);
         if found.is_empty() {
-            return Ok(());
+            return;
         }
         let policy = Arc::clone(&self.ruleset.policy);
         let mut reporter = Reporter {
@@ -154,12 +158,13 @@ impl Judge {
             policy: &policy,
             datapath: &self.datapath,
             candidates: &self.lookups.candidates,
+            fresh: &mut self.ruleset.fresh,
+            duty: self.ruleset.duty,
         };
         for finding in &found {
             reporter.act_on(finding, sight);
         }
-        // The rule goes in before the watch comes off.
-        let synced = self.sync(policy);
+        self.begin_update();
         self.update_watch();
         // Nothing else may come to wake the thread for the attempts that waited for this.
         self.waiting.append(&mut self.pending);
@@ -167,7 +172,6 @@ impl Judge {
         if found.iter().any(Finding::is_confirmed) {
             self.lookups.candidates.clear();
         }
-        synced
     }
 
     pub fn baseline(&mut self, field: Field) -> Baseline {

@@ -2,6 +2,7 @@
 
 mod inspection;
 mod tips;
+mod updates;
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
@@ -13,18 +14,20 @@ use lru::LruCache;
 use serde_json::json;
 use xfilter_datapath::{
     Counters as KernelCounters, Datapath, Denials, FlowStart, Held, Kind, Known, Lifetime, Packet,
-    Parsed, QUEUE_PACKETS, Ruling, now,
+    Parsed, Ruling, now,
 };
 use xfilter_detectors::{Detectors, Happening, Watch};
 use xfilter_rules::{Flow, Proto, RuleId, Sender, Situation, Verdict};
 
+use self::updates::Updates;
+use super::bell::Bell;
 use super::evidence::Evidence;
 use super::flows::{self, Flows};
 use super::histograms::Histograms;
 use super::lookups::Lookups;
 use super::overload::Overload;
 use super::ruleset::{self, Duty, Ruleset};
-use super::senders::{self, Attribution};
+use super::senders::{self, Attribution, Blindness};
 use super::sight::Sight;
 use crate::agent::{Lookup, Optimization, Vm};
 use crate::api::model::Counters;
@@ -38,6 +41,8 @@ const MAX_WAITING: usize = 1024;
 const MAX_WAITING_FRAME_BYTES: usize = 9216;
 /// A flood's destinations are shed first for this long after its last packets.
 const FLOOD_MEMORY: Duration = Duration::from_secs(5);
+/// Lapses into on-failure that follow sooner than this are reported together.
+const REPORT_LAPSES_EVERY: Duration = Duration::from_secs(10);
 
 struct Case {
     held: Held,
@@ -50,8 +55,10 @@ struct Case {
 
 pub struct Judge {
     vm: Arc<Vm>,
+    bell: Arc<Bell>,
     pub datapath: Datapath,
     ruleset: Ruleset,
+    updates: Updates,
     detectors: Detectors,
     /// As the datapath has it.
     watch: Watch,
@@ -75,17 +82,31 @@ pub struct Judge {
     hits: HashMap<RuleId, u64>,
     counters: Counters,
     has_recalled_addresses: bool,
+    /// Packets that on-failure has decided here, as the guest was not reached yet, and not reported.
+    unattended: u64,
+    next_lapse_report: Duration,
 }
 
 impl Judge {
-    pub(super) fn new(vm: Arc<Vm>, policy: Arc<Policy>, datapath: Datapath) -> Self {
-        Self {
+    /// No packet is held for it yet, so it can take its time over the first rules.
+    pub(super) fn new(
+        vm: Arc<Vm>,
+        bell: Arc<Bell>,
+        policy: Arc<Policy>,
+        is_unreadable: bool,
+    ) -> Result<Self> {
+        let datapath = Datapath::load(Some(&vm.pins))?;
+        let ruleset = Ruleset::compiled(&vm, Arc::clone(&policy), is_unreadable)?;
+        ruleset.install(&datapath, None)?;
+        Ok(Self {
             vm,
+            bell,
             datapath,
             detectors: Detectors::new(&policy.detection),
             watch: Watch::default(),
             histograms: Histograms::default(),
-            ruleset: Ruleset::new(policy),
+            ruleset,
+            updates: Updates::new(policy, is_unreadable),
             lookups: Lookups::default(),
             evidence: Evidence::default(),
             flows: Flows::default(),
@@ -100,7 +121,9 @@ impl Judge {
             hits: HashMap::new(),
             counters: Counters::default(),
             has_recalled_addresses: false,
-        }
+            unattended: 0,
+            next_lapse_report: Duration::ZERO,
+        })
     }
 
     pub fn is_inspecting(&self) -> bool {
@@ -148,23 +171,6 @@ impl Judge {
         })
     }
 
-    pub fn sync(&mut self, policy: Arc<Policy>) -> Result<()> {
-        let (was_observing, held_attempts) = (self.is_observing(), self.holds_attempts());
-        let is_new = !Arc::ptr_eq(&policy, &self.ruleset.policy);
-        self.ruleset.sync(&self.vm, policy, &self.datapath)?;
-        if is_new {
-            self.detectors.configure(&self.ruleset.policy.detection);
-            self.evidence.keep_only(&self.detectors.cases().collect::<Vec<_>>());
-        }
-        if self.is_observing() && !was_observing {
-            self.originals = usize::from(QUEUE_PACKETS) * self.datapath.queues().count();
-        }
-        if self.holds_attempts() != held_attempts {
-            self.forget_evidence();
-        }
-        Ok(())
-    }
-
     pub fn tick(&mut self) -> Result<()> {
         if self.flooded_until.take_if(|until| now() >= *until).is_some() {
             self.datapath.control.set_attacked(&[]);
@@ -181,10 +187,29 @@ impl Judge {
                 "new flows come faster than their senders are found; the excess is dropped";
             self.vm.emit("overloaded", message.into(), json!({"count": more}));
         }
+        self.report_lapse(kernel.unattended);
         self.flows.tick();
         // Looking through the datapath's hits takes a while, even if there are none.
         let may_have_hits = before != Some(kernel) || !self.hits.is_empty();
         self.report_flows().and(if may_have_hits { self.report_hits() } else { Ok(()) })
+    }
+
+    /// The datapath's count outlives the agent, so a new one reports what happened without any.
+    fn report_lapse(&mut self, in_kernel: u64) {
+        if now() < self.next_lapse_report {
+            return;
+        }
+        let count =
+            self.datapath.control.take_unattended(in_kernel) + std::mem::take(&mut self.unattended);
+        if count == 0 || self.is_observing() {
+            return;
+        }
+        self.next_lapse_report = now() + REPORT_LAPSES_EVERY;
+        let message = format!(
+            "{count} packets needed the agent while it was away or behind, so on-failure applied"
+        );
+        let details = json!({"count": count, "on_failure": self.ruleset.policy.on_failure});
+        self.vm.emit("unattended", message, details);
     }
 
     pub fn report_flows(&mut self) -> Result<()> {
@@ -202,7 +227,7 @@ impl Judge {
     /// Deals with what the datapath has reported and held, for one batch or one slice of time.
     pub fn serve(&mut self, sight: &mut Sight) -> Result<()> {
         let (unanswered, deadline) = (self.datapath.control.unanswered(), now() + SLICE);
-        self.catch_up(sight)?;
+        self.catch_up(sight);
         self.datapath.control.reviewed(unanswered);
         self.inspect_samples(sight, deadline);
 
@@ -219,7 +244,7 @@ impl Judge {
                 self.look_up(&mut case, known, sight);
             }
             self.decide(case, known, sight)?;
-            self.catch_up(sight)?;
+            self.catch_up(sight);
             if now() >= deadline && !self.pending.is_empty() {
                 return Ok(());
             }
@@ -233,6 +258,13 @@ impl Judge {
     /// Takes a batch from the datapath, and returns whether that was all.
     fn receive(&mut self) -> Result<bool> {
         self.lookups.note_held(self.datapath.control.take_held_since());
+        let drained = self.receive_batch();
+        // Packets that were held meanwhile may be among them.
+        self.lookups.note_held(self.datapath.control.held_since());
+        drained
+    }
+
+    fn receive_batch(&mut self) -> Result<bool> {
         for _ in 0..BATCH {
             let Some(held) = self.datapath.receive().context("cannot read held packets")? else {
                 self.originals = 0;
@@ -267,8 +299,7 @@ impl Judge {
             && (known.situation.is_none()
                 || self
                     .ruleset
-                    .rules
-                    .iter()
+                    .rules()
                     .any(|(_, rule)| rule.names_sender() && question.concerns(rule))
                 || (known.opens && self.detectors.wants_sender(&packet.flow)))
     }
@@ -314,12 +345,15 @@ impl Judge {
                     self.ruleset.question(packet, known, Situation::Initiated)
                 })
                 .collect();
-            senders::filter(&questions, self.ruleset.rules.iter().map(|(_, rule)| rule))
+            senders::filter(&questions, self.ruleset.rules().map(|(_, rule)| rule))
         });
         let found =
             self.lookups.find(&self.vm, sight, (&flows, &queries), filter.flatten().as_ref());
         for ((.., case), attribution) in wanted.into_iter().zip(found) {
-            case.attribution = Some(attribution);
+            self.unattended += u64::from(attribution.blindness == Some(Blindness::Awaited));
+            // A copy's socket may have been closed by the answer.
+            let is_abandoned = attribution.is_abandoned && !case.is_copy;
+            case.attribution = Some(Attribution { is_abandoned, ..attribution });
         }
         self.pending.append(&mut others);
     }
@@ -352,7 +386,7 @@ impl Judge {
             await_answer = self.observe_attempt(&case, &packet);
             // One packet can convict its sender, and is then the first that the rule stops.
             if self.detectors.has_findings() {
-                self.catch_up(sight)?;
+                self.catch_up(sight);
                 verdict = self.ruleset.verdict(&packet, &known, attribution);
             }
         }

@@ -3,12 +3,11 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use anyhow::Result;
 use serde_json::json;
 use xfilter_datapath::{Datapath, now};
 use xfilter_detectors::{Tip, Witness};
 use xfilter_inspector::{Origin, Query};
-use xfilter_rules::{Flow, Question, Sender, Situation, Target, Verdict, decide};
+use xfilter_rules::{Flow, Question, Sender, Situation, Target, Verdict, decide_among};
 
 use super::{Judge, SLICE};
 use crate::agent::Vm;
@@ -17,7 +16,7 @@ use crate::worker::ruleset::Ruleset;
 use crate::worker::sight::Sight;
 
 impl Judge {
-    pub fn take_tips(&mut self, tips: &[Tip], sight: &mut Sight) -> Result<()> {
+    pub fn take_tips(&mut self, tips: &[Tip], sight: &mut Sight) {
         let deadline = now() + SLICE;
         for tip in tips {
             if self.ruleset.exempts_all_of(&tip.target) {
@@ -36,10 +35,9 @@ impl Judge {
                     let message = format!("jail {}: its lines name the VM", tip.jail);
                     vm.emit("jail-inspects", message, json!({"jail": &*tip.jail}));
                 }
-                self.catch_up(sight)?;
+                self.catch_up(sight);
             }
         }
-        Ok(())
     }
 
     /// A flow that outlives an agent shows the next no attempt.
@@ -89,8 +87,8 @@ impl Witness for Guest<'_> {
             opens: false,
             distrusts_unknown: false,
         };
-        let rules = self.ruleset.rules.iter().map(|(id, rule)| (*id, rule));
-        if found.accepted || decide(rules, &question, &found.sender) != Verdict::Pass {
+        let verdict = decide_among(self.ruleset.rules(), &question, &found.sender, &found.suspects);
+        if found.accepted || verdict != Verdict::Pass {
             return Some(Sender::Kernel);
         }
         Some(found.sender)

@@ -1,0 +1,49 @@
+//! Takes over the maps that an earlier agent has pinned.
+
+use std::fs;
+use std::path::Path;
+
+use libbpf_rs::{MapCore, MapFlags, MapHandle, Object, OpenObject};
+
+use crate::{Doing, Error};
+
+const PINNED: &[u8] = b"xf_";
+const BATCH: u32 = 1024;
+
+/// Pins the maps in `folder`, where those that are there already are used as they are. Returns those
+/// that differ in type or size, for [`refill`].
+pub(crate) fn pin(object: &mut OpenObject, folder: &Path) -> Result<Vec<MapHandle>, Error> {
+    fs::create_dir_all(folder).doing("create the guest's folder of BPF pins")?;
+    let (mut kept, mut replaced) = (Vec::new(), Vec::new());
+    for mut map in object.maps_mut().filter(|it| it.name().as_encoded_bytes().starts_with(PINNED)) {
+        let path = folder.join(map.name());
+        map.set_pin_path(&path).doing("pin a BPF map")?;
+        match path.exists().then(|| MapHandle::from_pinned_path(&path)) {
+            Some(Ok(old))
+                if (old.map_type(), old.max_entries()) != (map.map_type(), map.max_entries()) =>
+            {
+                replaced.push(old);
+            }
+            _ => kept.push(path),
+        }
+    }
+    // The programs that are running hold on to theirs.
+    let pins = fs::read_dir(folder).doing("list BPF pins")?.flatten();
+    pins.filter(|pin| pin.file_name().as_encoded_bytes().starts_with(PINNED))
+        .filter(|pin| !kept.contains(&pin.path()))
+        .try_for_each(|pin| fs::remove_file(pin.path()))
+        .doing("remove BPF pins")?;
+    Ok(replaced)
+}
+
+/// Copies the entries of replaced maps into their successors, as far as those have room.
+pub(crate) fn refill(object: &Object, replaced: &[MapHandle]) -> Result<(), Error> {
+    for old in replaced {
+        let Some(new) = object.maps().find(|map| map.name() == old.name()) else { continue };
+        let entries = old.lookup_batch(BATCH, MapFlags::ANY, MapFlags::ANY);
+        for (key, value) in entries.doing("read an earlier agent's BPF map")? {
+            let _ = new.update(&key, &value, MapFlags::ANY);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,141 @@
+//! An SQLite file: opening it, bringing it up to the current format, and writing to it.
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard};
+
+use anyhow::{Context, Result, bail, ensure};
+use rusqlite::{Connection, Transaction};
+
+use super::witness::{Witness, count_change, count_of};
+use crate::agent::lock;
+
+/// Runs `open` on a new connection, and once more if that fails.
+pub(super) fn connect<T>(path: &Path, open: impl Fn(Connection) -> Result<T>) -> Result<T> {
+    let attempt = |locking: &str| {
+        let db = Connection::open(path)?;
+        db.pragma_update(None, "locking_mode", locking)?;
+        open(db)
+    };
+    // On a full disk there is no room for the file through which readers share it.
+    attempt("NORMAL").or_else(|_| attempt("EXCLUSIVE"))
+}
+
+pub(super) fn format_of(db: &Connection) -> rusqlite::Result<usize> {
+    db.pragma_query_value(None, "user_version", |row| row.get(0))
+}
+
+/// The format's version is how many of the migrations have been applied.
+pub fn open_database(path: &Path, pragmas: &str, migrations: &[&str]) -> Result<Connection> {
+    let open = |mut db: Connection| {
+        let version = format_of(&db)?;
+        if version > migrations.len() {
+            bail!(
+                "it has format {version}, from a newer xFilter; this one reads up to {}",
+                migrations.len()
+            );
+        }
+        db.execute_batch(pragmas)?;
+        db.pragma_update(None, "journal_mode", "WAL")?;
+        for (migration, next) in migrations.iter().zip(1..).skip(version) {
+            let transaction = db.transaction()?;
+            transaction.execute_batch(migration)?;
+            transaction.pragma_update(None, "user_version", next)?;
+            transaction.commit()?;
+        }
+        Ok(db)
+    };
+    connect(path, open).with_context(|| format!("cannot open the store {path:?}"))
+}
+
+/// Moves everything from the write-ahead log into the file itself.
+pub(super) fn checkpoint(db: &Connection) -> Result<()> {
+    let is_blocked: bool = db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))?;
+    ensure!(!is_blocked, "another program is reading it");
+    Ok(())
+}
+
+/// One whose changes must not be lost.
+pub struct Database {
+    db: Mutex<Connection>,
+    path: PathBuf,
+    witness: Option<Witness>,
+    /// The write-ahead log may have changes that the file lacks.
+    is_ahead: AtomicBool,
+}
+
+impl Database {
+    /// It is taken as it is, so [`super::check_for_loss`] comes first.
+    pub fn open(path: &Path, pragmas: &str, migrations: &[&str]) -> Result<Self> {
+        let witness = Witness::of(path);
+        // First, so that a kill leaves no half-made database without one.
+        if witness.count(false).is_none() {
+            witness.note(0);
+        }
+        let db = open_database(path, pragmas, migrations)?;
+        witness.note(count_of(&db)?);
+        Ok(Self { witness: Some(witness), path: path.into(), ..Self::around(db) })
+    }
+
+    pub fn in_memory(migrations: &[&str]) -> Result<Self> {
+        open_database(Path::new(":memory:"), "", migrations).map(Self::around)
+    }
+
+    fn around(db: Connection) -> Self {
+        Self { db: Mutex::new(db), path: PathBuf::new(), witness: None, is_ahead: true.into() }
+    }
+
+    pub fn read(&self) -> MutexGuard<'_, Connection> {
+        lock(&self.db)
+    }
+
+    /// The change has reached the disk when this returns.
+    pub fn write<T>(
+        &self,
+        write: impl FnOnce(&Transaction<'_>) -> rusqlite::Result<T>,
+    ) -> rusqlite::Result<T> {
+        let mut db = self.prepare("FULL")?;
+        let (changes, all) = (db.total_changes(), db.transaction()?);
+        let done = write(&all)?;
+        let count = (all.total_changes() != changes).then(|| count_change(&all)).transpose()?;
+        all.commit()?;
+        self.witness.iter().zip(count).for_each(|(witness, count)| witness.note(count));
+        Ok(done)
+    }
+
+    /// For what can be had again from elsewhere, and so may be lost with the power.
+    pub fn write_lazily<T>(
+        &self,
+        write: impl FnOnce(&Transaction<'_>) -> rusqlite::Result<T>,
+    ) -> rusqlite::Result<T> {
+        let mut db = self.prepare("NORMAL")?;
+        let all = db.transaction()?;
+        write(&all).and_then(|done| all.commit().map(|()| done))
+    }
+
+    fn prepare(&self, synchronous: &str) -> rusqlite::Result<MutexGuard<'_, Connection>> {
+        let db = lock(&self.db);
+        self.is_ahead.store(true, Relaxed);
+        db.pragma_update(None, "synchronous", synchronous).map(|()| db)
+    }
+
+    /// Afterwards the file alone holds everything.
+    pub fn checkpoint(&self) -> Result<()> {
+        let db = lock(&self.db);
+        if self.is_ahead.load(Relaxed) {
+            checkpoint(&db).with_context(|| format!("cannot bring {:?} up to date", self.path))?;
+            self.is_ahead.store(false, Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Leaves no trace in the files of what has been deleted.
+    pub fn scrub(&self) -> Result<()> {
+        let vacuum =
+            |db: MutexGuard<'_, Connection>| db.execute_batch("PRAGMA temp_store = MEMORY; VACUUM");
+        self.prepare("FULL")
+            .and_then(vacuum)
+            .with_context(|| format!("cannot rewrite {:?}", self.path))?;
+        self.checkpoint()
+    }
+}
