@@ -1,16 +1,17 @@
 """Runs a command in the lab: `python3 -m lab KERNELS COMMAND...`, as root.
 
 KERNELS are separated by commas. With "+debug" one gets its debug vmlinux too, with "+debian" a
-Debian system to boot, with "+xen" a Xen to run on, and with "+suricata" or "+strongswan" that
-program. The command gets network, mount and pid namespaces of its own. It has no route out, and
-however it ends, the kernel then removes every process, device, mount and scratch file that it made.
+Debian system to boot, with "+xen" a Xen to run on, with "+kvm" the kernel of a KVM host, and with
+"+suricata" or "+strongswan" that program. The command gets network, mount and pid namespaces of its
+own. It has no route out, and however it ends, the kernel then removes every process, device, mount
+and scratch file that it made.
 """
 
 import os
 import subprocess
 import sys
 
-from . import debian, kernels, strongswan, suricata, xen_tools
+from . import debian, kernels, kvm, strongswan, suricata, xen_tools
 from .paths import CACHE, SCRATCH
 
 # The shell stays as pid 1 to reap orphans, as libvirt waits for its QEMUs to vanish.
@@ -18,6 +19,7 @@ ENTER = 'mount -t tmpfs lab "$0" && mount -t sysfs lab /sys && ip link set lo up
 EXTRAS = {
     "debug": kernels.fetch_debug,
     "debian": debian.fetch,
+    "kvm": lambda _: kernels.fetch(kvm.HOST_KERNEL),
     "xen": lambda _: xen_tools.fetch(),
     "strongswan": lambda _: strongswan.fetch(),
     "suricata": lambda _: suricata.fetch(),

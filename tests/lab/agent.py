@@ -178,3 +178,37 @@ class Remote(Agent):
         text = self.host.run(f"{command} 2>/tmp/stderr; echo @$?; cat /tmp/stderr", timeout=300)
         stdout, status, stderr = re.fullmatch(r"(.*?)@(\d+)$\n?(.*)", text, re.S | re.M).groups()
         return subprocess.CompletedProcess(command, int(status), stdout, stderr)
+
+
+class Nested(Remote):
+    """An agent that the lab starts itself, in an emulated Xen or KVM host."""
+
+    # Its guests are emulated twice over, and each command takes their CPU for half a second.
+    RULE_PATIENCE, POLL_EVERY = 300, 1
+
+    def __init__(self, host):
+        super().__init__(host, "XFILTER_TRACE=/tmp/trace")
+        host.run("rm -rf /var/lib/xfilter /tmp/trace; mkdir -p /etc/xfilter")
+        host.write("/etc/xfilter/xfilter.toml", "")
+
+    def start(self, *flags):
+        self.job = self.host.spawn(shlex.join(["xfilter", "agent", *flags]))
+        self.job.await_output("listening on")
+        return self
+
+    def stop(self, kill=False):
+        return self.job.stop("KILL" if kill else "TERM")
+
+    def log_text(self):
+        return self.host.pipe(f"cat {self.job.log}").decode()
+
+    def configure(self, text):
+        self.host.write("/etc/xfilter/xfilter.toml", text)
+        self("config", "reload")
+
+    def close(self):
+        print(*self.stop().splitlines()[-15:], sep="\n")
+        self("detach")
+        trace = self.host.folder / "trace"
+        trace.write_bytes(self.host.pipe("cat /tmp/trace"))
+        api.check_trace(trace)

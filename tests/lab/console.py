@@ -74,6 +74,9 @@ class Console:
             connection.shutdown(socket.SHUT_WR)
             return connection.makefile("rb").read()
 
+    def write(self, path, text):
+        self.run(f"printf '%b\\n' {shlex.quote(text.encode('unicode_escape').decode())} >{path}")
+
     def youngest(self, name):
         return max(map(int, self.run(f"pidof {name}").split()))
 

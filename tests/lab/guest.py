@@ -27,8 +27,10 @@ class Shape:
     memory_mib: int = 512
     shared_memory: bool = True
     cpus: int = 1
+    possible_cpus: int = 0
     cpu: str = "qemu64"
     command_line: str = ""
+    modules: tuple = ()
     more: tuple = ()
 
     def memory_arguments(self):
@@ -40,6 +42,8 @@ class Shape:
 
 
 class Guest(Console):
+    TAP_OPTIONS = "script=no,downscript=no"
+
     def __init__(self, network, shape):
         super().__init__(network)
         self.shape, self.tap = shape, network.add_tap(self.number)
@@ -49,20 +53,24 @@ class Guest(Console):
     @property
     def kernel_arguments(self):
         shape = self.shape
-        return f"{super().kernel_arguments} possible_cpus={shape.cpus} {shape.command_line}"
+        possible_cpus = shape.possible_cpus or shape.cpus
+        return f"{super().kernel_arguments} possible_cpus={possible_cpus} {shape.command_line}"
+
+    @property
+    def accelerator(self):
+        # Under emulation only: a host's CPU may lack what the shape asks for.
+        return "kvm" if HAS_KVM and self.shape.cpu == "qemu64" else "tcg"
 
     def machine(self, kernel_image, tap):
         """QEMU's arguments, but for its initramfs, serial ports and monitors."""
         shape = self.shape
-        # Under emulation only: a host's CPU may lack what the shape asks for.
-        accelerator = "kvm" if HAS_KVM and shape.cpu == "qemu64" else "tcg"
         command = ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-machine", "q35"]
-        command += ["-accel", accelerator, "-cpu", shape.cpu]
+        command += ["-accel", self.accelerator, "-cpu", shape.cpu]
         # Where there can be only one CPU, QEMU 7.2 emulates no memory barriers. It then now and
         # again misses a busy guest's call to its NIC, and the guest never sends again.
-        command += ["-smp", f"{shape.cpus},maxcpus={max(2, shape.cpus)}"]
+        command += ["-smp", f"{shape.cpus},maxcpus={max(2, shape.cpus, shape.possible_cpus)}"]
         command += ["-kernel", kernel_image, "-append", self.kernel_arguments]
-        command += ["-netdev", f"tap,id=net,ifname={tap},script=no,downscript=no"]
+        command += ["-netdev", f"tap,id=net,ifname={tap},{self.TAP_OPTIONS}"]
         command += ["-device", f"virtio-net-pci,netdev=net,romfile=,mac={self.mac}"]
         return command + shape.memory_arguments()
 
@@ -72,7 +80,8 @@ class Guest(Console):
         self.release = kernel.release
         our_end, its_end = socket.socketpair()
         self.connect_shell(our_end)
-        command = [*self.machine(kernel.image, self.tap), "-initrd", initramfs.build(kernel)]
+        command = self.machine(kernel.image, self.tap)
+        command += ["-initrd", initramfs.build(kernel, *self.shape.modules)]
         command += ["-chardev", f"socket,id=shell,fd={its_end.fileno()}"]
         command += ["-serial", f"file:{folder}/console", "-serial", "chardev:shell"]
         command += ["-qmp", f"unix:{self.qmp},server=on,wait=off"]
@@ -154,10 +163,14 @@ class Guest(Console):
                 total += 512 * file.stat().st_blocks if "memfd:" in str(file.readlink()) else 0
         return total
 
+    def connect_monitor(self):
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(str(self.folder / "own-qmp"))
+        return connection
+
     def monitor(self, command, **arguments):
         """Runs a QMP command, on a socket that the agent does not use."""
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.connect(str(self.folder / "own-qmp"))
+        with self.connect_monitor() as connection:
             replies = (json.loads(line) for line in connection.makefile())
             for request in [
                 {"execute": "qmp_capabilities"},

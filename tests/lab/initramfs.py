@@ -87,8 +87,8 @@ def program(name, path):
 
 
 @functools.cache
-def build(kernel):
+def build(kernel, *more_modules):
     """The kernel unpacks several archives in a row, so its modules are simply appended."""
-    path = SCRATCH / f"{kernel.release}.cpio"
-    path.write_bytes(programs() + modules(kernel, MODULES))
+    path = SCRATCH / f"{'+'.join([kernel.release, *more_modules])}.cpio"
+    path.write_bytes(programs() + modules(kernel, [*MODULES, *more_modules]))
     return path

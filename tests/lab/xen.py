@@ -6,8 +6,8 @@ import shlex
 import socket
 import subprocess
 
-from . import api, kernels, libvmi, xen_tools
-from .agent import Remote
+from . import kernels, libvmi, xen_tools
+from .agent import Nested
 from .console import Console
 from .waiting import wait_for
 
@@ -46,9 +46,6 @@ class Dom0(Console):
         self.process.kill()
         self.process.wait()
         self.close_shell()
-
-    def write(self, path, text):
-        self.run(f"echo -e {shlex.quote(text.encode('unicode_escape').decode())} >{path}")
 
     def domain_numbers(self):
         """Also those of domains that have been destroyed and cannot go."""
@@ -119,35 +116,5 @@ class Domain(Console):
         self.dom0.run(f"xl destroy {self.name}")
 
 
-class Dom0Agent(Remote):
+class Dom0Agent(Nested):
     """The agent in a dom0."""
-
-    # Its guests are emulated twice over, and each command takes their CPU for half a second.
-    RULE_PATIENCE, POLL_EVERY = 300, 1
-
-    def __init__(self, dom0):
-        super().__init__(dom0, "XFILTER_TRACE=/tmp/trace")
-        dom0.run("rm -rf /var/lib/xfilter /tmp/trace; mkdir -p /etc/xfilter")
-        dom0.write("/etc/xfilter/xfilter.toml", "")
-
-    def start(self, *flags):
-        self.job = self.host.spawn(shlex.join(["xfilter", "agent", *flags]))
-        self.job.await_output("listening on")
-        return self
-
-    def stop(self, kill=False):
-        return self.job.stop("KILL" if kill else "TERM")
-
-    def log_text(self):
-        return self.host.pipe(f"cat {self.job.log}").decode()
-
-    def configure(self, text):
-        self.host.write("/etc/xfilter/xfilter.toml", text)
-        self("config", "reload")
-
-    def close(self):
-        print(*self.stop().splitlines()[-15:], sep="\n")
-        self("detach")
-        trace = self.host.folder / "trace"
-        trace.write_bytes(self.host.pipe("cat /tmp/trace"))
-        api.check_trace(trace)
