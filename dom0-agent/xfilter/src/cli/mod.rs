@@ -20,7 +20,7 @@ mod replay;
 mod ring;
 mod rule;
 mod state;
-mod time;
+pub mod time;
 mod token;
 mod top;
 mod vm;

@@ -10,8 +10,8 @@ use std::io::{IsTerminal, stderr, stdin};
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 
-pub use self::parse::Reading;
-use self::parse::{Error, parse};
+use self::parse::Error;
+pub use self::parse::{Reading, parse};
 
 pub fn read(text: &str, zone: Option<&str>) -> Result<Reading> {
     let shown: String = text.trim().chars().take(80).collect();
