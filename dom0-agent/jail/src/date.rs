@@ -1,4 +1,4 @@
-//! Finds a line's date, because filters are written for the line without it. It is never read.
+//! Finds a line's date, because filters are written for the line without it.
 
 use std::ops::Range;
 

@@ -3,18 +3,23 @@
 mod address;
 mod date;
 mod definition;
+mod excerpt;
 mod filter;
 #[cfg(feature = "fuzz")]
 mod fuzz;
 mod ini;
 mod lines;
 mod regex;
+mod rewrite;
 mod strikes;
+mod tail;
 
 pub use definition::Definition;
 pub use filter::{Failure, Filter, Unsupported};
 pub use lines::{Lines, MAX_LINE_BYTES};
+pub use rewrite::Clock;
 pub use strikes::Strikes;
+pub use tail::{Pace, Tail};
 
 /// It may quote a filter, which may hold anything.
 #[derive(Debug, thiserror::Error)]
