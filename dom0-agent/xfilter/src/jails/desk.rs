@@ -9,6 +9,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use foldhash::HashSet;
 use xfilter_datapath::since_boot;
 use xfilter_jail::{Filter, MAX_LINE_BYTES, Strikes};
 
@@ -21,6 +22,8 @@ use crate::health::Health;
 
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
+/// For each jail.
+const MAX_POSTPONED: usize = 100_000;
 
 /// A jail's state.
 struct Cell {
@@ -31,6 +34,8 @@ struct Cell {
     counts: Arc<Counts>,
     /// The batch's, with their times. Counted in one go, they overlap their waits for memory.
     failures: Vec<(IpAddr, Duration)>,
+    /// Bans that are due, and wait for the list of those who are spared.
+    postponed: HashSet<IpAddr>,
 }
 
 pub struct Desk {
@@ -47,6 +52,8 @@ pub struct Desk {
     now: Duration,
     reviewed: Duration,
     lines: u64,
+    /// Whether the source's health says that bans are postponed.
+    is_postponing: bool,
 }
 
 impl Desk {
@@ -64,6 +71,7 @@ impl Desk {
             now,
             reviewed,
             lines,
+            is_postponing: false,
         }
     }
 
@@ -77,6 +85,8 @@ impl Desk {
             let followed = catch_unwind(follow)
                 .unwrap_or_else(|_| Err(anyhow!("internal fault; see the agent's log")))
                 .with_context(|| format!("cannot read the {kind} {path:?}"));
+            // Postponed bans do not wait for the source too.
+            self.finish();
             if !self.health.note(followed) {
                 self.opening = None;
                 sleep(RETRY_AFTER);
@@ -116,6 +126,10 @@ impl Desk {
         for (index, jail) in
             config.jails.iter().enumerate().filter(|(_, it)| it.source == self.source)
         {
+            let namesake = old.iter_mut().find(|it| self.config.jails[it.index].name == jail.name);
+            let mut postponed =
+                namesake.map(|it| std::mem::take(&mut it.postponed)).unwrap_or_default();
+            postponed.retain(|address| !jail.ignores(*address));
             let counts_alike = |cell: &mut Cell| {
                 let was = &self.config.jails[cell.index];
                 (&was.name, was.maxretry, was.findtime)
@@ -128,6 +142,7 @@ impl Desk {
                 strikes: kept.unwrap_or_else(|| Strikes::new(jail.maxretry, jail.findtime)),
                 counts: self.host.shared.jails.counts(&jail.name),
                 failures: Vec::new(),
+                postponed,
             });
         }
         self.config = config;
@@ -168,12 +183,24 @@ impl Desk {
     /// Acts on the batch.
     pub fn finish(&mut self) {
         let is_review_due = self.now >= self.reviewed + REVIEW_EVERY;
-        for Cell { index, strikes, counts, failures, .. } in &mut self.cells {
+        let mut listed = None;
+        for Cell { index, strikes, counts, failures, postponed, .. } in &mut self.cells {
             counts.lines.fetch_add(self.lines, Relaxed);
             let due = failures.drain(..).filter(|(address, time)| strikes.add(*address, *time));
             let mut due: Vec<_> = due.map(|(address, _)| address).collect();
-            if !due.is_empty() {
-                self.spared.refresh(&self.host, self.now);
+            let has_bans = !due.is_empty() || !postponed.is_empty();
+            if has_bans
+                && listed.get_or_insert_with(|| self.spared.refresh(&self.host, self.now)).is_err()
+            {
+                for address in due {
+                    if postponed.len() < MAX_POSTPONED {
+                        postponed.insert(address);
+                    } else if !postponed.contains(&address) {
+                        self.host.shared.jails.bans.health.lose(1);
+                    }
+                }
+            } else if has_bans {
+                due.extend(std::mem::take(postponed));
                 let spared = due.extract_if(.., |it| self.spared.contains(*it)).count();
                 counts.ignored.fetch_add(spared as u64, Relaxed);
                 let banned = self.host.shared.jails.bans.ban(&self.config.jails[*index], &due);
@@ -183,6 +210,10 @@ impl Desk {
                 strikes.expire(self.now);
                 self.reviewed = self.now;
             }
+        }
+        let listed = listed.unwrap_or(Ok(()));
+        if self.is_postponing || listed.is_err() {
+            self.is_postponing = !self.health.note(listed.context("bans are postponed"));
         }
         self.lines = 0;
         self.tips.deliver(&self.host, self.now);

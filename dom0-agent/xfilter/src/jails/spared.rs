@@ -2,10 +2,11 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use nix::ifaddrs::getifaddrs;
 
 use crate::agent::Host;
@@ -18,15 +19,16 @@ const MAX_ROUTES: usize = 256;
 #[derive(Default)]
 pub struct Spared {
     addresses: HashSet<IpAddr>,
-    listed: Duration,
+    listed: Option<Duration>,
 }
 
 impl Spared {
-    pub fn refresh(&mut self, host: &Host, now: Duration) {
-        if now < self.listed + LIST_EVERY {
-            return;
+    /// After a failure the list is out of date, and nobody may be banned by it.
+    pub fn refresh(&mut self, host: &Host, now: Duration) -> Result<()> {
+        if self.listed.is_some_and(|listed| now < listed + LIST_EVERY) {
+            return Ok(());
         }
-        let Ok(interfaces) = getifaddrs() else { return };
+        let interfaces = getifaddrs().context("cannot list the host's addresses")?;
         let own = interfaces.filter_map(|interface| {
             let address = interface.address?;
             let v4 = address.as_sockaddr_in().map(|it| it.ip().into());
@@ -34,13 +36,21 @@ impl Spared {
         });
         let v4 = gateways("/proc/net/route", 2, |hex| {
             Some(Ipv4Addr::from(u32::from_str_radix(hex, 16).ok()?.to_ne_bytes()).into())
-        });
+        })
+        .context("cannot list the host's IPv4 routes")?;
         let v6 = gateways("/proc/net/ipv6_route", 4, |hex| {
             Some(Ipv6Addr::from(u128::from_str_radix(hex, 16).ok()?).into())
         });
+        let v6 = match v6 {
+            // The kernel has no IPv6.
+            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+            listed => listed.context("cannot list the host's IPv6 routes")?,
+        };
         let handles = host.handles();
         let of_vms = handles.iter().flat_map(|it| it.vm.addresses.answered());
-        *self = Self { addresses: own.chain(v4).chain(v6).chain(of_vms).collect(), listed: now };
+        *self =
+            Self { addresses: own.chain(v4).chain(v6).chain(of_vms).collect(), listed: Some(now) };
+        Ok(())
     }
 
     /// Also those that stand for no one client, or that a link needs in order to work.
@@ -57,8 +67,15 @@ impl Spared {
     }
 }
 
-fn gateways(table: &str, column: usize, parse: fn(&str) -> Option<IpAddr>) -> Vec<IpAddr> {
-    let Ok(table) = File::open(table) else { return Vec::new() };
-    let routes = BufReader::new(table).lines().map_while(Result::ok).take(MAX_ROUTES);
-    routes.filter_map(|route| parse(route.split_whitespace().nth(column)?)).collect()
+fn gateways(
+    table: &str,
+    column: usize,
+    parse: fn(&str) -> Option<IpAddr>,
+) -> io::Result<Vec<IpAddr>> {
+    // An interface's name need not be UTF-8.
+    let gateway = |route: Vec<u8>| {
+        parse(String::from_utf8_lossy(&route).split_ascii_whitespace().nth(column)?)
+    };
+    let routes = BufReader::new(File::open(table)?).split(b'\n').take(MAX_ROUTES);
+    routes.filter_map(|route| route.map(gateway).transpose()).collect()
 }
