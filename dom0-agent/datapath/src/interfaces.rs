@@ -27,6 +27,13 @@ impl Interfaces {
         self.ask(libc::SIOCGIFNAME, &mut request).ok().map(|()| request.name())
     }
 
+    pub(crate) fn mtu_of(&self, name: &str) -> Option<u32> {
+        let mut request = Request::named(name)?;
+        self.ask(libc::SIOCGIFMTU, &mut request).ok()?;
+        // SAFETY: the call has just set this member.
+        Some(unsafe { request.0.ifr_ifru.ifru_mtu }.cast_unsigned())
+    }
+
     pub(crate) fn has_ethernet_frames(&self, name: &str) -> bool {
         Request::named(name).is_some_and(|mut request| {
             let is_known = self.ask(libc::SIOCGIFHWADDR, &mut request).is_ok();
