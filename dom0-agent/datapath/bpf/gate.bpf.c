@@ -78,6 +78,7 @@ static __always_inline bool read_source(const struct xdp_md *frame, __u32 source
     return false;
 }
 
+/* It is also loaded for frames in several buffers, of which it sees the first. */
 SEC("xdp")
 int xf_gate(struct xdp_md *frame)
 {

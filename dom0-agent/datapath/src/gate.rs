@@ -2,12 +2,13 @@
 //!
 //! Its pins are files, `gate1-INTERFACE-PART`, beside the guests' folders.
 
-use std::fs;
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv6Addr};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{fs, io};
 
 use bytemuck::{bytes_of, cast_slice, pod_read_unaligned};
 use libbpf_rs::query::LinkTypeInfo;
@@ -16,7 +17,7 @@ use libbpf_rs::{Link, MapCore, MapFlags, MapHandle, libbpf_sys as sys};
 use nix::time::{ClockId, clock_gettime};
 
 use crate::flows::address_words;
-use crate::link::{Program, create_link, pin_link, pinned_link, replace_program};
+use crate::link::{Program, checked, create_link, pin_link, pinned_link, replace_program};
 use crate::{Doing, Error, Interfaces, Pins};
 
 #[allow(clippy::all, clippy::undocumented_unsafe_blocks, clippy::cast_possible_truncation)]
@@ -31,6 +32,10 @@ const FIRST: [u8; 4] = [0; 4];
 /// `XDP_FLAGS_SKB_MODE` and `XDP_FLAGS_DRV_MODE`.
 const GENERIC: u32 = 2;
 const NATIVE: u32 = 4;
+/// The kernel then takes the driver if that knows XDP at all, and generic mode only otherwise.
+const EITHER: u32 = 0;
+const FALLBACK: &str = "fallback";
+const ATTACH: &str = "attach to XDP";
 
 /// The clock on which bans end. It runs on while the host sleeps, and nobody sets it.
 pub fn since_boot() -> Duration {
@@ -39,6 +44,30 @@ pub fn since_boot() -> Duration {
 
 fn nanos(time: Duration) -> u64 {
     time.as_nanos().try_into().unwrap_or(u64::MAX)
+}
+
+/// Asked with an empty program, since libbpf fills the log when a real one is refused.
+fn knows_multi_buffer() -> bool {
+    const CLEAR_RESULT_AND_EXIT: [u8; 2] = [0xb7, 0x95];
+    let code = CLEAR_RESULT_AND_EXIT.map(|code| sys::bpf_insn { code, ..Default::default() });
+    let mut options = sys::bpf_prog_load_opts {
+        sz: size_of::<sys::bpf_prog_load_opts>() as _,
+        prog_flags: sys::BPF_F_XDP_HAS_FRAGS,
+        ..Default::default()
+    };
+    // SAFETY: the strings are NUL-terminated, and code and options outlive the call.
+    let program = checked(unsafe {
+        sys::bpf_prog_load(
+            sys::BPF_PROG_TYPE_XDP,
+            c"".as_ptr(),
+            c"Dual MIT/GPL".as_ptr(),
+            code.as_ptr(),
+            code.len() as _,
+            &raw mut options,
+        )
+    });
+    // SAFETY: the descriptor is new and ours.
+    program.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }).is_ok()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +83,14 @@ impl XdpMode {
     pub fn name(self) -> &'static str {
         if self == Self::Native { "native" } else { "generic" }
     }
+}
+
+/// Why the program is not in the driver. It is kept beside the pins, because asking the driver
+/// again takes the program off the interface for a moment.
+struct Fallback {
+    mtu: u32,
+    /// Zero if the device has no native XDP.
+    errno: i32,
 }
 
 pub struct GatePins {
@@ -89,7 +126,23 @@ impl GatePins {
             .find_map(|mode| Some((mode, pinned_link(&self.path(mode.name()))?)))
     }
 
+    fn fallback(&self) -> Option<Fallback> {
+        let text = fs::read_link(self.path(FALLBACK)).ok()?;
+        let (mtu, errno) = text.to_str()?.split_once(' ')?;
+        Some(Fallback { mtu: mtu.parse().ok()?, errno: errno.parse().ok()? })
+    }
+
+    /// A symbolic link is the only text that this file system holds.
+    fn note_fallback(&self, Fallback { mtu, errno }: Fallback) -> Result<(), Error> {
+        symlink(format!("{mtu} {errno}"), self.path(FALLBACK)).doing("note why XDP is generic")
+    }
+
+    fn forget_fallback(&self) {
+        let _ = fs::remove_file(self.path(FALLBACK));
+    }
+
     fn detach(&self) -> Result<(), Error> {
+        self.forget_fallback();
         let Some((mode, link)) = self.link() else { return Ok(()) };
         let _ = link.detach();
         fs::remove_file(self.path(mode.name())).doing("remove BPF pins")
@@ -106,6 +159,9 @@ impl GatePins {
 pub struct Gate {
     pub pins: GatePins,
     program: Program,
+    /// The same, declared fit for frames in several buffers, as drivers demand at a large MTU.
+    /// Linux loads it from 5.18 on.
+    multi_buffer: Option<Program>,
     bans: MapHandle,
     pause: MapHandle,
     dropped: MapHandle,
@@ -114,6 +170,16 @@ pub struct Gate {
 impl Gate {
     /// Takes over the maps that are pinned, if there are any.
     pub fn load(pins: GatePins) -> Result<Self, Error> {
+        let same =
+            GatePins { mount_point: pins.mount_point.clone(), interface: pins.interface.clone() };
+        let gate = Self::load_with(pins, 0)?;
+        let multi_buffer = knows_multi_buffer()
+            .then(|| Self::load_with(same, sys::BPF_F_XDP_HAS_FRAGS))
+            .transpose()?;
+        Ok(Self { multi_buffer: multi_buffer.map(|it| it.program), ..gate })
+    }
+
+    fn load_with(pins: GatePins, flags: u32) -> Result<Self, Error> {
         let mut storage = MaybeUninit::uninit();
         let mut open = skeleton::GateSkelBuilder::default()
             .open(&mut storage)
@@ -123,30 +189,53 @@ impl Gate {
                 map.set_pin_path(pins.path(name)).doing("pin a BPF map")?;
             }
         }
+        open.progs.xf_gate.set_flags(flags);
         let loaded = open.load().doing("load the XDP program")?;
         let keep = |map| MapHandle::try_from(map).doing("keep a BPF map");
         Ok(Self {
             pins,
             program: Program::keep(loaded.progs.xf_gate.as_fd())?,
+            multi_buffer: None,
             bans: keep(&loaded.maps.xf_bans)?,
             pause: keep(&loaded.maps.xf_pause)?,
             dropped: keep(&loaded.maps.xf_dropped)?,
         })
     }
 
+    /// Does it with each program that suits the mode, the best first, until one is taken.
+    fn with_program<T>(
+        &self,
+        mode: XdpMode,
+        act: impl Fn(&Program) -> io::Result<T>,
+    ) -> io::Result<T> {
+        match &self.multi_buffer {
+            Some(best) if mode == XdpMode::Native => act(best).or_else(|_| act(&self.program)),
+            _ => act(&self.program),
+        }
+    }
+
     /// Puts the program on the interface unless it is there, past the agent's end. An earlier
-    /// agent's is replaced with no packet in between.
+    /// agent's is replaced with no packet in between. A driver that has refused it is asked again
+    /// when the MTU has changed.
     pub fn attach(&self, interfaces: &Interfaces, may_be_native: bool) -> Result<XdpMode, Error> {
-        const ATTACH: &str = "attach to XDP";
         let name = &self.pins.interface;
-        let ifindex = interfaces.index_of(name);
+        let (ifindex, mtu) = (interfaces.index_of(name), interfaces.mtu_of(name).unwrap_or(0));
+        if !may_be_native {
+            self.pins.forget_fallback();
+        }
+        let is_best = |mode| match (mode, self.pins.fallback()) {
+            (XdpMode::Native, _) => may_be_native,
+            (XdpMode::Generic, Some(fallback)) => fallback.errno == 0 || fallback.mtu == mtu,
+            (XdpMode::Generic, None) => !may_be_native,
+        };
         if let Some((mode, link)) = self.pins.link()
             && let info = link.info().doing(ATTACH)?
             && matches!(info.info, LinkTypeInfo::Xdp(at) if Some(at.ifindex) == ifindex)
-            && (may_be_native || mode == XdpMode::Generic)
+            && is_best(mode)
         {
-            if info.prog_id != self.program.id {
-                replace_program(&link, &self.program).doing("replace the attached program")?;
+            if self.multi_buffer.iter().chain([&self.program]).all(|it| it.id != info.prog_id) {
+                self.with_program(mode, |program| replace_program(&link, program))
+                    .doing("replace the attached program")?;
             }
             return Ok(mode);
         }
@@ -155,19 +244,52 @@ impl Gate {
         if !interfaces.has_ethernet_frames(name) {
             return Err("its frames are not Ethernet").doing(ATTACH);
         }
-        let link = |mode, flags| {
-            create_link(&self.program, ifindex, sys::BPF_XDP, flags).map(|it| (mode, it))
-        };
-        let linked = match may_be_native.then(|| link(XdpMode::Native, NATIVE)) {
-            Some(Ok(linked)) => Ok(linked),
-            _ => link(XdpMode::Generic, GENERIC),
-        };
-        let explain = |error: std::io::Error| match error.raw_os_error() {
+        let explain = |error: io::Error| match error.raw_os_error() {
             Some(libc::EBUSY | libc::EEXIST) => "another XDP program is there".into(),
             _ => error.to_string(),
         };
-        let (mode, link) = linked.map_err(explain).doing(ATTACH)?;
-        pin_link(&link, &self.pins.path(mode.name())).map(|()| mode)
+        let (mode, link, errno) =
+            self.link(ifindex, may_be_native).map_err(explain).doing(ATTACH)?;
+        pin_link(&link, &self.pins.path(mode.name()))?;
+        errno.map_or(Ok(()), |errno| self.pins.note_fallback(Fallback { mtu, errno }))?;
+        Ok(mode)
+    }
+
+    /// With the `errno` of a [`Fallback`], if it is one.
+    fn link(
+        &self,
+        ifindex: u32,
+        may_be_native: bool,
+    ) -> io::Result<(XdpMode, OwnedFd, Option<i32>)> {
+        let link = |mode, flags| {
+            self.with_program(mode, |program| create_link(program, ifindex, sys::BPF_XDP, flags))
+        };
+        let errno = match may_be_native.then(|| link(XdpMode::Native, NATIVE)) {
+            Some(Ok(link)) => return Ok((XdpMode::Native, link, None)),
+            Some(Err(error)) => error.raw_os_error(),
+            None => None,
+        };
+        // Some drivers refuse an MTU with the error that also stands for no native XDP at all.
+        if errno == Some(libc::EOPNOTSUPP)
+            && let Ok(link) = link(XdpMode::Generic, EITHER)
+        {
+            return Ok((XdpMode::Generic, link, Some(0)));
+        }
+        Ok((XdpMode::Generic, link(XdpMode::Generic, GENERIC)?, errno))
+    }
+
+    /// Why the program runs in generic mode, if native mode is allowed and the device has one.
+    pub fn refusal(&self) -> Option<String> {
+        let Fallback { mtu, errno } = self.pins.fallback().filter(|it| it.errno != 0)?;
+        let cause = match errno {
+            libc::ENOSPC => "it has too few queues".into(),
+            libc::ERANGE => "the MTU, or a veth peer's, is too large".into(),
+            _ => io::Error::from_raw_os_error(errno).to_string(),
+        };
+        let is_kernel_too_old =
+            self.multi_buffer.is_none() && mtu > libc::ETH_DATA_LEN.cast_unsigned();
+        let hint = if is_kernel_too_old { "; jumbo frames need Linux 5.18 or later" } else { "" };
+        Some(format!("the driver refused native XDP at MTU {mtu}: {cause}{hint}"))
     }
 
     /// Each until a time of [`since_boot`].

@@ -74,10 +74,13 @@ fn list(jails: &[Jail]) -> String {
         let unattached = interface
             .iter()
             .filter_map(|it| Some(format!("{}: {}", it.name, it.problem.as_ref()?)));
+        let slow = interface.iter().filter_map(|it| {
+            Some(format!("{} uses the slower generic XDP: {}", it.name, it.fallback.as_ref()?))
+        });
         let unused = unsupported
             .iter()
             .map(|it| format!("failregex {} is not supported: {}", it.number, it.reason));
-        let notes = problem.iter().cloned().chain(unattached).chain(unused);
+        let notes = problem.iter().cloned().chain(unattached).chain(slow).chain(unused);
         warn(&notes.map(|note| format!("{name}: {}", plain(&note))).collect::<Vec<_>>());
     }
     let row = |jail: &Jail| {

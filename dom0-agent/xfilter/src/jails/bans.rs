@@ -60,6 +60,8 @@ struct List {
     /// By the second in which a ban was set to end.
     ending: BTreeMap<u64, Vec<IpAddr>>,
     attached: Result<XdpMode, String>,
+    /// Why the driver does not run the program.
+    fallback: Option<String>,
 }
 
 impl List {
@@ -82,6 +84,7 @@ impl List {
             bans: HashMap::default(),
             ending: BTreeMap::new(),
             attached: Err(String::new()),
+            fallback: None,
         };
         let in_kernel: Vec<_> = list.gate.bans()?.collect();
         for (address, until) in in_kernel {
@@ -329,6 +332,12 @@ impl Bans {
         };
         let attached = list.gate.attach(&self.interfaces, !config.jails.iter().any(wants_generic));
         list.attached = attached.map_err(|error| error.to_string());
+        let fallback = list.gate.refusal();
+        if let Some(cause) = fallback.as_ref().filter(|_| fallback != list.fallback) {
+            let message = format!("bans on {interface} use the slower generic XDP: {cause}");
+            shared.events.emit("xdp-fallback", None, message, json!({"interface": interface}));
+        }
+        list.fallback = fallback;
         list.attached.clone().map(drop).map_err(anyhow::Error::msg)
     }
 
@@ -387,6 +396,7 @@ impl Bans {
             name: name.into(),
             xdp: attached.as_ref().ok().map(|mode| mode.name().into()),
             problem: attached.err(),
+            fallback: list.as_ref().ok().and_then(|list| list.fallback.clone()),
             dropped: list
                 .as_ref()
                 .ok()

@@ -13,7 +13,7 @@ pub struct Jail {
     pub path: String,
     /// `ban` or `inspect`.
     pub action: String,
-    /// Why the source is not being read.
+    /// Why the source is not being read, or its bans are postponed.
     pub problem: Option<String>,
     pub unsupported: Vec<UnsupportedPattern>,
     pub lines: u64,
@@ -51,6 +51,8 @@ pub struct BanInterface {
     pub xdp: Option<String>,
     /// Why it is not.
     pub problem: Option<String>,
+    /// Why it is `generic`, if `native` is allowed and the driver has refused it.
+    pub fallback: Option<String>,
     /// Packets, by the bans of all jails there.
     pub dropped: u64,
 }
