@@ -32,6 +32,7 @@ const ALERTS: &[&str] = &[
     "store-damaged",
     "unattended",
     "vm-replaced",
+    "xdp-fallback",
     "xen-failed",
 ];
 

@@ -15,7 +15,7 @@ use xfilter_guest::xen::Xen;
 
 use super::client;
 use super::output::{Output, table};
-use crate::api::model::{Host, Vm};
+use crate::api::model::{Host, Jail, Vm};
 use crate::config::{Config, DEFAULT_PATH};
 use crate::paths;
 use crate::state::{WAY_OUT, check_for_loss};
@@ -235,6 +235,17 @@ impl Checks {
         self.require(check, found, &format!("install the package or run make install{next_step}"));
     }
 
+    fn jail(&mut self, jail: &Jail) {
+        let Some(interface) = &jail.interface else { return };
+        let Some(cause) = &interface.fallback else { return };
+        self.flag(
+            Status::Warning,
+            &format!("jail {}", jail.name),
+            format!("bans on {} use the slower generic XDP: {cause}", interface.name),
+            "lower the MTU; or reload with native-xdp = \"off\", and once it is mended with \"on\"",
+        );
+    }
+
     fn vm(&mut self, vm: &Vm) {
         let check = format!("vm {}", vm.name);
         if let Some(reason) = vm.reason.as_ref().filter(|_| vm.phase == "failed") {
@@ -291,6 +302,7 @@ pub fn run(output: Output) -> Result<()> {
     checks.xen(&config, host.as_ref());
     if host.is_some() {
         client::get::<Vec<Vm>>("/v1/vms")?.iter().for_each(|vm| checks.vm(vm));
+        client::get::<Vec<Jail>>("/v1/jails")?.iter().for_each(|jail| checks.jail(jail));
     }
     output.show(&checks.0, |checks| {
         table(checks.iter().map(|Check { check, status, finding, fix }| {
