@@ -4,10 +4,11 @@ import contextlib
 import json
 import os
 import random
+import resource
 import socket
 import subprocess
 import time
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import pytest
 from lab import fail2ban
@@ -259,6 +260,84 @@ def test_old_lines_are_not_read_as_new(agent, log, tmp_path):
     log.path = tmp_path / "old"
     log.ban("203.0.113.3")
     assert banned(agent) == {f"203.0.113.{n}" for n in (1, 2, 3)}
+
+
+@pytest.mark.parametrize("way", ["in place", "anew", "anonymised"])
+def test_last_weeks_failures_ban_nobody_when_written_again(clients, agent, tmp_path, way):
+    def line(address, days=0):
+        return f"{datetime.now() - timedelta(days):%b %d %H:%M:%S} refused {address}\n"
+
+    path, old = tmp_path / "log", [line(f"203.0.113.{n}", days=7) for n in range(3)]
+    path.write_text("".join(old))
+    jail(agent, file=path, failregex="^ refused <HOST>$", maxretry=1)
+    if way == "anew":
+        path.unlink()
+    with path.open("w", buffering=1) as file:
+        for text in old[1:]:
+            # The pause is the writer's, and lets the agent see each state of the file.
+            time.sleep(1)
+            file.write(text.replace("203.0.113.", "192.0.2.") if way == "anonymised" else text)
+        file.write(line(FLOODER))
+    wait_for(lambda: FLOODER in banned(agent), "the new failure to count")
+    assert banned(agent) == {FLOODER} and status(agent)["lines"] == 1
+
+
+def test_bans_wait_while_the_hosts_addresses_cannot_be_listed(clients, agent, log):
+    limits = resource.prlimit(agent.process.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(agent.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        log.write(f"refused {SERVER}\nrefused {FLOODER}\n")
+        wait_for(lambda: "bans are postponed" in agent.log_text(), "the alert", timeout=10)
+        assert clients.reaches(FLOODER)
+    finally:
+        resource.prlimit(agent.process.pid, resource.RLIMIT_NOFILE, limits)
+    assert wait_for(lambda: banned(agent), "the postponed ban") == {FLOODER}
+    assert any("cannot list the host's" in it["message"] for it in agent.events("output-failed"))
+    wait_for(lambda: not status(agent)["problem"], "the problem to end")
+
+
+@pytest.mark.parametrize("mtu", [1500, 9000])
+def test_bans_are_native_with_jumbo_frames_too(clients, agent, tmp_path, mtu):
+    clients.unplug()
+    clients.plug(mtu=mtu)
+    Log(agent, tmp_path / "log").ban(FLOODER)
+    for _ in range(2):
+        assert status(agent)["interface"]["xdp"] == "native"
+        assert not clients.reaches(FLOODER, mtu - 100) and clients.reaches(FLOODER6, mtu - 100)
+        agent.restart()
+
+
+def test_a_driver_that_refuses_native_xdp_is_reported(clients, agent, tmp_path):
+    clients.unplug()
+    clients.plug(options="numtxqueues 4")
+    log, cause = Log(agent, tmp_path / "log"), "too few queues"
+    log.ban(FLOODER)
+    for _ in range(2):
+        interface = status(agent)["interface"]
+        assert interface["xdp"] == "generic" and cause in interface["fallback"]
+        (event,) = agent.events("xdp-fallback")
+        assert event["alert"] and cause in event["message"]
+        assert cause in agent.attempt("jail", "list").stderr
+        checks = json.loads(agent.attempt("doctor", "--json").stdout)
+        assert [it["status"] for it in checks if cause in it["finding"]] == ["warning"]
+        assert not clients.reaches(FLOODER)
+        agent.restart()
+
+    ip(f"link set {INTERFACE} mtu 1400\n")
+    assert "MTU 1400" in agent.await_event("xdp-fallback", count=2)["message"]
+    log.configure(native_xdp=False)
+    assert status(agent)["interface"]["fallback"] is None
+    log.configure()
+    assert cause in status(agent)["interface"]["fallback"]
+    agent.configure("")
+    assert list((agent.run_dir / "bpf").glob("gate*")) == []
+
+
+def test_a_device_without_native_xdp_raises_no_alert(clients, agent, log):
+    clients.unplug()
+    ip(f"link add {INTERFACE} mtu 9000 type bridge\n")
+    wait_for(lambda: status(agent)["interface"]["xdp"] == "generic", "the program to return")
+    assert status(agent)["interface"]["fallback"] is None and agent.events("xdp-fallback") == []
 
 
 def test_a_ring_keeps_lines_for_the_agent_and_cannot_hurt_it(clients, agent, tmp_path):

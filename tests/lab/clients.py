@@ -31,14 +31,16 @@ class Clients:
         self._receiver.bind(("", ECHO_PORT))
         self._receiver.settimeout(10)
 
-    def plug(self):
+    def plug(self, mtu=1500, options=""):
         def assign(interface, addresses):
             for address in addresses:
                 length = "64 nodad" if ":" in address else "24"
                 ip(f"address add dev {interface} {address}/{length}\n")
             ip(f"link set {interface} up\n")
 
-        ip(f"link add {INTERFACE} type veth peer clients0 netns {self._namespace.path}\n")
+        both = f"mtu {mtu} {options}"
+        peer = f"clients0 {both} netns {self._namespace.path}"
+        ip(f"link add {INTERFACE} {both} type veth peer {peer}\n")
         assign(INTERFACE, [SERVER, SERVER6])
         with self.inside():
             assign("clients0", [GOOD, GOOD6, FLOODER, FLOODER6])
@@ -56,9 +58,9 @@ class Clients:
         opened.bind((client, 0))
         return opened
 
-    def reaches(self, client):
+    def reaches(self, client, size=1):
         """Whether a datagram of its arrives before a later one of the good client's."""
-        for sender, text in (client, b"?"), (GOOD6 if ":" in client else GOOD, b"!"):
+        for sender, text in (client, b"?" * size), (GOOD6 if ":" in client else GOOD, b"!"):
             with self.socket(sender, socket.SOCK_DGRAM) as opened:
                 opened.sendto(text, (server_for(client), ECHO_PORT))
         return list(iter(lambda: self._receiver.recv(1), b"!")) == [b"?"]
