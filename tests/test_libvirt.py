@@ -203,6 +203,21 @@ def test_what_would_leave_a_domain_unguarded_raises_an_alert(agent, libvirt, net
     assert agent.vm()["ports"][0]["hook"]
 
 
+def test_a_domain_with_a_hardware_uuid_is_read_and_known_to_run(agent, libvirt, network, kernel):
+    original = libvirt.define(network, "original", kernel).start("--paused")
+    clone = libvirt.define(network, "web", kernel)
+    clone.set_hardware_uuid(original.uuid)
+    agent("vm", "protect", "web")
+    clone.start().await_shell()
+    assert original.uuid in clone.virsh("qemu-monitor-command", "query-uuid")
+    wait_for(lambda: agent.vm()["kernel"] == clone.release, "its memory to be read", timeout=20)
+    assert_scan_is_stopped(agent, clone)
+
+    agent.configure('[libvirt]\nuri = "test:///default"')
+    assert any("Is libvirt.uri right?" in event["message"] for event in agent.events("error"))
+    assert agent.vm()["ports"][0]["hook"]
+
+
 @pytest.mark.slow
 def test_a_hung_libvirtd_is_reported(agent, libvirt, network, kernel):
     libvirt.define(network, "web", kernel)

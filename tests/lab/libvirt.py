@@ -187,6 +187,18 @@ class Domain(Console):
             </domain>""")
         libvirt.virsh("define", self.folder / "xml")
 
+    def set_hardware_uuid(self, hardware):
+        """As <hwuuid> does from libvirt 11.7 on, it gives QEMU another -uuid."""
+        wrapper = self.folder / "qemu"
+        script = f"""#!/bin/bash
+            exec qemu-system-x86_64 "${{@/#{self.uuid}/{hardware}}}"
+        """
+        Libvirt.write_script(wrapper, script)
+        xml = self.folder / "xml"
+        emulator = f"<devices><emulator>{wrapper}</emulator>"
+        xml.write_text(xml.read_text().replace("<devices>", emulator))
+        self.libvirt.virsh("define", xml)
+
     def virsh(self, command, *arguments):
         return self.libvirt.virsh(command, self.uuid, *arguments)
 

@@ -27,6 +27,7 @@ api! {
     virDomainLookupByName(Connect, *const c_char) -> Dom;
     virDomainLookupByUUID(Connect, *const u8) -> Dom;
     virDomainFree(Dom) -> c_int;
+    virDomainGetName(Dom) -> *const c_char;
     virDomainGetUUID(Dom, *mut u8) -> c_int;
     virDomainGetState(Dom, *mut c_int, *mut c_int, c_uint) -> c_int;
     virDomainGetXMLDesc(Dom, c_uint) -> *mut c_char;

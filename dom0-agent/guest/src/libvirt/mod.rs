@@ -3,12 +3,12 @@
 //! Any call may wait for as long as libvirt works on the domain, or runs a hook for it.
 
 mod api;
+mod process;
 mod xml;
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::path::Path;
+use std::ptr;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::{fs, ptr};
 
 use nix::libc::free;
 use serde_json::{Value, json};
@@ -16,6 +16,7 @@ use uuid::Uuid;
 use xfilter_inspector::printable;
 
 use self::api::{Api, Connect, Dom, api};
+use self::process::{has_qemu, process_of};
 use crate::monitor::{Monitor, outcome};
 use crate::{Domain, Error, Qemu, State};
 
@@ -84,6 +85,17 @@ impl Libvirt {
         })
     }
 
+    fn by_name(self: &Arc<Self>, name: &str) -> Result<Option<Handle>, Error> {
+        let Ok(name) = CString::new(name) else { return Ok(None) };
+        // SAFETY: the connection is open, and the name is NUL-terminated.
+        self.handle(unsafe { (self.api.virDomainLookupByName)(self.connection, name.as_ptr()) })
+    }
+
+    /// Whether a domain of that name runs on this host, and this libvirt does not know it.
+    pub fn overlooks(self: &Arc<Self>, name: &str) -> bool {
+        !matches!(self.by_name(name), Ok(Some(_))) && has_qemu(name)
+    }
+
     pub fn domain(self: &Arc<Self>, uuid: Uuid) -> Result<Option<Domain>, Error> {
         self.by_uuid(uuid)?.map_or(Ok(None), |handle| handle.describe())
     }
@@ -98,11 +110,8 @@ impl Libvirt {
         } else if let Ok(uuid) = Uuid::try_parse(text) {
             handle = self.by_uuid(uuid)?;
         }
-        if let (None, Ok(name)) = (&handle, CString::new(text)) {
-            // SAFETY: the connection is open, and the name is NUL-terminated.
-            handle = self.handle(unsafe {
-                (self.api.virDomainLookupByName)(self.connection, name.as_ptr())
-            })?;
+        if handle.is_none() {
+            handle = self.by_name(text)?;
         }
         handle.map_or(Ok(None), |handle| handle.describe())
     }
@@ -125,7 +134,9 @@ impl Libvirt {
     pub fn qemu(self: &Arc<Self>, uuid: Uuid) -> Result<Qemu, Error> {
         let mut handle = self.by_uuid(uuid)?.ok_or(Error::Libvirt("the domain has gone".into()))?;
         let thread = &handle.execute("query-cpus-fast", &json!({}))?[0]["thread-id"];
-        let pid = thread.as_u64().and_then(|thread| process_of(thread, uuid));
+        let hardware = &handle.execute("query-uuid", &json!({}))?["UUID"];
+        let hardware = hardware.as_str().and_then(|text| Uuid::try_parse(text).ok());
+        let pid = thread.as_u64().and_then(|thread| process_of(thread, &handle.name(), hardware?));
         let hidden = || {
             Error::Unreadable(std::io::Error::other(
                 "the domain's QEMU is not among the processes here",
@@ -223,28 +234,6 @@ fn uuid_of(api: &Api, dom: Dom) -> Uuid {
     Uuid::from_bytes(bytes)
 }
 
-/// The daemon may be on another host or in another pid namespace, where the id means something else.
-fn process_of(thread: u64, uuid: Uuid) -> Option<i32> {
-    let status = fs::read(format!("/proc/{thread}/status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    let pid = status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())?;
-    is_qemu_of(Path::new(&format!("/proc/{pid}")), uuid).then_some(pid)
-}
-
-fn is_qemu_of(process: &Path, uuid: Uuid) -> bool {
-    let command = fs::read(process.join("cmdline")).unwrap_or_default();
-    String::from_utf8_lossy(&command).contains(&format!("\0-uuid\0{uuid}\0"))
-}
-
-/// Whether the domain's QEMU runs on this host, whatever any libvirt says.
-pub fn has_qemu(uuid: Uuid) -> bool {
-    fs::read_dir("/proc")
-        .into_iter()
-        .flatten()
-        .flatten()
-        .any(|process| is_qemu_of(&process.path(), uuid))
-}
-
 struct Handle(Arc<Libvirt>, Dom);
 
 /// # Safety
@@ -259,6 +248,11 @@ unsafe fn take(text: *mut c_char) -> String {
 }
 
 impl Handle {
+    fn name(&self) -> String {
+        // SAFETY: a live domain has a name, which is NUL-terminated and lasts as long as it does.
+        unsafe { CStr::from_ptr((self.0.api.virDomainGetName)(self.1)) }.to_string_lossy().into()
+    }
+
     fn describe(&self) -> Result<Option<Domain>, Error> {
         const PAUSED: c_int = 3;
         const SHUT_OFF: c_int = 5;
