@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use uuid::Uuid;
 use xfilter_guest::State;
-use xfilter_guest::libvirt::{Libvirt, has_qemu};
+use xfilter_guest::libvirt::Libvirt;
 
 use super::libvirt::News;
 use super::{Host, Machine};
@@ -117,12 +117,13 @@ impl Follower<'_> {
     fn review(&mut self, libvirt: &Arc<Libvirt>, uuid: Uuid) {
         let (host, asked) = (self.host, Instant::now());
         let followed = libvirt.domain(uuid).map_err(Into::into).and_then(|domain| {
-            let is_filtered = || {
+            let is_overlooked = || {
                 host.handle_where(|vm| vm.id.uuid == Some(uuid) && !vm.pins.ports().is_empty())
-                    .is_some()
+                    .and_then(|handle| handle.vm.record().domain.clone())
+                    .is_some_and(|name| libvirt.overlooks(&name))
             };
             ensure!(
-                domain.is_some() || !is_filtered() || !has_qemu(uuid),
+                domain.is_some() || !is_overlooked(),
                 "it runs, but libvirt does not know it; its filters stay. Is libvirt.uri right?"
             );
             host.follow(&Machine::Libvirt, uuid, domain.as_ref(), asked)
