@@ -1,6 +1,8 @@
 //! Runs the detectors over a pcap or pcapng file, in the capture's own time.
 
 mod capture;
+#[cfg(feature = "fuzz")]
+mod fuzz;
 mod link;
 mod replay;
 mod source;
