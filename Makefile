@@ -23,14 +23,14 @@ LAB_PACKAGES := bpftool $(if $(wildcard /bin/busybox),,busybox) cpio debian-arch
 	xz-utils
 TEST_PACKAGES := apache2-utils aria2 curl dnsmasq-base dnsperf dropbear-bin dwarves e2fsprogs ethtool \
 	faketime fping hping3 hydra iperf3 libvirt-clients libvirt-daemon lz4 mmdebstrap openssl \
-	python3-statsmodels tcpdump tmux traceroute tshark wget zstd
+	python3-statsmodels strace tcpdump tmux traceroute tshark wget zstd
 BENCH_PACKAGES := libpcap-dev python3-matplotlib python3-pyinotify
 XEN_PACKAGES := bison build-essential debian-archive-keyring flex python3
 LINT_PACKAGES := clang-format python3-venv shellcheck
 
 # Guest tests run on the first kernel, unless they are marked otherwise.
-KERNELS := 6.1+xen,5.10,6.12,backport
-ALL_KERNELS := 6.1+debian+xen+suricata+strongswan,5.10,6.12,backport
+KERNELS := 6.1+kvm+xen,5.10,6.12,backport
+ALL_KERNELS := 6.1+debian+kvm+xen+suricata+strongswan,5.10,6.12,backport
 PYTHON := /usr/bin/python3 -B
 lab = $(SUDO) env PATH="$$PATH:/usr/sbin:/sbin" PYTHONPATH=tests CI="$(CI)" $(PYTHON) -m lab $(1) $(PYTHON)
 
@@ -79,7 +79,7 @@ install: $(XFILTER) $(RING)
 	install -D -m 644 -t "$(SHARE)/xfilter/filters" $(PACKAGING)/filters/*
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/include" ring/include/xf_ring.h
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib" $(RING)
-	install -D -m 644 -t "$(SHARE)/doc/xfilter" README.md
+	install -D -m 644 -t "$(SHARE)/doc/xfilter" README.md CHANGELOG.md
 	install -D -m 644 -t "$(SHARE)/doc/xfilter/docs" docs/*.md docs/*.png docs/*.svg docs/openapi.json
 	install -D -m 644 -t "$(SHARE)/doc/xfilter/examples" $(PACKAGING)/prometheus-alerts.yml
 	install -d "$(SHARE)/man/man1" "$(SHARE)/bash-completion/completions" \

@@ -25,7 +25,13 @@ groups:
         expr: xfilter_brake_engaged == 1
         labels: {severity: critical}
         annotations:
-          summary: Many VMs on {{ $labels.instance }} tripped at once, and no new rule is made.
+          summary: Many VMs on {{ $labels.instance }} have lost what used to answer them; check its uplink.
+
+      - alert: XFilterUnattended
+        expr: increase(xfilter_events_total{kind="unattended"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The agent on {{ $labels.instance }} was away or behind, so on-failure decided flows.
 
       - alert: XFilterPortUnfiltered
         expr: xfilter_vm_unfiltered == 1

@@ -6,7 +6,7 @@
 #include <sys/wait.h>
 
 #define CHOSEN_PORT 6000
-#define AF_SMC 43
+#define L2TP 115
 
 static const char *ip;
 static int first_port, count;
@@ -157,7 +157,7 @@ static void smc(void)
 static void l2tp(void)
 {
     struct sockaddr_l2tpip own = {.l2tp_family = AF_INET, .l2tp_conn_id = getuid()};
-    int fd = open_socket(SOCK_DGRAM, IPPROTO_L2TP);
+    int fd = open_socket(SOCK_DGRAM, L2TP);
 
     MUST(bind(fd, (void *)&own, sizeof(own)));
     post_all(fd);
