@@ -52,7 +52,8 @@ def assert_only_the_scanner_is_stopped(agent, guest, kind="-sT", uid=501, target
 
     # The scanner keeps trying, and so do the others.
     probed, lookups = network.probed(), agent.counters()["lookups"]
-    wait_for(lambda: agent.counters()["lookups"] > lookups + 60, "traffic under the rule")
+    pace = agent.RULE_PATIENCE, agent.POLL_EVERY
+    wait_for(lambda: agent.counters()["lookups"] > lookups + 60, "traffic under the rule", *pace)
     network.await_traffic()
     reports = [json.loads(job.stop()) for job in bystanders]
     assert network.probed() == probed

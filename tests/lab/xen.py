@@ -13,6 +13,9 @@ from .waiting import wait_for
 
 CONSOLE_PORTS = 7000
 KINDS = {"pv": {}, "pvh": {}, "pvh-pti": {"command_line": "pti=on"}, "hvm": {}}
+# Dom0 and its guests share one emulated CPU. At dom0's own weight of 256, a scanning HVM guest on a
+# busy machine leaves the agent so little of it that a bystander's SYN is held until it is resent.
+HVM_SETTINGS = {"vga": "none", "vnc": 0, "cpu_weight": 32}
 
 
 class Dom0(Console):
@@ -80,7 +83,7 @@ class Domain(Console):
             "ramdisk": "/guest/initrd",
             "cmdline": f"{arguments} shell=hvc0 {command_line}",
             "vif": [f"mac={self.mac},bridge=xenbr0"],
-            **({"vga": "none", "vnc": 0} if kind == "hvm" else {}),
+            **(HVM_SETTINGS if kind == "hvm" else {}),
             **settings,
         }
 
