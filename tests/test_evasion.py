@@ -46,7 +46,7 @@ def assert_only_the_denied_user_is_stopped(agent, guest, kind):
     assert arrivals(network, denied) == []
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "sctp", "l2tp"])
+@pytest.mark.parametrize("kind", [*KINDS, "fleeting_children", "sctp", "l2tp"])
 def test_a_denied_user_gets_nothing_out_and_another_everything(agent, guest, kind):
     assert_only_the_denied_user_is_stopped(agent, guest, kind)
 

@@ -136,6 +136,16 @@ def test_a_sender_that_is_gone_is_unknown_whoever_comes_after(agent, watched, su
     assert first_lookup(agent)["kind"] == "unknown"
 
 
+def test_a_crowd_of_idle_sockets_is_not_blamed_for_one_that_is_gone(agent, watched):
+    send(watched, "idle_crowd", 501)
+    # Until it counts as idle.
+    time.sleep(2.2)
+    with agent.stopped():
+        watched.run(f"senders gone {SILENT_HOST} {PORT}", 501)
+    lookup = first_lookup(agent)
+    assert (lookup["kind"], lookup["reason"]) == ("unknown", "no single process fits")
+
+
 def test_a_user_cannot_send_in_the_name_of_anothers_socket(agent, watched):
     send(watched, "busy_udp_server", 53, watched.address)
     send(watched, "borrowed_source", 501, prefix=f"env SOURCE={watched.address}")
@@ -276,7 +286,10 @@ def test_senders_behind_the_guests_nat_are_resolved(agent, router, network):
 
     rule = agent.add_rule("deny vm web uid 666")
     router.spawn(f"{IN_BOX} as 666 evade closed_syn {HOST} 7000 15").await_output("sent")
-    wait_for(lambda: agent.rules()[-1]["hits"] == 15, "a container's abandoned SYNs to be dropped")
+    wait_for(
+        lambda: sum(it["hits"] for it in agent.rules()) == 15,
+        "a container's abandoned SYNs to be dropped",
+    )
     assert HOST not in {host for host, _ in network.probed()}
     agent("rule", "del", rule)
 

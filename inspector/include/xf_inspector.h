@@ -40,6 +40,7 @@ struct xf_memo {
     uint64_t newest_module;
     uint64_t conntrack_slots;
     uint64_t conntrack_slot_count;
+    bool has_conntrack_module;
     /* By a hash of a file's address: in which stretch of a large descriptor table it was seen. */
     uint16_t places[1 << XF_PLACE_BITS];
 };
@@ -190,7 +191,7 @@ struct xf_lookup {
 
     /* Working space. */
     struct xf_flow inside;
-    /* The guest tracks connections, and has no entry for this one. */
+    /* The guest may track connections, and no entry for this one was found. */
     bool evades_tracker;
     bool done;
     uint32_t closeness;

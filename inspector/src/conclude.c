@@ -161,7 +161,7 @@ static void conclude_datagram(struct xf_walk *w, struct xf_suspects *suspects)
         suspects->wants_other_users = true;
         xf_suspect_holders(w, suspects, &lookup->rivals, XF_SAME_PORT);
     }
-    if (!lookup->suspect_count || suspects->has_several_users)
+    if (suspects->are_idle || suspects->has_several_users)
         doubt(lookup, XF_DOUBT_AMBIGUOUS);
     else if (suspects->process)
         name(w, lookup, XF_SENDER_PROCESS, suspects->process);
@@ -169,7 +169,8 @@ static void conclude_datagram(struct xf_walk *w, struct xf_suspects *suspects)
         name_user(w, lookup, suspects->uid, suspects->cgroup);
 }
 
-/* A guest that routes may translate addresses without its tracker, as eBPF programs do. */
+/* A guest that routes may translate addresses past its tracker, as eBPF programs do, or have one
+ * that cannot be read. */
 static bool is_abandoned(struct xf_walk *w, const struct xf_lookup *lookup)
 {
     const struct xf_address *source = &lookup->inside.tuple.src;

@@ -47,9 +47,14 @@ static void locate_tracker(struct xf_walk *w, struct xf_memo *memo)
     memo->newest_module = newest;
     memo->conntrack_slots = w->symbol[XF_CONNTRACK_SLOTS];
     memo->conntrack_slot_count = w->symbol[XF_CONNTRACK_SLOT_COUNT];
-    for (uint64_t module = newest; module && !memo->conntrack_slots; module = xf_next(w, &modules))
-        if (text_is(w, xf_at(w, module, XF_MODULE_NAME), "nf_conntrack"))
+    memo->has_conntrack_module = false;
+    for (uint64_t module = newest; module && !memo->conntrack_slots;
+         module = xf_next(w, &modules)) {
+        if (text_is(w, xf_at(w, module, XF_MODULE_NAME), "nf_conntrack")) {
+            memo->has_conntrack_module = true;
             read_module_symbols(w, module, memo);
+        }
+    }
 }
 
 static struct xf_tuple read_tuple(struct xf_walk *w, uint64_t entry, bool is_ipv4)
@@ -112,12 +117,15 @@ bool xf_undo_nat(struct xf_walk *w, struct xf_lookup *lookup)
     struct xf_memo *memo = w->guest->memo;
     struct xf_tuple outside = lookup->inside.tuple;
 
-    if (!xf_has(w, XF_CONNECTION_NET) || w->status != XF_OK)
+    lookup->evades_tracker = !xf_has(w, XF_CONNECTION_NET);
+    if (lookup->evades_tracker || w->status != XF_OK)
         return false;
     locate_tracker(w, memo);
     if (memo->conntrack_slots && memo->conntrack_slot_count)
         xf_each_chain(w, xf_load64(w, memo->conntrack_slots),
                       xf_load32(w, memo->conntrack_slot_count), search_chain, lookup);
+    else
+        lookup->evades_tracker = memo->has_conntrack_module;
     /* The module may have been unloaded. */
     if (w->status != XF_OK)
         memo->newest_module = 0;

@@ -73,7 +73,7 @@ static bool could_send(struct xf_walk *w, const struct xf_suspects *suspects, ui
 {
     uint8_t proto = suspects->lookup->inside.proto;
 
-    return proto == XF_SCTP || proto == XF_DCCP || xf_is_active(w, process);
+    return suspects->are_idle || proto == XF_SCTP || proto == XF_DCCP || xf_is_active(w, process);
 }
 
 static void suspect_other_holder(struct xf_walk *w, uint64_t process, void *suspects)
@@ -129,9 +129,9 @@ static void suspect_crowds_user(struct xf_walk *w, uint64_t sock, enum xf_socket
     uint32_t uid = xf_get32(w, sock, XF_SOCK_UID);
 
     for (uint32_t i = 0; i < lookup->suspect_count; i++)
-        if (!uid || lookup->suspects[i].uid == uid)
+        if (lookup->suspects[i].uid == uid)
             return;
-    if (is_in_crowd(w, crowd, sock, kind))
+    if (uid && is_in_crowd(w, crowd, sock, kind))
         xf_suspect_user(crowd->suspects, uid, xf_cgroup_of_socket(w, sock));
 }
 
@@ -143,12 +143,13 @@ static void suspect_crowd(struct xf_walk *w, struct crowd *crowd)
     for (uint64_t process; (process = xf_next(w, &processes));)
         if (xf_pid(w, process) != 1 && could_send(w, crowd->suspects, process))
             xf_each_socket_of(w, process, suspect_crowds_holder, crowd);
-    xf_each_datagram_socket(w, &crowd->suspects->lookup->inside, suspect_crowds_user, crowd);
+    if (crowd->suspects->lookup->suspect_count || crowd->suspects->are_idle)
+        xf_each_datagram_socket(w, &crowd->suspects->lookup->inside, suspect_crowds_user, crowd);
     if (!crowd->suspects->wants_other_users)
         crowd->suspects->process = 0;
 }
 
-void xf_suspect_holders(struct xf_walk *w, struct xf_suspects *suspects, struct xf_fits *fits,
+static void suspect_all(struct xf_walk *w, struct xf_suspects *suspects, struct xf_fits *fits,
                         enum xf_closeness closeness)
 {
     if (fits->count > XF_MAX_FITS)
@@ -156,4 +157,14 @@ void xf_suspect_holders(struct xf_walk *w, struct xf_suspects *suspects, struct 
     else
         for (uint32_t i = 0; i < fits->count; i++)
             suspect_fit(w, suspects, &fits->fit[i]);
+}
+
+void xf_suspect_holders(struct xf_walk *w, struct xf_suspects *suspects, struct xf_fits *fits,
+                        enum xf_closeness closeness)
+{
+    suspect_all(w, suspects, fits, closeness);
+    if (!suspects->lookup->suspect_count) {
+        suspects->are_idle = true;
+        suspect_all(w, suspects, fits, closeness);
+    }
 }

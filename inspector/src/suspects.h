@@ -15,6 +15,8 @@ struct xf_suspects {
     uint64_t cgroup;
     uint32_t uid;
     bool has_several_users;
+    /* None could have sent it. They stand in for a child that has, and has closed its copy. */
+    bool are_idle;
     /* There are more than the list holds. */
     bool is_open;
     /* Those of the first one's user are passed over. */
@@ -30,7 +32,7 @@ uint64_t xf_cgroup_of_socket(struct xf_walk *w, uint64_t sock);
 void xf_suspect_process(struct xf_walk *w, struct xf_suspects *suspects, uint64_t process);
 void xf_suspect_user(struct xf_suspects *suspects, uint32_t uid, uint64_t cgroup);
 /* Those who could have sent through `fits`: the sockets that are at least that close to the flow.
- */
+ * If that leaves no suspect at all, their idle holders. */
 void xf_suspect_holders(struct xf_walk *w, struct xf_suspects *suspects, struct xf_fits *fits,
                         enum xf_closeness closeness);
 

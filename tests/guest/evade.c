@@ -3,6 +3,7 @@
 #include "net.h"
 
 #include <linux/l2tp.h>
+#include <signal.h>
 #include <sys/wait.h>
 
 #define CHOSEN_PORT 6000
@@ -71,6 +72,27 @@ static void waiting_parent(void)
         exit(wait(NULL) < 0);
     sleep(3);
     post_all(fd);
+}
+
+/* Each child is gone by the time of the lookup, and the socket is left with its idle parent. */
+static void fleeting_children(void)
+{
+    int fd = open_socket(SOCK_DGRAM, 0);
+
+    signal(SIGCHLD, SIG_IGN);
+    for (int i = 0; i < count; i++) {
+        union address to = target(i);
+
+        if (MUST(fork()) == 0) {
+            usleep(2500000 + 20000 * i);
+            MUST(sendto(fd, "x", 1, 0, &to.any, sizeof(to)));
+            close(fd);
+            if (i == count - 1)
+                dprintf(1, "sent\n");
+            _exit(0);
+        }
+    }
+    pause();
 }
 
 static void crowd_of(int sockets)
@@ -166,9 +188,13 @@ static void l2tp(void)
 int main(int argc, char **argv)
 {
     static const struct kind kinds[] = {
-        KIND(closed_syn),  KIND(waiting_parent), KIND(crowd),        KIND(great_crowd),
-        KIND(busy_family), KIND(rebinding),      KIND(other_source), KIND(udp_lite),
-        KIND(sctp),        KIND(dccp),           KIND(smc),          KIND(l2tp),
+        KIND(closed_syn),     KIND(fleeting_children),
+        KIND(waiting_parent), KIND(crowd),
+        KIND(great_crowd),    KIND(busy_family),
+        KIND(rebinding),      KIND(other_source),
+        KIND(udp_lite),       KIND(sctp),
+        KIND(dccp),           KIND(smc),
+        KIND(l2tp),
     };
 
     for (size_t i = 0; argc == 5 && i < sizeof(kinds) / sizeof(*kinds); i++) {

@@ -323,6 +323,13 @@ static void idle_udp_server(void)
     expect(getpid());
 }
 
+static void idle_crowd(void)
+{
+    for (int left = 20; left; left--)
+        on_shared_port();
+    expect(getpid());
+}
+
 /* Listens on IP, and never sleeps for long. */
 static void busy_udp_server(void)
 {
@@ -390,6 +397,7 @@ int main(int argc, char **argv)
         KIND(restless_raw_holder),
         KIND(dhcp_client),
         KIND(idle_udp_server),
+        KIND(idle_crowd),
         KIND(scan_then_fork),
         KIND(busy_udp_server),
         KIND(borrowed_source),

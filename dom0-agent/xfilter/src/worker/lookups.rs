@@ -77,7 +77,7 @@ impl Lookups {
         if !flow.proto.is_udp() {
             return attribution;
         }
-        let port = (flow.src_port, attribution.sender.uid());
+        let port = (flow.src_port, &attribution.sender);
         let suspects = match self.port_reuse.review(port, rebindable, now()) {
             Trust::Whole => return attribution,
             Trust::SameUser if attribution.suspects.is_empty() => vec![attribution.sender],

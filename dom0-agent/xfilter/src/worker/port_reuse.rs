@@ -6,11 +6,12 @@
 use std::time::Duration;
 
 use lru::LruCache;
+use xfilter_rules::Sender;
 
 /// A packet takes less than this from `send` to its lookup, unless the agent is behind.
 const PROMPT: Duration = Duration::from_millis(10);
 /// On an overloaded host a packet can wait this long in the guest's own ring, where no clock of ours
-/// sees it. Those of a port's earlier sockets may still come for so long.
+/// sees it. So for that long, one may still come from the process that had a port before.
 const LINGER: Duration = Duration::from_millis(500);
 /// A port is contested if another socket sent from it this lately.
 const LATELY: Duration = Duration::from_secs(1);
@@ -28,9 +29,10 @@ pub enum Trust {
 
 struct Use {
     last: Duration,
-    /// The last user who was found there.
+    /// The last user who was found there, and the process if the last lookup named one.
     uid: Option<u32>,
-    /// When a different one was last found before.
+    pid: Option<u32>,
+    /// When the user last was another than the one before.
     changed_hands: Option<Duration>,
 }
 
@@ -39,8 +41,8 @@ pub struct PortReuse {
     held_since: Option<Duration>,
     /// The same for the packets before. One whose time was noted then may be queued only now.
     held_before: Duration,
-    /// By inode: when the socket was first seen, and whether its port was contested then.
-    sockets: LruCache<u64, (Duration, bool)>,
+    /// By inode: a packet that was held before this time may be an earlier socket's.
+    sockets: LruCache<u64, Duration>,
     ports: LruCache<u16, Use>,
 }
 
@@ -64,35 +66,36 @@ impl PortReuse {
         self.held_before = self.held_since.take().unwrap_or(self.held_before);
     }
 
-    /// Takes the result of a UDP lookup: the port and its user, and the socket if it chose that port.
+    /// Takes the result of a UDP lookup: the port and its sender, and the socket if it chose that port.
     pub fn review(
         &mut self,
-        (port, uid): (u16, Option<u32>),
+        (port, sender): (u16, &Sender),
         rebindable: Option<u64>,
         now: Duration,
     ) -> Trust {
         while self.ports.peek_lru().is_some_and(|(_, used)| now >= used.last + LATELY) {
             self.ports.pop_lru();
         }
-        let is_contested = self.ports.contains(&port);
+        let (uid, pid) = (sender.uid(), sender.process().map(|process| process.pid));
+        let trusted_from = match self.ports.peek(&port) {
+            None => now.saturating_sub(PROMPT),
+            Some(used) if pid.is_some() && used.pid == pid => now + PROMPT,
+            Some(_) => now + LINGER,
+        };
         let used =
-            self.ports.get_or_insert_mut(port, || Use { last: now, uid, changed_hands: None });
+            self.ports.get_or_insert_mut(port, || Use { last: now, uid, pid, changed_hands: None });
         if uid.zip(used.uid).is_some_and(|(new, old)| new != old) {
             used.changed_hands = Some(now);
         }
-        (used.last, used.uid) = (now, uid.or(used.uid));
+        (used.last, used.uid, used.pid) = (now, uid.or(used.uid), pid);
         let is_shared = used.changed_hands.is_some_and(|time| now < time + LATELY);
 
         if self.sockets.len() > MAX_REMEMBERED {
             self.sockets.pop_lru();
         }
         let Some(inode) = rebindable else { return Trust::Whole };
-        let (first_seen, was_contested) =
-            *self.sockets.get_or_insert(inode, || (now, is_contested));
         let held = self.held_since.unwrap_or(self.held_before);
-        let may_be_younger =
-            if was_contested { first_seen + LINGER > held } else { first_seen > held + PROMPT };
-        match (may_be_younger, is_shared) {
+        match (held < *self.sockets.get_or_insert(inode, || trusted_from), is_shared) {
             (false, _) => Trust::Whole,
             (true, false) => Trust::SameUser,
             (true, true) => Trust::None,
@@ -102,13 +105,20 @@ impl PortReuse {
 
 #[cfg(test)]
 mod tests {
+    use xfilter_rules::Process;
+
     use super::*;
 
-    /// The socket's inode is its user's number too, above the last digit.
+    /// The socket's inode is its process's and its user's number too, above the last digit.
     fn trust(reuse: &mut PortReuse, port: u16, inode: u32, held: Option<u64>, now: u64) -> Trust {
         reuse.note_drained();
         reuse.note_held(held.map(Duration::from_millis));
-        reuse.review((port, Some(inode / 10)), Some(inode.into()), Duration::from_millis(now))
+        let process = Process { pid: inode / 10, uid: inode / 10, ..Process::default() };
+        reuse.review(
+            (port, &Sender::Process(process)),
+            Some(inode.into()),
+            Duration::from_millis(now),
+        )
     }
 
     #[test]
@@ -118,6 +128,7 @@ mod tests {
         assert_eq!(trust(reuse, 53, 10, Some(5), 500), Trust::Whole, "late, but known");
         assert_eq!(trust(reuse, 54, 20, Some(400), 500), Trust::SameUser, "new and late");
         assert_eq!(trust(reuse, 53, 11, Some(550), 551), Trust::SameUser, "new and contested");
+        assert_eq!(trust(reuse, 53, 11, Some(570), 571), Trust::Whole, "but by its own process");
         assert_eq!(trust(reuse, 53, 30, Some(600), 601), Trust::None, "by another user");
         assert_eq!(trust(reuse, 53, 30, Some(1200), 1201), Trust::Whole, "known by now");
         (1000..6000).for_each(|port| _ = trust(reuse, port, port.into(), Some(1300), 1301));
