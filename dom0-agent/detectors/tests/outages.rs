@@ -101,3 +101,18 @@ fn hosts_that_used_to_answer_are_no_evidence_when_only_they_are_cut_off() {
     }
     assert!(guest.culprit().is_none());
 }
+
+#[test]
+fn an_outage_that_begins_during_an_inquiry_convicts_nobody() {
+    let mut guest = Guest::new();
+    (1..106).for_each(|host| guest.send(flow(host, 25), &process(7, 8), None));
+    guest.wait(2000);
+    assert!(matches!(guest.outcomes[..], [Outcome::Suspected { .. }]));
+    guest.send(flow(RESOLVER, 53), &process(9, 9), Some(Answered));
+    try_in_vain(
+        &mut guest,
+        |n| flow(u32::from(n) + 100, 25),
+        |it| it.send(flow(RESOLVER, 53), &process(9, 9), None),
+    );
+    assert!(guest.culprit().is_none() && saw_outage(&guest));
+}

@@ -28,10 +28,9 @@ struct Attempt {
     sender: Sender,
     time: Duration,
     state: State,
-    /// Nothing had got through since the inquiry opened. `None` until the next review.
+    /// Nothing was getting through when it was made. `None` until the next review.
     in_silence: Option<bool>,
-    /// Something that used to answer was silent while it was pending.
-    amid_losses: bool,
+    fits_outage: bool,
 }
 
 pub(super) struct Inquiry {
@@ -81,7 +80,7 @@ impl Inquiry {
             time: now,
             state: State::Pending,
             in_silence: None,
-            amid_losses: false,
+            fits_outage: false,
         });
     }
 
@@ -103,11 +102,13 @@ impl Inquiry {
     pub fn time_out(&mut self, now: Duration, contacts: &Contacts, was_regular: bool) {
         for attempt in self.attempts.iter_mut().filter(|it| it.state == State::Pending) {
             let flow = &attempt.flow;
+            let lately = self.opened.max(attempt.time.saturating_sub(PATIENCE));
             let in_silence =
-                *attempt.in_silence.get_or_insert(!contacts.has_heard_since(flow, self.opened));
-            attempt.amid_losses |= was_regular || contacts.has_gone_silent(flow, now);
+                *attempt.in_silence.get_or_insert(!contacts.has_heard_since(flow, lately));
+            attempt.fits_outage |=
+                (was_regular && in_silence) || contacts.has_gone_silent(flow, now);
             if now >= attempt.time + PATIENCE {
-                let is_excused = (in_silence && attempt.amid_losses) || contacts.is_familiar(flow);
+                let is_excused = attempt.fits_outage || contacts.is_familiar(flow);
                 attempt.state = if is_excused { State::Excused } else { State::Failed };
                 self.has_news = true;
             }
@@ -117,7 +118,7 @@ impl Inquiry {
     /// Whether enough attempts were excused to have convicted, and still nothing gets through.
     pub fn is_outage(&self, contacts: &Contacts) -> bool {
         let excused = self.attempts.iter().filter(|attempt| attempt.state == State::Excused);
-        let unheard = excused.filter(|it| !contacts.has_heard_since(&it.flow, self.opened));
+        let unheard = excused.filter(|it| !contacts.has_heard_since(&it.flow, it.time));
         unheard.count() >= self.bar.threshold.confirm
     }
 
