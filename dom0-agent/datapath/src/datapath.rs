@@ -15,6 +15,7 @@ use crate::attach::{self, Programs};
 use crate::hold::HoldDevice;
 use crate::shared::{XF_FLOWS, xf_flow_start, xf_observation, xf_sample};
 use crate::skeleton::PortSkelBuilder;
+use crate::table::TableSlot;
 use crate::{
     Control, Doing, Error, FlowStart, Flows, GuestPins, Held, Histograms, Hook, Placement,
     PortCheck, Ring, Sample, Table, takeover,
@@ -39,7 +40,7 @@ pub struct Datapath {
     pub samples: Ring<Option<Sample>>,
     pub histograms: Histograms,
     pub flow_starts: Ring<FlowStart>,
-    classifier: MapHandle,
+    pub table_slot: Arc<TableSlot>,
     counters: MapHandle,
     hits: MapHandle,
     hold_devices: MapHandle,
@@ -93,7 +94,7 @@ impl Datapath {
             samples: Ring::open::<xf_sample>(keep(&maps.xf_samples)?)?,
             histograms: Histograms::map(&keep(&maps.xf_histograms)?)?,
             flow_starts: Ring::open::<xf_flow_start>(keep(&maps.xf_flow_starts)?)?,
-            classifier: keep(&maps.xf_classifier)?,
+            table_slot: Arc::new(TableSlot(keep(&maps.xf_classifier)?)),
             counters: keep(&maps.xf_counters)?,
             hits: keep(&maps.xf_hits)?,
             hold_devices: keep(&maps.xf_hold_devices)?,
@@ -211,13 +212,6 @@ impl Datapath {
     pub fn watch(&self, watch: &Watch) {
         self.histograms.mark(&watch.marks);
         self.control.watch(watch);
-    }
-
-    /// Replaces the rules in one step. Open flows keep their verdicts until [`Self::renew`].
-    pub fn install(&self, table: &Table) -> Result<(), Error> {
-        self.classifier
-            .update(ONLY_KEY, bytes_of(&table.cells.as_fd().as_raw_fd()), MapFlags::ANY)
-            .doing("install the rule table")
     }
 
     /// Voids every cached verdict. `table` is the one that is installed.

@@ -44,7 +44,7 @@ pub use pattern::{Denials, Pattern};
 pub use pins::{GuestPins, Pins};
 pub use rings::{FlowStart, Ring, Sample};
 pub use shared::XF_FAILED_CLOSED as FAILED_CLOSED;
-pub use table::Table;
+pub use table::{Table, TableSlot};
 pub use tap::lasting_tap;
 pub use twin::{Frame, Twin};
 

@@ -1,6 +1,8 @@
 //! Rules as the programs search them.
 
-use bytemuck::cast_slice;
+use std::os::fd::{AsFd, AsRawFd};
+
+use bytemuck::{bytes_of, cast_slice};
 use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, libbpf_sys as sys};
 use xfilter_rules::{Action, Rule, RuleId, Target};
 
@@ -41,5 +43,19 @@ impl Table {
             has_rules: !(rules.is_empty() && ignored.is_empty() && listed.is_empty()),
             has_deny: rules.iter().any(|(_, rule)| rule.action == Action::Deny),
         })
+    }
+}
+
+/// Where one guest's programs find their table.
+pub struct TableSlot(pub(crate) MapHandle);
+
+impl TableSlot {
+    /// Replaces the rules in one step, and then waits for an RCU grace period, which is long on a
+    /// busy host. Open flows keep their verdicts until [`crate::Datapath::renew`].
+    pub fn install(&self, table: &Table) -> Result<(), Error> {
+        let cells = table.cells.as_fd().as_raw_fd();
+        self.0
+            .update(bytes_of(&0u32), bytes_of(&cells), MapFlags::ANY)
+            .doing("install the rule table")
     }
 }

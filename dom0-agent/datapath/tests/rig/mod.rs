@@ -65,7 +65,7 @@ impl Rig {
 
     pub fn install(&self, rules: &[(RuleId, Rule)], ignored: &[Target], needs: &Needs) {
         let table = Table::compile(rules, ignored, &needs.listed).unwrap();
-        self.datapath.install(&table).unwrap();
+        self.datapath.table_slot.install(&table).unwrap();
         self.datapath.renew(&table, needs);
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use xfilter_datapath::{Datapath, Stance, Table};
+use xfilter_datapath::{Datapath, Stance, Table, TableSlot};
 use xfilter_detectors::Needs;
 use xfilter_rules::{Action, Entry, Flow, Rule, RuleId, Target};
 
@@ -60,6 +60,7 @@ pub struct Ruleset {
     lists: Arc<Lists>,
     /// `None` until the lists are compiled.
     table: Option<Arc<Table>>,
+    is_in_slot: bool,
     /// Rules that the VM's thread has just made. They decide held packets before any table has them.
     pub fresh: Vec<(RuleId, Rule)>,
     is_unreadable: bool,
@@ -142,8 +143,19 @@ impl Ruleset {
         rules.retain(|(_, rule)| policy.reads_memory() || !rule.names_sender());
         let needs = policy.detection.needs();
         let lists = Arc::new(Lists { rules, ignored, listed: needs.listed.clone() });
-        let (table, fresh) = (None, Vec::new());
-        Self { policy, duty, needs, lists, table, fresh, is_unreadable, versions, stale_at }
+        let (table, is_in_slot, fresh) = (None, false, Vec::new());
+        Self {
+            policy,
+            duty,
+            needs,
+            lists,
+            table,
+            is_in_slot,
+            fresh,
+            is_unreadable,
+            versions,
+            stale_at,
+        }
     }
 
     /// With many rules this takes seconds.
@@ -161,10 +173,27 @@ impl Ruleset {
             && clock::now() < self.stale_at
     }
 
+    fn table(&self) -> Result<&Table> {
+        self.table.as_deref().context("the rules are not compiled")
+    }
+
+    /// Whether [`Self::install`] would keep held packets waiting. None is held while observing.
+    pub fn is_slow_to_replace(&self, old: &Self) -> bool {
+        !self.is_in_slot
+            && !Arc::ptr_eq(&old.lists, &self.lists)
+            && ![old.duty, self.duty].contains(&Duty::Observe)
+    }
+
+    /// The slow half of [`Self::install`], for another thread.
+    pub fn put_in(self, slot: &TableSlot) -> Result<Self> {
+        slot.install(self.table()?)?;
+        Ok(Self { is_in_slot: true, ..self })
+    }
+
     /// Gives the datapath a compiled set, in place of `old`.
     pub fn install(&self, datapath: &Datapath, old: Option<&Self>) -> Result<()> {
         let Self { policy, duty, needs, .. } = self;
-        let table = self.table.as_ref().context("the rules are not compiled")?;
+        let table = self.table()?;
         let stance = Stance {
             journal: policy.journal,
             observe: *duty == Duty::Observe,
@@ -177,8 +206,8 @@ impl Ruleset {
             datapath.control.set_stance(stance);
         }
         let alike = old.filter(|old| Arc::ptr_eq(&old.lists, &self.lists));
-        if alike.is_none() {
-            datapath.install(table)?;
+        if alike.is_none() && !self.is_in_slot {
+            datapath.table_slot.install(table)?;
         }
         // A new policy may change verdicts that are cached, so it counts as new rules.
         if alike

@@ -1,7 +1,9 @@
-//! Keeps the rules current. They are compiled in the background, and verdicts go on meanwhile.
+//! Keeps the rules current. They are compiled and installed in the background, and
+//! verdicts go on meanwhile.
 
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender, TryRecvError};
+use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
+use std::thread;
 
 use anyhow::{Result, anyhow};
 use xfilter_datapath::QUEUE_PACKETS;
@@ -76,9 +78,29 @@ impl Judge {
         let Some(Update { fresh, waiters, .. }) = self.updates.running.take() else {
             return Ok(());
         };
+        let compiled = match compiled {
+            Ok(new) if new.is_slow_to_replace(&self.ruleset) => {
+                self.updates.running =
+                    Some(Update { result: self.put_in_slot(new), fresh, waiters });
+                return Ok(());
+            }
+            ready => ready,
+        };
         let outcome = compiled.map_err(anyhow::Error::msg).and_then(|new| self.adopt(new, fresh));
         answer(waiters, &outcome);
         outcome.inspect(|()| self.begin_update())
+    }
+
+    /// It takes a thread of its own, so that all VMs wait for the kernel at once. If none can be had,
+    /// the channel closes.
+    fn put_in_slot(&self, new: Ruleset) -> Receiver<Result<Ruleset, String>> {
+        let (slot, bell) = (Arc::clone(&self.datapath.table_slot), Arc::clone(&self.bell));
+        let (reply, result) = channel();
+        let _ = thread::Builder::new().name("install".into()).spawn(move || {
+            let _ = reply.send(new.put_in(&slot).map_err(|error| format!("{error:#}")));
+            bell.ring();
+        });
+        result
     }
 
     fn adopt(&mut self, mut new: Ruleset, fresh: usize) -> Result<()> {
