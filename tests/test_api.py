@@ -54,7 +54,7 @@ def test_no_route_overlooks_a_query_parameter(agent):
         for method in methods:
             filled = re.sub("{.*?}", "1", path) + "?dry-run=true"
             status, reply = api.request(agent, method.upper(), filled, body.get(path))
-            assert status == 400 and '"dry-run"' in reply["error"], (method, path)
+            assert status == 400 and "`dry-run`" in reply["error"], (method, path)
     assert agent.rules() == []
 
 

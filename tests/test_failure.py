@@ -299,10 +299,12 @@ def test_a_full_disk_stops_changes_but_no_filtering(agent, unprotected):
     # As after an upgrade from a release that had none.
     for file in agent.state_dir.glob("fleet.db*"):
         file.unlink()
-    filler = agent.state_dir / "filler"
-    os.system(f"cat /dev/zero >>{agent.log} 2>&-; cat /dev/zero >{filler} 2>&-")
+    fill = f"cat /dev/zero >>{agent.log} 2>&-; cat /dev/zero >>{agent.state_dir}/filler 2>&-"
+    os.system(fill)
 
     agent.start()
+    # Opening a database gives back the room that its index of the write-ahead log had.
+    os.system(fill)
     assert "disk is full" in agent.attempt("rule", "add", "deny port 1").stderr
     scanner, rule = scan_until_blocked(agent, unprotected, nmap("-sT", HOST), 501)
     assert rule["pid"] == scanner.pid and not opens(unprotected, 502, HOST6)

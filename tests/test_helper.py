@@ -176,7 +176,7 @@ def test_a_helper_that_is_ahead_gets_its_offsets_and_its_text_stays_text(agent, 
         channel.sendall(b'{"hello": {"protocol": 99}}\n')
         wait_for(lambda: "protocol 99" in (agent.vm()["inspector_note"] or ""), "the refusal")
         guest.spawn(f"client {HOST} {OPEN_PORT} 1000 50", 501)
-        batch = ask({"hello": {"protocol": 1}})["batch"]
+        batch = ask({"hello": {"protocol": 2}})["batch"]
 
         names = {"symbols": ["pid_max"], "layout": ["cred.gid", "cred.nothing"]}
         kernel = ask({"describe": {"batch": batch["number"], "names": names}})["kernel"]
@@ -188,6 +188,7 @@ def test_a_helper_that_is_ahead_gets_its_offsets_and_its_text_stays_text(agent, 
         task = {"pid": 7, "uid": 8, "comm": "a\x1b[2J\n", "start_ns": 1, "gid": 9}
         who = {"Process": {"task": task, "parents": [], "cgroup": None, "raw": False}}
         found = {"who": who, "accepted": False, "transient": False, "candidates": []}
+        found["suspects"] = []
         senders = {"Ok": [found] * len(batch["queries"])}
         ask({"senders": {"batch": batch["number"], "senders": senders}})
     wait_for(lambda: r"a\x1b[2J\x0a" in [it.get("comm") for it in agent.senders()], "the name")

@@ -38,7 +38,7 @@ pub async fn check(path: MatchedPath, request: Request, next: Next) -> Response 
         && let Some((name, _)) = given.iter().find(|(name, _)| !taken.contains(&name.as_str()))
     {
         let taken = if taken.is_empty() { "none".into() } else { taken.join(", ") };
-        let refusal = format!("unknown query parameter {name:.60?}; this route takes {taken}");
+        let refusal = format!("unknown field `{name:.60}` in the query; this route takes {taken}");
         return problem(StatusCode::BAD_REQUEST, &refusal);
     }
     next.run(request).await
