@@ -71,3 +71,9 @@ def test_a_clock_that_is_set_back_prolongs_no_pause_or_ttl(agent, set_clock, nat
     agent.await_event("resumed", timeout=8)
     agent.await_event("rule-expired", timeout=3)
     assert not vm.reaches(1) and vm.reaches(2)
+
+    agent.add_rule("deny port 3")
+    set_clock("+0")
+    agent.await_event("clock-stepped", count=2)
+    agent("config", "reload")
+    assert [act["action"] for act in agent.json("audit")].count("rule add") == 3

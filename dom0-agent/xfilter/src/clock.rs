@@ -96,10 +96,17 @@ impl Clock {
         Self { state: Mutex::new(state), file }
     }
 
-    /// Compares the clocks, about once a second. `shift` moves every deadline.
-    pub fn review(&self, is_in_fleet: bool, shift: impl FnOnce(SignedDuration)) -> Option<Step> {
+    /// Compares the clocks, about once a second. `shift` moves every deadline. If the step makes up for
+    /// one that had set the clock back, it is also given the time that the wrong clock had reached.
+    pub fn review(
+        &self,
+        is_in_fleet: bool,
+        shift: impl FnOnce(SignedDuration, Option<Timestamp>),
+    ) -> Option<Step> {
         let mut state = lock(&self.state);
         let patience = if is_in_fleet { PATIENCE_IN_FLEET } else { Duration::ZERO };
+        let wrong_time =
+            Some(now()).filter(|time| state.aged_until.duration_since(*time) > LEAST_STEP);
         let step = state.review(Timestamp::now(), since_boot(), patience);
         let set = || BOOTED.store(state.booted.as_microsecond(), Relaxed);
         // In between, other threads must see deadlines as too late rather than too early.
@@ -107,7 +114,7 @@ impl Clock {
             if by.is_negative() {
                 set();
             }
-            shift(by);
+            shift(by, wrong_time.filter(|_| by.is_positive()));
         }
         set();
         step

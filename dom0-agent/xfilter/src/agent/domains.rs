@@ -30,10 +30,7 @@ impl Record {
 impl Vm {
     fn update(&self, domain: Option<&Domain>, asked: Instant) {
         self.set_report(Report::new(domain, asked));
-        if let Some(record) =
-            domain.map(|it| self.record().of(it)).filter(|it| *it != self.record())
-        {
-            self.set_record(record);
+        if domain.is_some_and(|domain| self.change_record(|it| *it = it.clone().of(domain))) {
             self.is_unsaved.store(true, Relaxed);
         }
     }
@@ -143,11 +140,10 @@ impl Host {
             if vm.machine != *machine || vm.report().is_some_and(|newer| newer.asked > asked) {
                 return kept(known.filter(|handle| handle.vm.id.uuid == Some(uuid)));
             }
-            record = vm.record();
-            if is_commanded && std::mem::take(&mut record.by_pattern) {
-                vm.set_record(record.clone());
+            if is_commanded && vm.change_record(|record| record.by_pattern = false) {
                 vm.is_unsaved.store(true, Relaxed);
             }
+            record = vm.record();
             let has_left = domain.is_none() && self.shared.fleet.is_elsewhere(uuid);
             let is_same = vm.id.uuid == Some(uuid) && (domain.is_none() || is_namesake(vm));
             let is_awaited = domain.is_none() && self.keeps_rules_for_its_return(vm);
@@ -239,7 +235,7 @@ impl Host {
         if !vm.is_unsaved.swap(false, Relaxed) {
             return;
         }
-        let stored = self.store_vm(vm, &vm.stored());
+        let stored = self.store_vm(vm, |_| {});
         vm.is_unsaved.fetch_or(stored.is_err(), Relaxed);
         if !vm.is_reported_unsaved.swap(stored.is_err(), Relaxed) {
             self.shared.events.failed(Some(&vm.id.name), stored);

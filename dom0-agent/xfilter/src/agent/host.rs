@@ -13,7 +13,7 @@ use xfilter_guest::Guest;
 use xfilter_rules::{VmId, VmRef};
 
 use super::libvirt::News;
-use super::{Machine, Report, Shared, StoredVm, Vm, ifindex_of, lock};
+use super::{Machine, Record, Report, Shared, StoredVm, Vm, ifindex_of, lock};
 use crate::api::model;
 use crate::paths;
 use crate::worker::{Handle, INTROSPECTION_OFF, Worker};
@@ -147,13 +147,17 @@ impl Host {
         Ok(handle)
     }
 
-    /// Unless it has been unprotected meanwhile.
-    pub fn store_vm(&self, vm: &Vm, stored: &StoredVm) -> Result<()> {
+    /// Stores it as `change` leaves its record, and only then changes that. A VM that has been
+    /// unprotected meanwhile is not stored.
+    pub fn store_vm(&self, vm: &Vm, change: impl Fn(&mut Record)) -> Result<()> {
         let _storing = lock(&self.storing);
-        match self.handle_where(|listed| std::ptr::eq(listed, vm)) {
-            Some(_) => self.shared.store.put_vm(stored),
-            None => Ok(()),
+        let mut stored = vm.stored();
+        change(&mut stored.record);
+        if self.handle_where(|listed| std::ptr::eq(listed, vm)).is_some() {
+            self.shared.store.put_vm(&stored)?;
         }
+        vm.change_record(change);
+        Ok(())
     }
 
     /// For a VM that has been dismissed, unless another has its name by now.

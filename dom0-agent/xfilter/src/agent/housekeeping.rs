@@ -52,21 +52,33 @@ impl Host {
     pub(super) fn follow_clock(&self) {
         let shared = &self.shared;
         let is_in_fleet = shared.fleet.host().is_some();
-        let (by, consequence) =
-            match shared.clock.review(is_in_fleet, |by| self.shift_deadlines(by)) {
-                None => return,
-                Some(Step::Noticed(by)) => {
-                    (by, "rules and pauses go by the earlier time for ten minutes")
-                }
-                Some(Step::Followed(by)) => {
-                    let _ = shared.clock.save();
-                    (by, "this host's rules, pauses and bans keep the time that they had left")
-                }
-            };
+        let shift = |by, wrong_time: Option<Timestamp>| {
+            self.shift_deadlines(by);
+            wrong_time.into_iter().for_each(|time| self.redate_records(time, by));
+        };
+        let (by, consequence) = match shared.clock.review(is_in_fleet, shift) {
+            None => return,
+            Some(Step::Noticed(by)) => {
+                (by, "rules and pauses go by the earlier time for ten minutes")
+            }
+            Some(Step::Followed(by)) => {
+                let _ = shared.clock.save();
+                (by, "this host's rules, pauses and bans keep the time that they had left")
+            }
+        };
         let secs = by.round(jiff::Unit::Second).unwrap_or(by);
         let way = if by.is_negative() { "back" } else { "ahead" };
         let message = format!("the host's clock was set {way} by {:#}; {consequence}", secs.abs());
         shared.events.emit("clock-stepped", None, message, json!({"seconds": secs.as_secs()}));
+    }
+
+    /// Those that a clock which was far behind has dated would be erased as old.
+    fn redate_records(&self, wrong_time: Timestamp, by: SignedDuration) {
+        let (shared, max_age) = (&self.shared, self.shared.config().history.max_age.0);
+        if by.unsigned_abs() > max_age {
+            self.settle_history(true);
+            shared.events.failed(None, shared.history.with_store(|it| it.redate(wrong_time, by)));
+        }
     }
 
     /// A fleet's go by the other hosts' clocks, and stay.

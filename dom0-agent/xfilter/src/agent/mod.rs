@@ -84,7 +84,7 @@ pub struct Shared {
     pub hook: Hook,
     pub pins: Pins,
     pub rules: Rules,
-    /// The rules that would have been made, but for observe mode, a pause, the brake or a preset.
+    /// The rules that would have been made, but for observe mode, a pause or a preset.
     pub observed: Rules,
     pub brakes: Brakes,
     pub events: Events,

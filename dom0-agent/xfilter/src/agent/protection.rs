@@ -155,7 +155,7 @@ impl Host {
         drop(roster);
         self.exchange_with_ledger();
         let attached = handle.call(move |worker| worker.attach(tap));
-        if let Err(error) = attached.and_then(|()| self.store_vm(&handle.vm, &stored)) {
+        if let Err(error) = attached.and_then(|()| self.store_vm(&handle.vm, |_| {})) {
             let roster = self.roster();
             let listed = self.handle_where(|vm| std::ptr::eq(vm, &*handle.vm));
             let dismissed = listed.map_or(Ok(()), |it| self.dismiss(&roster, &it));
@@ -166,9 +166,9 @@ impl Host {
     }
 
     fn amend(&self, handle: &Handle, record: Record) -> Result<()> {
-        self.store_vm(&handle.vm, &StoredVm { record: record.clone(), ..handle.vm.stored() })?;
-        if record != handle.vm.record() {
-            handle.vm.set_record(record);
+        let is_news = record != handle.vm.record();
+        self.store_vm(&handle.vm, |own| own.clone_from(&record))?;
+        if is_news {
             announce(&handle.vm);
         }
         handle.sync()

@@ -184,8 +184,12 @@ impl Vm {
         lock(&self.record).clone()
     }
 
-    pub fn set_record(&self, record: Record) {
-        *lock(&self.record) = record;
+    /// Returns whether it is another now.
+    pub fn change_record(&self, change: impl FnOnce(&mut Record)) -> bool {
+        let mut record = lock(&self.record);
+        let before = record.clone();
+        change(&mut record);
+        *record != before
     }
 
     pub fn stored(&self) -> StoredVm {

@@ -9,7 +9,7 @@ use xfilter_rules::VmId;
 use super::Fleet;
 use super::keys::{SETTINGS, Scope, Setting, encode};
 use super::ledger::Edit;
-use crate::agent::{Host, Record, Refusal, Vm};
+use crate::agent::{Host, Refusal, Vm};
 use crate::api::model;
 use crate::config::{Overrides, is_ambiguous};
 
@@ -136,7 +136,7 @@ impl Host {
     }
 
     fn drop_own_mode(&self, vm: &Vm) -> Result<()> {
-        vm.set_record(Record { mode: None, ..vm.record() });
-        self.store_vm(vm, &vm.stored())
+        vm.change_record(|record| record.mode = None);
+        self.store_vm(vm, |_| {})
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use xfilter_rules::VmId;
 
 use super::Store;
@@ -43,6 +43,16 @@ impl Store {
             }
         }
         if deleted == 0 { Ok(()) } else { self.checkpoint() }
+    }
+
+    /// Has the records up to a time sorted and aged as if they were so much later.
+    pub fn redate(&mut self, until: Timestamp, by: SignedDuration) -> Result<()> {
+        let times = (until.as_microsecond(), i64::try_from(by.as_micros())?);
+        for table in ["incidents", "audit"] {
+            self.db
+                .execute(&format!("UPDATE {table} SET time = time + ?2 WHERE time <= ?1"), times)?;
+        }
+        Ok(())
     }
 
     /// Returns how many incidents it had.
