@@ -354,7 +354,7 @@ def test_the_manuals_roles_keep_a_host_to_its_own_vms(secured, native_vm):
     for change in [
         ("rule", "del", rule),
         ("rule", "add", "allow vm web"),
-        ("rule", "add", "--fleet", "deny"),
+        ("rule", "add", "--fleet", "--force", "deny"),
         ("pause", "web"),
         ("pause", "--fleet"),
         ("vm", "set", "web", "mode=observe"),
