@@ -67,9 +67,9 @@ def empty(file):
     file.write_bytes(b"")
 
 
-def garble(file):
+def garble(file, page=2):
     with file.open("r+b") as opened:
-        opened.seek(4096)
+        opened.seek(4096 * (page - 1))
         opened.write(b"\xff" * 4096)
 
 
@@ -155,6 +155,46 @@ def test_a_history_that_has_lost_records_is_reported_and_goes_on(agent, stocked,
     agent.start().add_rule("deny port 3")
     assert agent.json("audit")[-1]["action"] == "rule add" and not stocked.reaches(1)
     assert "history.db" in agent.await_event("store-damaged")["message"]
+
+
+def test_a_damaged_history_is_named_and_keeps_nothing_else_from_a_backup(agent, stocked, tmp_path):
+    agent.stop()
+    history = agent.state_dir / "history.db"
+    with contextlib.closing(sqlite3.connect(history)) as db:
+        ((page,),) = db.execute("SELECT rootpage FROM sqlite_master WHERE name = 'audit'")
+    garble(history, page)
+    agent.start().add_rule("deny port 3")
+    assert not stocked.reaches(3)
+    for told in (
+        agent.await_event("store-damaged")["message"],
+        agent.attempt("audit").stderr,
+        agent.attempt("doctor").stdout,
+        agent.attempt("state", "backup", tmp_path / "backup").stderr,
+    ):
+        assert "history.db" in told and WAY_OUT in told
+    agent.stop()
+    agent("state", "accept-loss")
+    agent.start().add_rule("deny port 4")
+    assert agent.json("audit")[-1]["action"] == "rule add"
+    agent.stop()
+    assert agent.log.read_text().count("store-damaged") == 1
+    agent("state", "restore", tmp_path / "backup")
+    assert [rule["port"] for rule in agent.start().rules()] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("file", ["xfilter.db", "fleet.db"])
+def test_what_the_first_release_stored_is_missed_too(agent, stocked, tmp_path, file):
+    agent.stop()
+    # It counted no changes.
+    with contextlib.closing(sqlite3.connect(agent.state_dir / file)) as db:
+        db.execute("PRAGMA application_id = 0")
+    for folder in (agent.state_dir, agent.run_dir):
+        (folder / f"{file}-count").unlink()
+    agent.start().stop()
+    empty(agent.state_dir / file)
+    assert_it_refuses_to_start(agent, stocked, file)
+    done = agent.attempt("state", "backup", tmp_path / "backup")
+    assert done.returncode == 1 and file in done.stderr and not any(tmp_path.iterdir())
 
 
 def test_a_backup_is_private_and_a_bad_one_changes_nothing(agent, stocked, tmp_path):

@@ -302,7 +302,7 @@ impl Host {
             fleet: shared.fleet.host(),
             xen: self.needs_xen().then(|| model::Xen { problem: shared.xen.problem() }),
             problems: shared.outputs().filter_map(|(_, health)| health.problem()).collect(),
-            damage: shared.damage(),
+            damage: shared.damage().or_else(|| shared.history.damage()),
             warnings: Vec::new(),
         }
     }

@@ -178,7 +178,8 @@ fn work(settings: Settings, log: Log) -> Result<()> {
     nix::sys::prctl::set_dumpable(false)?;
 
     let config = Current(Arc::new(Mutex::new(Arc::new(settings.first_config()?))));
-    let _claims = [claim(&paths::run_lock())?, claim(&paths::state_lock())?];
+    let advice = "stop it, or set XFILTER_RUN_DIR and XFILTER_STATE_DIR to run a second one";
+    let _claims = [claim(&paths::run_lock(), advice)?, claim(&paths::state_lock(), advice)?];
     let events = Events::new(Alerts::start(&config)?);
     refuse_loss(&events)?;
     events.failed(None, config.get().check_durations().context("these are taken as minutes"));

@@ -119,7 +119,7 @@ impl Host {
         for (line, mut rule) in lines {
             if rule.denies_everything() && !how.force {
                 let refusal = format!(
-                    "line {line}: this would take every VM off the network; name a VM, a destination or a sender, or give --force"
+                    "line {line}: this would take every VM off the network; name a VM, a destination or a sender, or give --force (in the API, force)"
                 );
                 if !how.dry_run {
                     bail!(Refusal::Invalid(refusal));

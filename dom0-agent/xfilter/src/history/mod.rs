@@ -12,10 +12,10 @@ mod timeline;
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
 use xfilter_rules::{Entry, RuleId};
 
@@ -27,7 +27,7 @@ use crate::agent::{RuleTable, lock};
 use crate::api::model::{Act, Ending, Incident, Outcome};
 use crate::clock;
 use crate::health::Health;
-use crate::state::WAY_OUT;
+use crate::state::{WAY_OUT, is_damage};
 
 /// These bound what waits for a slow or full disk.
 const MAX_NOTES: usize = 16_384;
@@ -101,6 +101,9 @@ pub struct History {
     last_id: AtomicU64,
     notes: Mutex<Vec<Note>>,
     state: Mutex<State>,
+    /// SQLite has met a damaged page, which only the operator can mend.
+    is_damaged: AtomicBool,
+    is_reported_damaged: AtomicBool,
     pub health: Health,
 }
 
@@ -112,6 +115,8 @@ impl History {
             last_id: 0.into(),
             notes: Mutex::default(),
             state: Mutex::default(),
+            is_damaged: false.into(),
+            is_reported_damaged: false.into(),
             health: Health::default(),
         };
         if !history.health.note(history.with_store(|_| Ok(()))) {
@@ -137,8 +142,7 @@ impl History {
         let store = match &mut state.store {
             Some(store) => store,
             none => {
-                let store = Store::open(&self.path)
-                    .with_context(|| format!("nothing is recorded; {WAY_OUT}"))?;
+                let store = Store::open(&self.path).context("nothing is recorded")?;
                 self.last_id.fetch_max(store.last_id()?, Relaxed);
                 state
                     .open
@@ -150,18 +154,35 @@ impl History {
     }
 
     pub fn with_store<T>(&self, action: impl FnOnce(&mut Store) -> Result<T>) -> Result<T> {
-        action(self.opened(&mut lock(&self.state))?.0)
+        self.diagnose(self.opened(&mut lock(&self.state)).and_then(|(store, _)| action(store)))
+    }
+
+    /// Gives SQLite's word of damage the file's name, and the way out.
+    fn diagnose<T>(&self, result: Result<T>) -> Result<T> {
+        result.map_err(|error| {
+            if !error.chain().filter_map(|cause| cause.downcast_ref()).any(is_damage) {
+                return error;
+            }
+            self.is_damaged.store(true, Relaxed);
+            anyhow!("{}; {WAY_OUT}", self.damage().unwrap_or_default())
+        })
+    }
+
+    pub fn damage(&self) -> Option<String> {
+        self.is_damaged
+            .load(Relaxed)
+            .then(|| format!("{:?} is damaged, so records are lost", self.path))
     }
 
     /// For what deletes incidents, which must not be written again.
     pub fn delete<T>(&self, delete: impl FnOnce(&mut Store) -> Result<T>) -> Result<T> {
-        let mut state = lock(&self.state);
-        let (store, open) = self.opened(&mut state)?;
-        let saved = store.open_ids()?;
-        let deleted = delete(store);
-        let left = store.open_ids()?;
-        open.retain(|id, _| left.contains(id) || !saved.contains(id));
-        deleted
+        self.diagnose(self.opened(&mut lock(&self.state)).and_then(|(store, open)| {
+            let saved = store.open_ids()?;
+            let deleted = delete(store);
+            let left = store.open_ids()?;
+            open.retain(|id, _| left.contains(id) || !saved.contains(id));
+            deleted
+        }))
     }
 
     /// Keeps incidents with their rules, which `renumber` gives these new ids.
@@ -186,6 +207,11 @@ impl History {
 
     /// What has been found lost or damaged since the last call.
     pub fn take_damage(&self) -> Option<String> {
+        if let Some(damage) = self.damage()
+            && !self.is_reported_damaged.swap(true, Relaxed)
+        {
+            return Some(format!("{damage}; {WAY_OUT}"));
+        }
         let damage = lock(&self.state).store.as_ref()?.take_damage()?;
         Some(format!("{:?} {damage}; the rest is used, and recording goes on", self.path))
     }
@@ -223,14 +249,15 @@ impl History {
         }
         let is_due = |open: &Open| open.save_by.is_some_and(|by| at_once || by <= Instant::now());
         if state.open.values().any(is_due) {
-            self.health.note(self.opened(&mut state).and_then(|(store, open)| {
+            let saved = self.opened(&mut state).and_then(|(store, open)| {
                 let due = open.values().filter(|open| is_due(open));
                 store.save(due.map(|open| (&open.incident, &open.new_packets[..])))?;
                 for open in open.values_mut().filter(|open| is_due(open)) {
                     (open.save_by, open.new_packets) = (None, Vec::new());
                 }
                 Ok(())
-            }));
+            });
+            self.health.note(self.diagnose(saved));
         }
         let may_be_corrected = |ending: &Ending| now < ending.time + Duration::from_secs(60);
         state.open.retain(|_, open| {

@@ -9,7 +9,10 @@ use anyhow::{Context, Result, ensure};
 use rusqlite::{Connection, OpenFlags};
 
 use super::database::format_of;
-use super::loss::{beside, folder_for_replaced, inspect, set_aside, vouch_for_stores};
+use super::loss::{
+    WAY_OUT, beside, check_for_loss, folder_for_replaced, inspect, is_whole, set_aside,
+    vouch_for_stores,
+};
 use super::witness::{Witness, count_of};
 use crate::{fleet, paths};
 
@@ -28,6 +31,7 @@ fn within(folder: &Path, path: &Path) -> PathBuf {
 /// The copy is of one moment, and needs no log beside it.
 fn copy_database(from: &Path, to: &Path) -> Result<()> {
     let db = Connection::open_with_flags(from, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+    ensure!(is_whole(&db)?, "it is damaged");
     db.execute("VACUUM INTO ?", [to.to_str().context("its path is not UTF-8")?])?;
     Ok(File::open(to)?.sync_all()?)
 }
@@ -47,9 +51,9 @@ fn copy_folder(from: &Path, to: &Path) -> std::io::Result<()> {
 }
 
 /// `to` is made, and removed again if anything fails.
-fn copy_state(from: &Path, to: &Path) -> Result<()> {
+fn copy_state(from: &Path, to: &Path, databases: &[PathBuf]) -> Result<()> {
     DirBuilder::new().mode(0o700).create(to).with_context(|| format!("cannot create {to:?}"))?;
-    let mut present = databases().into_iter().chain(folders()).map(|path| within(from, &path));
+    let mut present = databases.iter().cloned().chain(folders()).map(|path| within(from, &path));
     let copied = present.try_for_each(|path| {
         let copied = match path.metadata() {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
@@ -65,9 +69,16 @@ pub fn back_up(folder: &Path) -> Result<()> {
     let store = paths::store();
     ensure!(store.try_exists().context("cannot read the state folder")?, "there is no {store:?}");
     ensure!(!folder.exists(), "{folder:?} exists already; name a new folder");
+    check_for_loss().context("nothing is backed up")?;
+    let history = paths::history();
+    let is_damaged = history.exists() && inspect(&history, format_of)?.is_none_or(|it| it == 0);
+    let mut wanted = databases().to_vec();
+    wanted.retain(|path| !is_damaged || *path != history);
     let partial = beside(&folder.components().collect::<PathBuf>(), ".partial");
-    copy_state(&paths::state_dir(), &partial)?;
-    fs::rename(&partial, folder).with_context(|| format!("cannot create {folder:?}"))
+    copy_state(&paths::state_dir(), &partial, &wanted)?;
+    fs::rename(&partial, folder).with_context(|| format!("cannot create {folder:?}"))?;
+    ensure!(!is_damaged, "{folder:?} has everything but {history:?}, which is damaged; {WAY_OUT}");
+    Ok(())
 }
 
 fn verify(staged: &Path) -> Result<()> {
@@ -87,11 +98,11 @@ fn verify(staged: &Path) -> Result<()> {
 
 /// Returns the folder that the files which it has replaced are in, if there were any.
 pub fn restore(backup: &Path) -> Result<Option<PathBuf>> {
-    let _claim = super::claim(&paths::state_lock())?;
+    let _claim = super::claim_for_repair()?;
     let (staged, replaced) = (paths::state_dir().join("restoring"), folder_for_replaced());
     ensure!(backup.is_dir(), "{backup:?} is no folder; give one that xfilter state backup made");
     let _ = fs::remove_dir_all(&staged);
-    if let Err(error) = copy_state(backup, &staged).and_then(|()| verify(&staged)) {
+    if let Err(error) = copy_state(backup, &staged, &databases()).and_then(|()| verify(&staged)) {
         let _ = fs::remove_dir_all(&staged);
         return Err(error.context(format!("nothing is restored from {backup:?}")));
     }

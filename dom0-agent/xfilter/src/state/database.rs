@@ -72,7 +72,12 @@ impl Database {
         if witness.count(false).is_none() {
             witness.note(0);
         }
+        let is_new = !path.exists();
         let db = open_database(path, pragmas, migrations)?;
+        // What a release that did not count has stored must be missed too. A full disk may refuse.
+        if !is_new && count_of(&db)? == 0 {
+            let _ = witness.checkpoint(&db);
+        }
         witness.note(count_of(&db)?);
         Ok(Self { witness: Some(witness), path: path.into(), ..Self::around(db) })
     }

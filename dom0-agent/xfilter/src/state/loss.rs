@@ -27,8 +27,7 @@ pub(super) fn inspect<T>(
     let inspect = |db: Connection| {
         // A damaged log may be all that is left of something, so it stays as it is.
         db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
-        let check = db.query_row("PRAGMA quick_check(1)", [], |row| row.get::<_, String>(0));
-        match check.and_then(|found| (found == "ok").then(|| read(&db)).transpose()) {
+        match is_whole(&db).and_then(|is_whole| is_whole.then(|| read(&db)).transpose()) {
             Err(error) if is_damage(&error) => Ok(None),
             read => Ok(read?),
         }
@@ -36,7 +35,14 @@ pub(super) fn inspect<T>(
     connect(path, inspect).with_context(|| format!("cannot read {path:?}"))
 }
 
-fn is_damage(error: &rusqlite::Error) -> bool {
+pub(super) fn is_whole(db: &Connection) -> rusqlite::Result<bool> {
+    match db.query_row("PRAGMA quick_check(1)", [], |row| row.get::<_, String>(0)) {
+        Err(error) if is_damage(&error) => Ok(false),
+        found => found.map(|found| found == "ok"),
+    }
+}
+
+pub fn is_damage(error: &rusqlite::Error) -> bool {
     matches!(error.sqlite_error_code(), Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase))
 }
 
@@ -113,7 +119,7 @@ pub(super) fn vouch_for_stores() -> Result<Store> {
 
 /// Returns what it has done, in sentences.
 pub fn accept_loss() -> Result<Vec<String>> {
-    let (_claim, folder) = (super::claim(&paths::state_lock())?, folder_for_replaced());
+    let (_claim, folder) = (super::claim_for_repair()?, folder_for_replaced());
     let mut done = Vec::from_iter(check_for_loss().err().map(|_| "the loss is accepted".into()));
     for path in [paths::store(), paths::ledger(), paths::history()] {
         if is_empty(&path) && is_empty(&beside(&path, "-wal")) {
@@ -121,6 +127,7 @@ pub fn accept_loss() -> Result<Vec<String>> {
         }
         if is_empty(&path) || inspect(&path, |_| Ok(()))?.is_none() {
             set_aside(&path, &folder)?;
+            Witness::of(&path).note(0);
             done.push(format!("{path:?} cannot be read, and is now in {folder:?}"));
         }
     }

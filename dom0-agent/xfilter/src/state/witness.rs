@@ -55,7 +55,7 @@ impl Witness {
         Ok(self.count(false) > Some(count_of(db)?))
     }
 
-    /// For a database whose commits are not flushed one by one: flushes, and counts that.
+    /// Flushes whatever has not been counted, and counts it as one change.
     pub fn checkpoint(&self, db: &Connection) -> anyhow::Result<()> {
         let count = count_change(db)?;
         super::database::checkpoint(db).map(|()| self.note(count))
