@@ -160,11 +160,10 @@ impl History {
     /// Gives SQLite's word of damage the file's name, and the way out.
     fn diagnose<T>(&self, result: Result<T>) -> Result<T> {
         result.map_err(|error| {
-            if !error.chain().filter_map(|cause| cause.downcast_ref()).any(is_damage) {
-                return error;
-            }
+            let found = error.chain().filter_map(|it| it.downcast_ref()).find(|it| is_damage(it));
+            let Some(cause) = found else { return error };
             self.is_damaged.store(true, Relaxed);
-            anyhow!("{}; {WAY_OUT}", self.damage().unwrap_or_default())
+            anyhow!("{} ({cause}); {WAY_OUT}", self.damage().unwrap_or_default())
         })
     }
 

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::HashSet;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 use rusqlite::types::Value;
 use rusqlite::{Connection, Params, Row, params};
@@ -197,14 +197,14 @@ impl Store {
             }
             anyhow::Ok(db.commit()?)
         };
-        save().map_err(|cause| anyhow::anyhow!("cannot store incidents: {cause}"))
+        save().context("cannot store incidents")
     }
 
     pub fn add_act(&self, act: &Act) -> Result<()> {
         let uuid = act.uuid.map(|uuid| uuid.to_string());
         let values = params![act.time.as_microsecond(), act.vm, uuid, serde_json::to_string(act)?];
         let added = self.db.execute("INSERT INTO audit VALUES (NULL, ?, ?, ?, ?)", values);
-        added.map(drop).map_err(|cause| anyhow::anyhow!("cannot store the audit log: {cause}"))
+        added.map(drop).context("cannot store the audit log")
     }
 
     /// Oldest first.
