@@ -106,7 +106,7 @@ fn a_mistake_is_named_by_its_key_and_cause() {
         ("mode = \"observe\"", "mode: unknown key"),
         ("format = 2\nnovelty = 1", "format: this xFilter reads format 1"),
         ("[libvirt]\nprotect = \"*\"", "libvirt.protect: invalid type"),
-        ("[brake]\nvms = 1", "brake.vms: 1 would stop every rule"),
+        ("[brake]\nvms = 1", "brake.vms: 1 VM says nothing of the network"),
     ] {
         let error = Config::parse(text).err().expect(text).to_string();
         assert!(error.starts_with(expected), "{error}");
