@@ -82,7 +82,7 @@ fn what_is_under_way_when_an_outage_ends_convicts_nobody() {
         let mut guest = Guest::new();
         for host in 1..800 {
             let is_up = !(50..last).contains(&host);
-            guest.send(flow(host, 25), &process(7, 8), is_up.then_some(Answered));
+            guest.send(flow(host, 443), &process(7, 8), is_up.then_some(Answered));
             guest.wait(5);
         }
         assert!(guest.culprit().is_none(), "{last}");
@@ -95,7 +95,7 @@ fn hosts_that_used_to_answer_are_no_evidence_when_only_they_are_cut_off() {
     for is_up in [true, false, false] {
         for host in 1..400 {
             guest.send(flow(RESOLVER, 53), &process(9, 9), Some(Answered));
-            guest.send(flow(host, 25), &process(7, 8), is_up.then_some(Answered));
+            guest.send(flow(host, 443), &process(7, 8), is_up.then_some(Answered));
         }
         guest.wait(300_000);
     }
