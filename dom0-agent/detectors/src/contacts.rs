@@ -78,7 +78,7 @@ impl Contacts {
 
     /// Whether anything as near or as far as the flow's destination has answered or refused.
     pub fn has_heard_since(&self, flow: &Flow, since: Duration) -> bool {
-        self.zones[usize::from(is_near(flow))].last_heard >= since
+        self.zones[usize::from(is_near(flow))].last_heard > since
     }
 
     /// Whether a familiar destination there has not answered, and nor has anything else since.
