@@ -177,7 +177,6 @@ test-kernels: lab $(SERVERS) $(PROMTOOL)
 	@scripts/install-packages $(TEST_PACKAGES)
 	$(call lab,$(ALL_KERNELS)) -m pytest --matrix -m other_kernel $(PYTEST_FLAGS)
 
-# Each part takes under an hour.
 test-all: test test-slow test-kernels test-xen test-link test-dwarf test-git bench-quick
 
 FUZZ_FLAGS := -max_total_time=300
