@@ -13,7 +13,7 @@ use xfilter_rules::{
 
 use super::Worker;
 use super::ruleset::{Duty, Ruleset, table_of};
-use super::senders::Attribution;
+use super::senders;
 use super::supposition::Supposition;
 use crate::agent::{Host, Refusal, RuleTable, shown};
 use crate::api::model::{self, Explain};
@@ -142,7 +142,7 @@ impl Host {
             return Ok((given.sender(), lacking));
         };
         if let Some(pid) = given.pid {
-            if let Some(process) = self.read_guest(name, |guest| process(guest, pid))? {
+            if let Some(process) = self.read_guest(name, |guest| senders::process(guest, pid))? {
                 return Ok((given.over(process), BTreeSet::new()));
             }
             notes.push(format!("the guest has no process {pid}, so only what you gave is known"));
@@ -165,11 +165,6 @@ impl Host {
     }
 }
 
-fn process(guest: &mut Guest, pid: u32) -> Result<Option<Process>, xfilter_inspector::Error> {
-    let found = guest.process(pid)?.map(|it| Attribution::new(it, Proto::TCP, guest.kernel.boot));
-    Ok(found.and_then(|found| found.sender.process().cloned()))
-}
-
 /// None if there are too many to look at.
 fn fitting_processes(
     guest: &mut Guest,
@@ -181,7 +176,7 @@ fn fitting_processes(
     });
     let mut fitting = Vec::new();
     for task in tasks.iter().filter(|_| tasks.len() <= MAX_PROCESSES) {
-        let found = process(guest, task.pid)?;
+        let found = senders::process(guest, task.pid)?;
         let found = found.filter(|it| given.cgroup.is_none() || it.cgroup == given.cgroup);
         fitting.extend(found.map(Sender::Process));
     }

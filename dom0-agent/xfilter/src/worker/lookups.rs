@@ -6,10 +6,10 @@ use serde_json::Value;
 use xfilter_datapath::{Lifetime, now};
 use xfilter_guest::Guest;
 use xfilter_inspector::{Doubt, Filter, Found, Method, Query, Task, Who};
-use xfilter_rules::{Flow, Proto, Sender};
+use xfilter_rules::{Flow, Sender};
 
 use super::port_reuse::{PortReuse, Trust};
-use super::senders::{Attribution, Blindness};
+use super::senders::{self, Attribution, Blindness};
 use super::sight::Sight;
 use crate::agent::{Lookup, Vm};
 
@@ -145,9 +145,8 @@ impl Lookups {
 
 /// One that has gone meanwhile is known by its user, like a socket that no process holds.
 fn describe(guest: &mut Guest, task: &Task, shared: &Sender) -> Sender {
-    let found = (task.pid != 0).then(|| guest.process(task.pid).ok()?).flatten();
-    match found.map(|found| Attribution::new(found, Proto::UDP, guest.kernel.boot).sender) {
-        Some(Sender::Process(it)) if it.start_ns == task.start_ns => Sender::Process(it),
+    match (task.pid != 0).then(|| senders::process(guest, task.pid).ok()?).flatten() {
+        Some(it) if it.start_ns == task.start_ns => Sender::Process(it),
         _ => Sender::User { uid: task.uid, cgroup: shared.cgroup().map(Into::into) },
     }
 }

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use xfilter_datapath::{Kind, Known, Lifetime, Packet};
+use xfilter_guest::Guest;
 use xfilter_inspector::{Doubt, Filter, Found, Origin, Query, Task, Who};
 use xfilter_rules::{Parent, Process, Proto, Question, Rule, Sender};
 
@@ -37,6 +38,11 @@ pub struct Attribution {
     pub suspects: Vec<Sender>,
     /// It is a SYN whose socket was closed before any answer.
     pub is_abandoned: bool,
+}
+
+pub fn process(guest: &mut Guest, pid: u32) -> Result<Option<Process>, xfilter_inspector::Error> {
+    let found = guest.process(pid)?.map(|it| Attribution::new(it, Proto::TCP, guest.kernel.boot));
+    Ok(found.and_then(|found| found.sender.process().cloned()))
 }
 
 impl Attribution {
