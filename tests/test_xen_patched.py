@@ -7,7 +7,6 @@ from lab.cases import one_quick
 from lab.hypercall import command, counts, outcomes
 from lab.network import HOST, HOST6, OPEN_PORT
 from lab.scans import (
-    PATIENT,
     assert_only_the_scanner_is_stopped,
     assert_scan_is_stopped,
     nmap,
@@ -98,9 +97,7 @@ def test_another_backend_keeps_the_lookups_out_of_xen(dom0_agent, dom0, shared_d
     dom0_agent.configure(f'[vm.web]\nbackend = "{backend}"')
     helper, before = dom0.spawn("xfilter-helper"), counts(domain)
     assert dom0_agent.json("vm", "protect", "web")["inspector"] == backend
-    assert_scan_is_stopped(
-        dom0_agent, domain, nmap(PATIENT if backend == "helper" else "-sT", HOST)
-    )
+    assert_scan_is_stopped(dom0_agent, domain)
     assert counts(domain)["lookups"] == before["lookups"]
     helper.stop()
 

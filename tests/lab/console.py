@@ -11,6 +11,8 @@ from .waiting import wait_for
 
 
 class Console:
+    CONNECT_SCAN = "-sT"
+
     def __init__(self, network):
         self.network, self.number = network, network.add_host()
         self.address, self.address6 = f"192.0.2.{self.number}", f"2001:db8::{self.number}"

@@ -5,7 +5,8 @@ import json
 from .network import HOST, OPEN_PORT
 from .waiting import wait_for
 
-# A helper under emulation can take longer than nmap keeps a socket, and the sender is then unknown.
+# Under emulation, a lookup by a helper or in dom0 can take longer than nmap keeps a socket by
+# default, and the sender is then unknown.
 PATIENT = "-sT --min-rtt-timeout 10s --initial-rtt-timeout 10s"
 
 
@@ -35,19 +36,19 @@ def opens(guest, uid, host=HOST):
 def assert_scan_is_stopped(agent, guest, command=None):
     """At the right process, and early. The scanner is ended, and its rule deleted."""
     guest.network.forget()
-    scanner, rule = scan_until_blocked(agent, guest, command or nmap("-sT", HOST), 501)
+    scanner, rule = scan_until_blocked(agent, guest, command or nmap(guest.CONNECT_SCAN, HOST), 501)
     assert (rule["pid"], rule["uid"]) == (scanner.pid, 501)
     assert 0 < len(guest.network.probed()) <= 100
     scanner.stop("KILL")
     agent("rule", "del", rule["id"])
 
 
-def assert_only_the_scanner_is_stopped(agent, guest, kind="-sT", uid=501, target=HOST):
+def assert_only_the_scanner_is_stopped(agent, guest, kind=None, uid=501, target=HOST):
     """Its own user's other processes, and another user's, keep their connections and open more."""
     network = guest.network
     transfer = guest.spawn(f"stream tcp {target} {OPEN_PORT} 2000 100000 50", uid)
     bystanders = [guest.spawn(f"client {target} {OPEN_PORT} 5000 20", who) for who in (uid, 502)]
-    scanner, rule = scan_until_blocked(agent, guest, nmap(kind, target), uid)
+    scanner, rule = scan_until_blocked(agent, guest, nmap(kind or guest.CONNECT_SCAN, target), uid)
     assert (rule["pid"], rule["uid"], rule["ip"], rule["vm"]) == (scanner.pid, uid, target, "web")
 
     # The scanner keeps trying, and so do the others.

@@ -9,6 +9,7 @@ import subprocess
 from . import kernels, libvmi, xen_tools
 from .agent import Nested
 from .console import Console
+from .scans import PATIENT
 from .waiting import wait_for
 
 CONSOLE_PORTS = 7000
@@ -69,6 +70,8 @@ class Dom0(Console):
 
 class Domain(Console):
     """A guest of one of the KINDS, with its shell on its Xen console."""
+
+    CONNECT_SCAN = PATIENT
 
     def __init__(self, dom0, kind, name="web", command_line="", **settings):
         super().__init__(dom0.network)
