@@ -10,6 +10,7 @@ import time
 
 import pytest
 from lab.cases import one_quick
+from lab.crowd import crowd
 from lab.guest import Shape
 from lab.kernels import output
 from lab.network import HOST, HOST6, OPEN_PORT, SILENT_HOST, links
@@ -124,6 +125,26 @@ def test_verdicts_go_on_while_rules_are_compiled(agent, guest, network):
     assert report["opened"] > 10 and report["lost"] == 0
     assert DENIED_HOST not in {packet.dst for packet in network.seen()}
     assert agent.counters()["unattended"] == 0
+
+
+@pytest.mark.slow
+def test_verdicts_go_on_while_rules_change_on_a_full_host(agent, guest, network, kernel):
+    with crowd(network, kernel, 199) as (_, ports):
+        for port in ports:
+            agent.protect(port, port.tap)
+        agent.replace_rules(f"deny ip 203.0.113.{n % 250} port {1000 + n}" for n in range(10_000))
+        agent.add_rule("deny vm web uid 666")
+        honest = guest.spawn(f"client {HOST} {OPEN_PORT} 100000 10", 501)
+        guest.spawn(f"flood tcp {DENIED_HOST} {OPEN_PORT} 1 100000 10", 666)
+        wait_for(lambda: agent.counters()["dropped"], "the denied user to be at work")
+        for port in range(1, 6):
+            start = time.monotonic()
+            agent.add_rule(f"deny port {port}")
+            print(f"rule add took {time.monotonic() - start:.2f} s")
+        report = json.loads(honest.stop())
+        assert report["opened"] > 10 and report["lost"] == 0
+        assert DENIED_HOST not in {packet.dst for packet in network.seen()}
+        assert agent.events("unattended") == []
 
 
 def test_vms_with_the_same_rules_share_one_table(agent, native_vm):

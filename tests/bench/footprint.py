@@ -1,13 +1,9 @@
 """The agent's memory and CPU with many idle VMs. One real guest stands for all of them."""
 
-import tempfile
 import time
-from pathlib import Path
-from types import SimpleNamespace
 
 from lab.agent import Agent
-from lab.guest import Guest, Shape
-from lab.network import ip
+from lab.crowd import crowd
 
 from . import costs, stats
 
@@ -24,15 +20,12 @@ def idle_window(agent):
 
 
 def run(network, report):
-    count, folder = report.rounds(PORTS, QUICK_PORTS), Path(tempfile.mkdtemp(prefix="ports-"))
-    ports = [SimpleNamespace(tap=f"idle{it}", qmp=folder / str(it)) for it in range(count)]
-    ip("".join(f"tuntap add {port.tap} mode tap\n" for port in ports))
-    arguments = []
-    for port in ports:
-        arguments += ["-netdev", f"tap,id={port.tap},ifname={port.tap},script=no,downscript=no"]
-        arguments += ["-netdev", f"hubport,id=to-{port.tap},hubid=0,netdev={port.tap}"]
-        arguments += ["-qmp", f"unix:{port.qmp},server=on,wait=off"]
-    guest = Guest(network, Shape("6.1", more=tuple(arguments))).await_shell()
+    with crowd(network, "6.1", report.rounds(PORTS, QUICK_PORTS)) as (guest, ports):
+        measure(guest, ports, report)
+
+
+def measure(guest, ports, report):
+    count = len(ports)
     agent, empty = Agent().start(), Agent().start()
     for port in ports:
         assert agent.protect(port, port.tap)["kernel"] == guest.release
@@ -50,5 +43,3 @@ def run(network, report):
     report.target("memory-vm", stats.difference(memory, base).map(lambda mb: mb / count), note)
     agent.close()
     empty.close()
-    guest.stop()
-    ip("".join(f"link delete {port.tap}\n" for port in ports))
