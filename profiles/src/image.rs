@@ -4,6 +4,8 @@
 //! not, and it would turn up what an earlier boot left or what a user put in a file. Only pages that
 //! the running kernel maps read-only in its own image count, and no user can write those.
 
+use std::cmp::Reverse;
+
 use xfilter_inspector::{AddressSpace, GuestPhys, GuestVirt, Memory, Paging, Window};
 
 use crate::{Error, Region};
@@ -12,6 +14,7 @@ use crate::{Error, Region};
 const WINDOW: std::ops::Range<u64> = 0xffff_ffff_8000_0000..0xffff_ffff_c000_0000;
 const MAX_READ_ONLY_BYTES: u64 = 256 << 20;
 const MAX_RUN_BYTES: u64 = 2 << 20;
+const MAX_REGIONS: usize = 4;
 /// Under page-table isolation, this bit of CR3 selects the half that user code runs on.
 const USER_HALF: u64 = 0x1000;
 
@@ -142,8 +145,63 @@ impl<'a> Image<'a> {
     }
 
     /// The stretches that could hold a symbol table, one at a time. Data follows code, so the last is first.
+    ///
+    /// Only the largest count. Pages that the kernel has freed from its image stay mapped there, and
+    /// turn read-only when a module or a BPF program gets them, so there may be any number of small ones.
     pub(crate) fn regions(&self) -> impl Iterator<Item = Region> {
-        let large = self.read_only.iter().rev().filter(|(_, size)| *size >= 64 << 10);
-        large.take(4).filter_map(|(start, size)| self.constants(*start, *size))
+        let mut largest = self.read_only.clone();
+        largest.sort_by_key(|(_, size)| Reverse(*size));
+        largest.truncate(MAX_REGIONS);
+        largest.sort_by_key(|(start, _)| Reverse(start.0));
+        largest.into_iter().filter_map(|(start, size)| self.constants(start, size))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PAGE: usize = 4096;
+    const PRESENT: usize = 1;
+    const WRITABLE: usize = 2;
+
+    struct Ram(Vec<u8>);
+
+    // SAFETY: it has no windows.
+    unsafe impl Memory for Ram {
+        fn windows(&self) -> &[Window] {
+            &[]
+        }
+
+        fn read(&self, at: GuestPhys, into: &mut [u8]) -> bool {
+            let rest = usize::try_from(at.0).ok().and_then(|at| self.0.get(at..));
+            rest.and_then(|rest| rest.get(..into.len()))
+                .map(|it| into.copy_from_slice(it))
+                .is_some()
+        }
+    }
+
+    /// Pages 1 to 4 are the tables, which map stretches of so many pages, read-only and writable in turn.
+    fn ram_with(stretches: &[usize]) -> Ram {
+        let mut bytes = vec![0; 5 * PAGE];
+        let mut point = |table: usize, index: usize, entry: usize| {
+            bytes[table * PAGE + 8 * index..][..8].copy_from_slice(&entry.to_le_bytes());
+        };
+        for (table, index) in [(1, 511), (2, 510), (3, 0)] {
+            point(table, index, ((table + 1) * PAGE) | PRESENT | WRITABLE);
+        }
+        let modes = stretches.iter().zip([PRESENT, PRESENT | WRITABLE].into_iter().cycle());
+        let pages = modes.flat_map(|(pages, mode)| std::iter::repeat_n(mode, *pages));
+        pages.enumerate().for_each(|(index, mode)| point(4, index, mode));
+        Ram(bytes)
+    }
+
+    #[test]
+    fn the_kernels_constants_are_found_behind_any_number_of_modules_pages() {
+        let ram = ram_with(&[[120, 1, 100, 1].as_slice(), &[20, 1].repeat(12)].concat());
+        let paging = Paging { root: PAGE as u64, levels: 4 };
+        let image = Image::locate(&ram, paging).unwrap();
+        let pages: Vec<_> = image.regions().map(|region| region.bytes.len() / PAGE).collect();
+        assert_eq!(pages, [20, 20, 100, 120]);
     }
 }
