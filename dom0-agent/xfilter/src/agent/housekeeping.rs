@@ -58,9 +58,7 @@ impl Host {
         };
         let (by, consequence) = match shared.clock.review(is_in_fleet, shift) {
             None => return,
-            Some(Step::Noticed(by)) => {
-                (by, "rules and pauses go by the earlier time for ten minutes")
-            }
+            Some(Step::Noticed(by)) => (by, "rules and pauses ignore that for ten minutes"),
             Some(Step::Followed(by)) => {
                 let _ = shared.clock.save();
                 (by, "this host's rules, pauses and bans keep the time that they had left")
