@@ -34,7 +34,7 @@ ALL_KERNELS := 6.1+debian+kvm+xen+suricata+strongswan,5.10,6.12,backport
 PYTHON := /usr/bin/python3 -B
 lab = $(SUDO) env PATH="$$PATH:/usr/sbin:/sbin" PYTHONPATH=tests CI="$(CI)" $(PYTHON) -m lab $(1) $(PYTHON)
 
-C_FILES := $(wildcard inspector/*/*.[ch] ring/*/*.[ch] dom0-agent/datapath/bpf/* tests/guest/*.[ch] \
+C_FILES := $(wildcard inspector/*/*.[ch] dom0-agent/ring/*/*.[ch] dom0-agent/datapath/bpf/* tests/guest/*.[ch] \
 	tests/xen/*.c tests/bench/programs/*.c)
 SHELL_FILES := .ci/run $(wildcard scripts/* $(PACKAGING)/debian/p*) $(PACKAGING)/libvirt-hook \
 	$(PACKAGING)/xen-hook tests/guest/init tests/guest/dom0
@@ -50,9 +50,9 @@ all: toolchain $(RING)
 toolchain:
 	@scripts/install-packages $(BUILD_PACKAGES)
 
-$(RING): $(wildcard ring/src/* ring/include/*)
+$(RING): $(wildcard dom0-agent/ring/src/* dom0-agent/ring/include/*)
 	rm -rf $(@D) && mkdir -p $(@D)
-	cd $(@D) && $(CC) -std=gnu11 -O2 -fPIC -Wall -Wextra -Werror -I../../ring/include -c ../../ring/src/*.c
+	cd $(@D) && $(CC) -std=gnu11 -O2 -fPIC -Wall -Wextra -Werror -I../../dom0-agent/ring/include -c ../../dom0-agent/ring/src/*.c
 	$(AR) rcs $@ $(@D)/*.o
 
 helper: toolchain
@@ -77,7 +77,7 @@ install: $(XFILTER) $(RING)
 	[ -e "$(DESTDIR)/etc/xfilter/xfilter.toml" ] || \
 		install -D -m 644 -t "$(DESTDIR)/etc/xfilter" $(PACKAGING)/xfilter.toml
 	install -D -m 644 -t "$(SHARE)/xfilter/filters" $(PACKAGING)/filters/*
-	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/include" ring/include/xf_ring.h
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/include" dom0-agent/ring/include/xf_ring.h
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib" $(RING)
 	install -D -m 644 -t "$(SHARE)/doc/xfilter" README.md CHANGELOG.md
 	install -D -m 644 -t "$(SHARE)/doc/xfilter/docs" docs/*.md docs/*.png docs/*.svg docs/openapi.json

@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import shutil
 import signal
 import threading
 import time
@@ -177,55 +176,6 @@ def test_pinned_maps_of_another_size_are_replaced_with_their_entries(agent, nati
     assert agent.start().rules()[0]["hits"] == 7 and not native.reaches(1)
     assert output("bpftool", "map", "lookup", "pinned", pins / "xf_flows", "key", *key)
     assert not (pins / "xf_attempts").exists()
-
-
-@pytest.mark.parametrize("hook", ["tcx", "clsact"])
-def test_pins_of_older_layouts_are_taken_over_with_their_flows(agent, unprotected, network, hook):
-    agent.restart("--attach", hook).protect(unprotected)
-    agent.add_rule("deny vm web uid 666")
-    unprotected.spawn(f"stream udp {HOST} 9 1 100000 1", 666)
-    wait_for(lambda: agent.rules()[0]["hits"], "the flow to be denied")
-    agent.stop()
-
-    # There, one folder held the maps and attachments of one port, and some maps were smaller.
-    pins = agent.run_dir / "bpf"
-    (port,) = pins.glob("*/if*")
-    for name in ("ingress", "egress"):
-        (port / name).rename(port.parent / name)
-    shutil.rmtree(port)
-    old = port.parent.rename(pins / f"v1-{port.name}")
-    for name in ("xf_denied", "xf_memory", "xf_hold_devices", "xf_control", "xf_counters"):
-        (old / name).unlink()
-    for name in ("xf_control", "xf_counters", "xf_hold_device"):
-        shape = ["type", "array", "key", "4", "value", "56", "entries", "1", "name", name]
-        output("bpftool", "map", "create", old / name, *shape)
-
-    assert agent.start().vm()["ports"] == [{"name": unprotected.tap, "hook": hook, "problem": None}]
-    wait_for(lambda: agent.counters()["lookups"], "the new programs to be at work")
-    assert network.probed() == set() and not old.exists()
-
-    # Layouts 2 and 3 had other counters, another control page, and fewer maps.
-    for layout, counters, later in [(2, 80, ["xf_flow_starts"]), (3, 96, [])]:
-        agent.stop()
-        old = (pins / "v4-web").rename(pins / f"v{layout}-web")
-        for name in [
-            "xf_counters",
-            "xf_control",
-            "xf_samples",
-            "xf_histograms",
-            "xf_volumes",
-            *later,
-        ]:
-            (old / name).unlink()
-        for name, kind, size in (
-            ("xf_counters", "percpu_array", counters),
-            ("xf_control", "array", 584),
-        ):
-            shape = ["type", kind, "key", "4", "value", str(size), "entries", "1", "name", "old"]
-            output("bpftool", "map", "create", old / name, *shape)
-        agent.start()
-        wait_for(lambda: agent.counters()["dropped"], "the new programs to be at work")
-        assert network.probed() == set() and not old.exists()
 
 
 def test_detach_clears_the_host_once_the_agent_is_gone(agent, unprotected):

@@ -15,7 +15,7 @@ xfilter = Agent()
 
 
 def built(folder, name, *flags):
-    ring = REPO / "ring"
+    ring = REPO / "dom0-agent/ring"
     flags = ["-O1", "-g", "-Wall", "-Wextra", "-Werror", "-pthread", f"-I{ring}/include", *flags]
     output("cc", *flags, "-o", folder / name, *ring.glob("src/*.c"), ring / f"tests/{name}.c")
     return folder / name

@@ -45,7 +45,8 @@ impl Profile {
 
     pub fn read(path: &Path) -> Result<Self, FileError> {
         let bytes = read_at_most(path, MAX_FILE_BYTES)?;
-        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        let text = encoding_rs::UTF_8.decode(&bytes).0;
+        let bytes = text.as_bytes();
         match serde_json::from_slice::<Versioned<Anything>>(bytes)?.format {
             FORMAT => {}
             other => return Err(FileError::Format(other)),

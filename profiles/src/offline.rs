@@ -95,12 +95,9 @@ impl Profile {
         let text = read_at_most(map, MAX_SYSTEM_MAP_BYTES).map_err(unreadable(map))?;
         let names = Names::own();
         let mut symbols = Symbols::new(&names);
-        for (line, text) in (1..).zip(
-            String::from_utf8_lossy(&text)
-                .trim_start_matches('\u{feff}')
-                .replace("\r\n", "\n")
-                .split(['\n', '\r']),
-        ) {
+        for (line, text) in
+            (1..).zip(encoding_rs::UTF_8.decode(&text).0.replace("\r\n", "\n").split(['\n', '\r']))
+        {
             let bad = || BuildError::BadMap { path: map.to_owned(), line };
             match text.split_whitespace().collect::<Vec<_>>()[..] {
                 // A fourth word names a module.

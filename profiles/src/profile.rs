@@ -279,7 +279,7 @@ pub(crate) fn build_id(mut notes: &[u8]) -> Option<String> {
         let (name_size, size) = (u32_at(notes, 0)? as usize, u32_at(notes, 4)? as usize);
         let (name, rest) = notes.get(12..)?.split_at_checked(name_size.next_multiple_of(4))?;
         if name == b"GNU\0" && u32_at(notes, 8)? == GNU_BUILD_ID && size <= 64 {
-            return Some(rest.get(..size)?.iter().map(|byte| format!("{byte:02x}")).collect());
+            return Some(hex::encode(rest.get(..size)?));
         }
         notes = rest.get(size.next_multiple_of(4)..)?;
     }

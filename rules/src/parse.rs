@@ -21,14 +21,7 @@ const FIELDS: &str = "ip, port, proto, vm, pid, uid, cgroup, ancestor, comm or i
 /// Decodes a file: UTF-8, or UTF-16 with a byte order mark. Bytes that are neither become U+FFFD,
 /// which a comment may hold and a rule may not.
 pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
-    let from_bytes = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(bytes),
-    };
-    let units: Vec<u16> =
-        bytes.chunks(2).map(|pair| pair.try_into().map_or(0xfffd, from_bytes)).collect();
-    String::from_utf16_lossy(&units).into()
+    encoding_rs::UTF_8.decode(bytes).0
 }
 
 /// Parses a file with one rule on each line, and returns each with its line number.
@@ -38,7 +31,7 @@ pub fn parse_file(text: &str) -> Result<Vec<(usize, Rule)>, ParseError> {
     for (line, text) in
         (1..).zip(text.lines().flat_map(|line| line.trim_end_matches('\r').split('\r')))
     {
-        let format = text.trim_start_matches('\u{feff}').strip_prefix(FORMAT_PREFIX).map(str::trim);
+        let format = text.strip_prefix(FORMAT_PREFIX).map(str::trim);
         if let Some(format) = format.filter(|format| *format != "1") {
             let (expected, found) =
                 ("format 1; upgrade xFilter".to_owned(), format!("{format:.20?}"));
@@ -61,7 +54,7 @@ pub fn parse_file(text: &str) -> Result<Vec<(usize, Rule)>, ParseError> {
 
 /// Whether `xfilter rule export` wrote the file.
 pub fn is_export(text: &str) -> bool {
-    text.trim_start_matches('\u{feff}').starts_with(FORMAT_PREFIX)
+    text.starts_with(FORMAT_PREFIX)
 }
 
 /// Parses exactly one rule.

@@ -10,7 +10,7 @@
 /* No ticket outlasts so many new flows. The lookup that follows keeps its own among the latest. */
 #define NEW_FLOWS_A_TICKET (XF_FLOWS / 16)
 
-/* A flow's place among the tickets, and the stamp that a valid one has now. New rules, a new stance
+/* A flow's place among the tickets, and the stamp that a valid one has now. New rules, new flags
  * and the next epoch each change that. */
 struct express {
     struct xf_ticket *ticket;
@@ -26,7 +26,7 @@ static __always_inline struct express express_of(const struct xf_control *contro
 
     if (!all)
         return (struct express){};
-    hash = (words[SRC_SECOND] + words[DST_FIRST] + control->stance) * seed;
+    hash = (words[SRC_SECOND] + words[DST_FIRST] + control->flags) * seed;
     hash = (hash + words[SRC_FIRST] + words[DST_SECOND] + words[PORTS_AND_PROTO]) * seed;
     /* The hash keeps the stamp from fitting a key that two racing queues have mixed. */
     return (struct express){&all->of[(hash >> 56) % TICKETS],

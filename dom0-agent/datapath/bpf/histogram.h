@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /* Counts the values of header fields, and how often they change where Linux keeps them the same.
- * src/twin/fields.rs reads the same values, and a property test holds the two together.
+ * src/emulator/fields.rs reads the same values, and a property test holds the two together.
  *
  * No count is atomic, as that would double the cost. Two queues that race lose one. */
 #pragma once

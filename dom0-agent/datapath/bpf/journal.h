@@ -10,10 +10,10 @@
 static __noinline void journal(const struct xf_control *control, struct xf_counters *counters,
                                const struct xf_key *key, __u64 denied_by)
 {
-    bool is_observed = control->stance & XF_OBSERVE;
+    bool is_observed = control->flags & XF_OBSERVE;
     struct xf_flow_start *start;
 
-    if (!(control->stance & XF_JOURNAL))
+    if (!(control->flags & XF_JOURNAL))
         return;
     /* Flows that left matter more than a flood that did not. */
     if (denied_by && !is_observed &&
@@ -37,7 +37,7 @@ static __noinline void journal(const struct xf_control *control, struct xf_count
 
 static __always_inline __u32 reported_now(const struct xf_control *control)
 {
-    return control->stance & XF_JOURNAL ? LASTING | control->epoch : ~0U;
+    return control->flags & XF_JOURNAL ? LASTING | control->epoch : ~0U;
 }
 
 /* Datagram flows have no end, and their ports are used again, so one that goes on is reported about

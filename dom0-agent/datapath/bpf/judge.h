@@ -69,7 +69,7 @@ static __always_inline bool is_wanted(const struct port *port, const struct xf_k
                                       __u64 outcome, bool is_quiet)
 {
     if (outcome & XF_ALLOW_BY_SENDER ||
-        (outcome & XF_LISTED && !(port->control->stance & XF_UNBRAKED)))
+        (outcome & XF_LISTED && !(port->control->flags & XF_UNBRAKED)))
         return true;
     return !is_quiet && (must_await_review(port) || fit(WATCHED, key, 0));
 }
@@ -102,7 +102,7 @@ static __noinline int judge_opening(const struct port *port, const struct packet
             was_denied_by = rule_that_denied_syn(port, packet);
         if (ask && was_denied_by)
             denied_by = was_denied_by;
-        if ((ask || outcome & XF_LISTED) && !denied_by && port->control->stance & XF_FAIL_CLOSED)
+        if ((ask || outcome & XF_LISTED) && !denied_by && port->control->flags & XF_FAIL_CLOSED)
             denied_by = XF_FAILED_CLOSED;
     }
     journal(port->control, port->counters, key, denied_by);
@@ -140,7 +140,7 @@ static __noinline int judge_again(const struct port *port, const struct xf_key *
             return HOLD;
         if (flow && flow->generation)
             return enforce(flow->denied_by);
-        if (!(outcome & XF_DENY) && port->control->stance & XF_FAIL_CLOSED &&
+        if (!(outcome & XF_DENY) && port->control->flags & XF_FAIL_CLOSED &&
             situation != XF_ESSENTIAL)
             return DROP;
         return enforce(denying_rule(outcome));
@@ -267,7 +267,7 @@ static __always_inline int judge(const struct port *port, const struct packet *p
         *unasked = kind == DATAGRAM && is_unasked(key, flow);
         if (!released)
             action = judge_flow(port, packet, kind, flow, unasked);
-        if (port->control->stance & XF_JOURNAL && kind == DATAGRAM && flow && !released)
+        if (port->control->flags & XF_JOURNAL && kind == DATAGRAM && flow && !released)
             journal_again(port, key, flow, action);
         if (flow && action == PASS)
             note_sent(packet, flow);
@@ -285,7 +285,7 @@ static __always_inline int judge(const struct port *port, const struct packet *p
         return judge_reset(port, key);
     if (kind == MALFORMED) {
         port->counters->malformed++;
-        return port->control->has_deny || port->control->stance & XF_SCRUB ? DROP : PASS;
+        return port->control->has_deny || port->control->flags & XF_SCRUB ? DROP : PASS;
     }
     return enforce(denying_rule(
         classify_kernel_made(port, key, kind == ICMP_ERROR ? XF_ACCEPTED : XF_ESSENTIAL)));

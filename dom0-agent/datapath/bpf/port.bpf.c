@@ -23,8 +23,8 @@ static __noinline int hold(const struct port *port, const struct packet *packet,
     ifindex = *device;
     if (!has_room(skb, control, packet, kind)) {
         port->counters->shed++;
-        port->counters->rationed += (__s64)(control->queued - control->served) < ROOM_FOR_ATTACKED;
-        if (control->stance & XF_OBSERVE && (kind == OPENING || kind == DATAGRAM))
+        port->counters->throttled += (__s64)(control->queued - control->served) < ROOM_FOR_ATTACKED;
+        if (control->flags & XF_OBSERVE && (kind == OPENING || kind == DATAGRAM))
             journal(control, port->counters, &packet->key, 0);
         return SHED;
     }
@@ -32,7 +32,7 @@ static __noinline int hold(const struct port *port, const struct packet *packet,
     if (!control->held_since_ns)
         control->held_since_ns = bpf_ktime_get_ns();
     skb->mark = MARK_HELD;
-    if (!(control->stance & XF_OBSERVE)) {
+    if (!(control->flags & XF_OBSERVE)) {
         port->counters->held++;
         return bpf_redirect(ifindex, 0);
     }
@@ -125,10 +125,10 @@ int xf_from_guest(struct __sk_buff *skb)
     if (action == PASS && kind != NOT_IP && kind != MALFORMED) {
         if (port.control->fields)
             survey(skb, port.control, &packet, kind);
-        if (port.control->stance & XF_SCRUB)
-            scrub(skb, port.control->stance, &packet, kind);
+        if (port.control->flags & XF_SCRUB)
+            scrub(skb, port.control->flags, &packet, kind);
     }
-    if (action == PASS || port.control->stance & XF_OBSERVE) {
+    if (action == PASS || port.control->flags & XF_OBSERVE) {
         port.counters->passed++;
         if (action == DROP)
             port.counters->would_drop++;

@@ -128,7 +128,7 @@ struct xf_control {
     /* Packets sent to the agent, and how many of them are no longer in its queues. */
     __u64 queued;
     __u64 served;
-    __u64 stance;
+    __u64 flags;
     /* Odd, and secret from the guest. */
     __u64 seed;
     /* A bit for each field that has a histogram, and how many bins they have at most. */
@@ -145,7 +145,7 @@ struct xf_control {
     /* The agent's note of how many unattended packets it has reported, which may wrap. */
     __u32 unattended_reported;
     /* When the next of those is due to be held: a first one, or a retry. */
-    __u64 rationed_ns[2];
+    __u64 throttled_ns[2];
     /* A bit for each port, modulo their number, whose connections' beginnings and ends are told. */
     __u64 ports[XF_PORT_WORDS];
 };
@@ -271,5 +271,5 @@ struct xf_counters {
     __u64 passed;
     __u64 lost_flows;
     /* Those of the shed packets that the agent would have had time for. */
-    __u64 rationed;
+    __u64 throttled;
 };

@@ -31,14 +31,14 @@ static __noinline void remember_answer(const struct xf_key *key)
         memory->answered[hash % ANSWERED_SLOTS] = hash;
 }
 
-__noinline int xf_take_ration(__u32 is_retry, __u32 attacked)
+__noinline int xf_take_token(__u32 is_retry, __u32 attacked)
 {
     struct xf_control *control = only_entry(&xf_control);
     __u64 now = bpf_ktime_get_ns(), *due;
 
     if (!control)
         return false;
-    due = is_retry ? &control->rationed_ns[1] : &control->rationed_ns[0];
+    due = is_retry ? &control->throttled_ns[1] : &control->throttled_ns[0];
     if (*due > now + BURST_NS)
         return false;
     *due = (*due > now ? *due : now) + (attacked == EXACT ? EXACT_EVERY_NS : WIDE_EVERY_NS);
@@ -46,7 +46,7 @@ __noinline int xf_take_ration(__u32 is_retry, __u32 attacked)
 }
 
 /* It has more options than the segment size. Every process's connect() makes the same SYN, so a
- * ration would cost bystanders theirs. */
+ * throttle would cost bystanders theirs. */
 static __always_inline bool may_be_connect(struct __sk_buff *skb, const struct packet *packet)
 {
     __u8 words;
@@ -99,7 +99,7 @@ static __noinline bool has_room(struct __sk_buff *skb, const struct xf_control *
     if (attacked == WIDE && is_familiar && backlog < ROOM_FOR_FAMILIAR_ATTACKED)
         return true;
     if (backlog < ROOM_FOR_ATTACKED &&
-        (may_be_connect(skb, packet) || xf_take_ration(false, attacked)))
+        (may_be_connect(skb, packet) || xf_take_token(false, attacked)))
         return true;
-    return is_retry(skb, packet, memory) && backlog < ROOM_FOR_RETRY && xf_take_ration(true, WIDE);
+    return is_retry(skb, packet, memory) && backlog < ROOM_FOR_RETRY && xf_take_token(true, WIDE);
 }

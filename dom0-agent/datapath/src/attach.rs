@@ -8,7 +8,7 @@ use std::{fs, io};
 use libbpf_rs::{TC_CUSTOM, TC_EGRESS, TC_INGRESS, TcHook, libbpf_sys as sys};
 use netlink_packet_route::tc::TcHandle;
 
-use crate::link::{Program, checked, create_link, pin_link, pinned_link, replace_program};
+use crate::bpf_link::{Program, checked, create_link, pin_link, pinned_link, replace_program};
 use crate::netlink::{self, Filter, ROOT_MAJOR};
 use crate::pins::PortPins;
 use crate::{Doing, Error};

@@ -53,7 +53,7 @@ impl fmt::Display for Scrub {
 
 /// How the programs carry out their verdicts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Stance<'a> {
+pub struct Flags<'a> {
     /// Nothing is dropped, and the agent gets a copy of what would be held.
     pub observe: bool,
     /// Without the agent, what needs a sender is dropped.
@@ -153,19 +153,16 @@ impl Control {
         (total as u32).wrapping_sub(taken).into()
     }
 
-    pub fn set_stance(
-        &self,
-        Stance { observe, fail_closed, unbraked, journal, scrub }: Stance<'_>,
-    ) {
-        let flags = [
+    pub fn set_flags(&self, Flags { observe, fail_closed, unbraked, journal, scrub }: Flags<'_>) {
+        let switches = [
             (observe, XF_OBSERVE),
             (fail_closed, XF_FAIL_CLOSED),
             (unbraked, XF_UNBRAKED),
             (journal, XF_JOURNAL),
         ];
-        let bits = flags.into_iter().filter_map(|(is_set, bit)| is_set.then_some(bit));
+        let bits = switches.into_iter().filter_map(|(is_set, bit)| is_set.then_some(bit));
         let bits = bits.chain(scrub.iter().map(|field| field.bit())).fold(0, |all, bit| all | bit);
-        field!(self, AtomicU64, stance).store(bits.into(), SeqCst);
+        field!(self, AtomicU64, flags).store(bits.into(), SeqCst);
     }
 
     /// Read this before finding the queues empty, and then pass it to [`Self::drained`].

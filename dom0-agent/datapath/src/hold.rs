@@ -5,6 +5,9 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
 
+use procfs_core::FromRead;
+use procfs_core::net::InterfaceDeviceStatus;
+
 use crate::interfaces::{Request, flags};
 use crate::{Interfaces, Parsed, parse};
 
@@ -88,12 +91,8 @@ impl HoldDevice {
 
     /// How many packets found the queue full.
     pub fn overflowed(&self) -> io::Result<u64> {
-        const SEND_DROPS: usize = 11;
-        let table = fs::read_to_string("/proc/thread-self/net/dev")?;
-        let row = table
-            .lines()
-            .find_map(|row| row.trim_start().strip_prefix(&self.name)?.strip_prefix(':'));
-        let drops = row.and_then(|row| row.split_whitespace().nth(SEND_DROPS)?.parse().ok());
+        let table = InterfaceDeviceStatus::from_file("/proc/thread-self/net/dev");
+        let drops = table.map_err(io::Error::other)?.0.get(&self.name).map(|it| it.sent_drop);
         drops.ok_or_else(|| io::Error::other(format!("{} has been removed", self.name)))
     }
 

@@ -1,15 +1,16 @@
 //! The eBPF programs on a guest's ports, and the agent's side of their maps.
 
 mod attach;
+mod bans;
+mod bpf_link;
 mod classifier;
 mod control;
 mod datapath;
+mod emulator;
 mod flows;
-mod gate;
 mod histograms;
 mod hold;
 mod interfaces;
-mod link;
 mod netlink;
 mod packet;
 mod pattern;
@@ -18,7 +19,6 @@ mod rings;
 mod table;
 mod takeover;
 mod tap;
-mod twin;
 
 #[allow(non_camel_case_types, dead_code, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod shared {
@@ -31,10 +31,11 @@ mod skeleton {
 }
 
 pub use attach::{Hook, Placement, PortCheck};
-pub use control::{Control, Scrub, Stance, now};
+pub use bans::{BanFilter, BanPins, XdpMode, since_boot};
+pub use control::{Control, Flags, Scrub, now};
 pub use datapath::{Counters, Datapath, Direction};
+pub use emulator::{Emulator, Frame};
 pub use flows::{Flows, Known, Lifetime, Ruling};
-pub use gate::{Gate, GatePins, XdpMode, since_boot};
 pub use histograms::Histograms;
 pub use hold::{Held, QUEUE_PACKETS};
 pub use interfaces::Interfaces;
@@ -46,7 +47,6 @@ pub use rings::{FlowStart, Ring, Sample};
 pub use shared::XF_FAILED_CLOSED as FAILED_CLOSED;
 pub use table::{Table, TableSlot};
 pub use tap::lasting_tap;
-pub use twin::{Frame, Twin};
 
 pub const MAX_BANS: usize = shared::XF_MAX_BANS as usize;
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use proptest::prelude::*;
 use rig::{Fate::*, *};
-use xfilter_datapath::{Direction, Frame, Kind, Packet, Parsed, Twin, parse};
+use xfilter_datapath::{Direction, Emulator, Frame, Kind, Packet, Parsed, parse};
 use xfilter_detectors::{Field, Histogram, Needs, Observation, Watch};
 use xfilter_rules::{Action, Flow, Proto, Question, Situation};
 
@@ -237,7 +237,7 @@ fn the_twin_reports_what_the_programs_do() {
     let steps = prop::collection::vec((any::<bool>(), flags), 0..14);
     let next_port = std::cell::Cell::new(0_u16);
     let check = |(proto, port, steps): (Proto, u16, Vec<(bool, u8)>)| {
-        let mut twin = Twin::default();
+        let mut emulator = Emulator::default();
         next_port.set(next_port.get() + 1);
         let flow = Flow { src_port: next_port.get(), ..flow(proto, "192.0.2.1", port) };
         rig.datapath.control.beat(Duration::MAX);
@@ -246,17 +246,17 @@ fn the_twin_reports_what_the_programs_do() {
             let frame = Frame::new(Duration::ZERO, &bytes, bytes.len());
             rig.review();
             if is_sent {
-                twin.sent(&frame, &needs, &Watch::default());
+                emulator.sent(&frame, &needs, &Watch::default());
                 prop_assert_eq!(rig.send(&bytes), Pass);
             } else {
-                twin.received(&frame, &needs);
+                emulator.received(&frame, &needs);
                 rig.datapath.dry_run(Direction::ToGuest, &bytes, 1).unwrap();
             }
         }
         // Volumes add up over all the cases.
         let told = rig.datapath.observations.take().filter(|it| it.flow.src == flow.src);
         let timeless = told.map(|it| Observation { time: Duration::ZERO, ..it });
-        prop_assert_eq!(timeless.collect::<Vec<_>>(), twin.observations);
+        prop_assert_eq!(timeless.collect::<Vec<_>>(), emulator.observations);
         Ok(())
     };
     runner(3000).run(&(proto, 53..55_u16, steps), check).unwrap();
@@ -297,11 +297,15 @@ fn the_twin_reads_each_field_as_the_programs_do() {
         }
         let needs = Needs { fields: Field::ALL.into(), bins, ..Needs::default() };
         rig.provide(&needs);
-        let mut twin = Twin::default();
+        let mut emulator = Emulator::default();
         for bytes in &frames {
             rig.review();
             prop_assert_eq!(rig.send(bytes), Pass);
-            twin.sent(&Frame::new(Duration::ZERO, bytes, bytes.len()), &needs, &Watch::default());
+            emulator.sent(
+                &Frame::new(Duration::ZERO, bytes, bytes.len()),
+                &needs,
+                &Watch::default(),
+            );
         }
         let sparse = |counts: Vec<(Field, Histogram)>| {
             let filled = |it: Histogram| it.bins.into_iter().enumerate().filter(|it| it.1 > 0);
@@ -311,7 +315,7 @@ fn the_twin_reads_each_field_as_the_programs_do() {
         };
         prop_assert_eq!(
             sparse(rig.datapath.histograms.take(&needs)),
-            sparse(twin.take_histograms(&needs))
+            sparse(emulator.take_histograms(&needs))
         );
         Ok(())
     };

@@ -5,7 +5,7 @@ mod rig;
 use std::time::{Duration, Instant};
 
 use rig::{Fate::*, *};
-use xfilter_datapath::{Denials, Direction, Frame, Twin};
+use xfilter_datapath::{Denials, Direction, Emulator, Frame};
 use xfilter_detectors::{Happening, Needs, Symptom, Watch};
 use xfilter_rules::{Flow, Proto};
 
@@ -55,7 +55,7 @@ fn the_peers_part_is_counted_alike_by_the_programs_and_their_twin() {
         (Proto::ICMP, false, &[(true, 0), (false, 0)], Some((256, 0))),
     ];
     for case @ (proto, has_new_ports, steps, expected) in cases {
-        let (rig, mut twin, needs) = (Rig::new(""), Twin::default(), Needs::default());
+        let (rig, mut emulator, needs) = (Rig::new(""), Emulator::default(), Needs::default());
         rig.datapath.control.beat(Duration::ZERO);
         for n in 1..300 {
             let flow = to(proto, if has_new_ports { n } else { 1 });
@@ -64,31 +64,35 @@ fn the_peers_part_is_counted_alike_by_the_programs_and_their_twin() {
                 let frame = Frame::new(Duration::ZERO, &bytes, bytes.len());
                 if is_sent {
                     assert_eq!(rig.send(&bytes), Pass);
-                    twin.sent(&frame, &needs, &Watch::default());
+                    emulator.sent(&frame, &needs, &Watch::default());
                 } else {
                     rig.reply(&flow, flags);
-                    twin.received(&frame, &needs);
+                    emulator.received(&frame, &needs);
                 }
             }
         }
         let told = volumes(rig.datapath.observations.take().map(|it| it.happening));
         assert_eq!(told, expected.as_slice(), "{case:?}");
-        assert_eq!(told, volumes(twin.observations.iter().map(|it| it.happening)));
+        assert_eq!(told, volumes(emulator.observations.iter().map(|it| it.happening)));
     }
 }
 
 #[test]
 fn a_first_fragment_counts_for_its_whole_datagram() {
-    let (rig, mut twin) = (Rig::new(""), Twin::default());
+    let (rig, mut emulator) = (Rig::new(""), Emulator::default());
     let mut bytes = frame(&to(Proto::UDP, 1), 0);
     bytes[20] = 0x20;
     bytes[38..40].copy_from_slice(&65_000_u16.to_be_bytes());
     for _ in 0..6 {
         assert_eq!(rig.send(&bytes), Pass);
-        twin.sent(&Frame::new(Duration::ZERO, &bytes, 50), &Needs::default(), &Watch::default());
+        emulator.sent(
+            &Frame::new(Duration::ZERO, &bytes, 50),
+            &Needs::default(),
+            &Watch::default(),
+        );
     }
     assert_eq!(volumes(rig.datapath.observations.take().map(|it| it.happening)), [(6 * 44, 0)]);
-    assert_eq!(volumes(twin.observations.iter().map(|it| it.happening)), [(6 * 44, 0)]);
+    assert_eq!(volumes(emulator.observations.iter().map(|it| it.happening)), [(6 * 44, 0)]);
 }
 
 #[test]

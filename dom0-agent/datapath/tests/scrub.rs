@@ -3,7 +3,7 @@ mod rig;
 use etherparse::*;
 use proptest::prelude::*;
 use rig::*;
-use xfilter_datapath::{Scrub, Stance};
+use xfilter_datapath::{Flags, Scrub};
 use xfilter_rules::Proto;
 
 #[derive(Clone, Copy, Debug)]
@@ -53,7 +53,7 @@ fn a_scrubbed_packet_is_the_one_that_would_have_been_sent_without_the_channel() 
     let fields = (any::<u8>(), any::<u8>(), 0..1_u32 << 20, 0..64_u16)
         .prop_map(|(class, hops, label, tcp)| Fields { class, hops, label, tcp: tcp << 6 });
     let check = |(is_ipv6, dirty, scrub): (bool, Fields, Vec<Scrub>)| {
-        rig.datapath.control.set_stance(Stance { scrub: &scrub, ..Stance::default() });
+        rig.datapath.control.set_flags(Flags { scrub: &scrub, ..Flags::default() });
         let clean = scrub.iter().fold(dirty, |it, field| match field {
             Scrub::Dscp => Fields { class: it.class & 3, ..it },
             Scrub::Ecn => Fields { class: it.class & !3, tcp: it.tcp & 0xe00, ..it },
@@ -74,7 +74,7 @@ fn a_scrubbed_packet_is_the_one_that_would_have_been_sent_without_the_channel() 
 #[test]
 fn what_is_for_the_link_keeps_the_hop_limit_that_it_needs() {
     let rig = Rig::new("");
-    rig.datapath.control.set_stance(Stance { scrub: &Scrub::ALL, ..Stance::default() });
+    rig.datapath.control.set_flags(Flags { scrub: &Scrub::ALL, ..Flags::default() });
     let mut solicitation = frame(&flow(Proto::ICMP, "2001:db8::1", 0), 0);
     solicitation[54] = 135;
     let groups = ["224.0.0.18", "ff02::fb"].map(|group| frame(&flow(Proto::UDP, group, 5353), 0));

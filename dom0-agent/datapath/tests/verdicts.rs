@@ -5,7 +5,7 @@ use std::time::Duration;
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 use rig::{Fate::*, *};
-use xfilter_datapath::{Denials, Direction, Lifetime, Parsed, Ruling, Stance, parse};
+use xfilter_datapath::{Denials, Direction, Flags, Lifetime, Parsed, Ruling, parse};
 use xfilter_detectors::{Happening, Needs, Symptom, Watch};
 use xfilter_rules::{Flow, Proto};
 
@@ -188,7 +188,7 @@ fn an_answer_is_seen_even_after_a_flood_from_outside() {
 #[test]
 fn failing_closed_drops_only_new_flows_that_need_a_sender() {
     let rig = Rig::new("deny port 1-99 uid 5");
-    rig.datapath.control.set_stance(Stance { fail_closed: true, ..Stance::default() });
+    rig.datapath.control.set_flags(Flags { fail_closed: true, ..Flags::default() });
     let attempts = vec![Symptom::at(Proto::TCP, None, None)];
     rig.datapath.watch(&Watch { attempts, ..Watch::default() });
     rule_on(&rig, &frame(&tcp(80), SYN), None, Lifetime::Flow);
@@ -216,11 +216,7 @@ fn a_denied_syn_stays_denied_when_it_is_sent_again_without_the_agent() {
 #[test]
 fn observing_passes_everything_and_copies_what_would_be_held() {
     let mut rig = Rig::new("deny port 1\ndeny port 2 uid 5");
-    rig.datapath.control.set_stance(Stance {
-        observe: true,
-        fail_closed: true,
-        ..Stance::default()
-    });
+    rig.datapath.control.set_flags(Flags { observe: true, fail_closed: true, ..Flags::default() });
     let truncated = &frame(&tcp(3), SYN)[..35];
     assert_eq!(rig.send(truncated), Pass);
     assert!((1..500).all(|port| rig.send(&frame(&tcp(port), SYN)) == Pass));
@@ -306,7 +302,7 @@ fn a_flood_of_familiar_destinations_leaves_room_for_others() {
 fn the_journal_gets_each_start_that_is_not_held_and_prefers_those_that_pass() {
     let rig = Rig::new("deny port 1\ndeny port 2 uid 5\nallow port 3-65535");
     rig.send(&frame(&tcp(3), SYN));
-    rig.datapath.control.set_stance(Stance { journal: true, ..Stance::default() });
+    rig.datapath.control.set_flags(Flags { journal: true, ..Flags::default() });
     for (flow, flags) in [(tcp(1), SYN), (tcp(2), SYN), (tcp(3), ACK), (udp(4), 0), (udp(4), 0)] {
         rig.send(&frame(&flow, flags));
     }
@@ -370,7 +366,7 @@ fn a_datagram_flow_that_goes_on_is_journalled_now_and_then() {
         rig.datapath.flow_starts.take().count()
     };
     assert_eq!(starts(), 0);
-    rig.datapath.control.set_stance(Stance { journal: true, ..Stance::default() });
+    rig.datapath.control.set_flags(Flags { journal: true, ..Flags::default() });
     assert_eq!([starts(), starts()], [1, 0]);
     (0..60).for_each(|_| rig.datapath.control.beat(Duration::MAX));
     assert_eq!([starts(), starts()], [1, 0]);
@@ -384,7 +380,7 @@ fn every_attempt_on_a_listed_destination_is_held_or_follows_on_failure() {
     assert!((0..200).all(|_| rig.send(&frame(&tcp(445), SYN)) == Hold));
     rig.datapath.control.beat(Duration::ZERO);
     for (fail_closed, fate) in [(false, Pass), (true, Drop)] {
-        rig.datapath.control.set_stance(Stance { fail_closed, ..Stance::default() });
+        rig.datapath.control.set_flags(Flags { fail_closed, ..Flags::default() });
         assert_eq!([445, 446].map(|port| rig.send(&frame(&tcp(port), SYN))), [fate, Pass]);
     }
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 use xfilter_rules::{Flow, Sender, Target};
 
 use crate::contacts::Contacts;
-use crate::docket::Docket;
+use crate::inquiries::Inquiries;
 use crate::{
-    Action, Baselines, Field, Histogram, Key, Observation, Settings, Symptom, Tip, Witness,
+    Action, Baselines, Field, GuestView, Histogram, Key, LogLine, Observation, Settings, Symptom,
 };
 
 /// All that the configuration, the datapath, reports and metrics know of a detector.
@@ -65,28 +65,33 @@ pub struct Watch {
     pub changes_one_in: u32,
 }
 
-/// One guest's state. Its findings go on the docket.
+/// One guest's state. Its findings go to its [`Inquiries`].
 pub(crate) trait Detector {
     /// Takes new settings, and keeps what it has seen.
     fn configure(&mut self, settings: &Settings);
 
     /// Takes an observation, with its sender if that was looked up.
-    fn observe(&mut self, observation: &Observation, sender: Option<&Sender>, docket: &mut Docket);
+    fn observe(
+        &mut self,
+        observation: &Observation,
+        sender: Option<&Sender>,
+        inquiries: &mut Inquiries,
+    );
 
     /// Lets time pass. It is called after every observation, so it must be quick without an inquiry.
-    fn advance(&mut self, now: Duration, contacts: &Contacts, docket: &mut Docket);
+    fn advance(&mut self, now: Duration, contacts: &Contacts, inquiries: &mut Inquiries);
 
     /// How many items it holds, which must have a bound.
     fn remembered(&self) -> usize;
 
     /// By default, the attempts that fit each open inquiry.
-    fn watch(&self, docket: &Docket, watch: &mut Watch) {
-        watch.attempts.extend(docket.symptoms());
+    fn watch(&self, inquiries: &Inquiries, watch: &mut Watch) {
+        watch.attempts.extend(inquiries.symptoms());
     }
 
     /// Whether an attempt would be evidence.
-    fn wants_sender(&self, flow: &Flow, docket: &Docket) -> bool {
-        docket.symptoms().any(|symptom| symptom.target.matches(flow))
+    fn wants_sender(&self, flow: &Flow, inquiries: &Inquiries) -> bool {
+        inquiries.symptoms().any(|symptom| symptom.target.matches(flow))
     }
 
     /// Whether an attempt should be kept back until earlier ones are settled.
@@ -100,13 +105,26 @@ pub(crate) trait Detector {
     }
 
     /// Another detector has convicted a sender of this, so what led to it is no longer evidence.
-    fn spend(&mut self, _symptom: &Symptom, _docket: &mut Docket) {}
+    fn spend(&mut self, _symptom: &Symptom, _inquiries: &mut Inquiries) {}
 
     /// Takes what the histograms have counted since the last call, about once a second.
-    fn review(&mut self, _counts: &[(Field, Histogram)], _now: Duration, _docket: &mut Docket) {}
+    fn review(
+        &mut self,
+        _counts: &[(Field, Histogram)],
+        _now: Duration,
+        _inquiries: &mut Inquiries,
+    ) {
+    }
 
     /// Takes a jail's line about the guest.
-    fn tip(&mut self, _tip: &Tip, _now: Duration, _: &mut dyn Witness, _docket: &mut Docket) {}
+    fn take_log_line(
+        &mut self,
+        _line: &LogLine,
+        _now: Duration,
+        _: &mut dyn GuestView,
+        _inquiries: &mut Inquiries,
+    ) {
+    }
 
     fn baselines(&mut self) -> Option<&mut Baselines> {
         None

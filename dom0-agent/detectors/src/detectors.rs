@@ -6,10 +6,10 @@ use xfilter_rules::{Flow, Sender};
 
 use crate::contacts::Contacts;
 use crate::detector::Detector;
-use crate::docket::Docket;
+use crate::inquiries::Inquiries;
 use crate::{
-    Action, Baselines, Case, Field, Finding, Histogram, Observation, Outcome, Settings, Tip, Watch,
-    Witness,
+    Action, Baselines, Field, Finding, GuestView, Histogram, LogLine, Observation, Outcome,
+    Settings, Suspicion, Watch,
 };
 
 /// With no rule to end it, an attack would be reported over and over.
@@ -17,7 +17,7 @@ const ALERT_EVERY: Duration = Duration::from_secs(300);
 
 struct Member {
     detector: Box<dyn Detector>,
-    docket: Docket,
+    inquiries: Inquiries,
     action: Action,
 }
 
@@ -38,7 +38,8 @@ impl Detectors {
         let mut old = std::mem::take(&mut self.members);
         for registration in settings.enabled() {
             let action = settings.action(registration);
-            let kept = old.extract_if(.., |it| it.docket.detector.name == registration.name).next();
+            let kept =
+                old.extract_if(.., |it| it.inquiries.detector.name == registration.name).next();
             self.members.push(match kept {
                 Some(mut member) => {
                     member.detector.configure(settings);
@@ -46,27 +47,27 @@ impl Detectors {
                 }
                 None => {
                     let detector = (registration.new)(settings);
-                    Member { detector, docket: Docket::new(registration), action }
+                    Member { detector, inquiries: Inquiries::new(registration), action }
                 }
             });
         }
     }
 
     /// The inquiries under way.
-    pub fn cases(&self) -> impl Iterator<Item = Case> {
-        self.members
-            .iter()
-            .flat_map(|Member { docket, .. }| docket.symptoms().map(|it| docket.case(it)))
+    pub fn suspicions(&self) -> impl Iterator<Item = Suspicion> {
+        self.members.iter().flat_map(|Member { inquiries, .. }| {
+            inquiries.symptoms().map(|it| inquiries.suspicion(it))
+        })
     }
 
     pub fn watch(&self) -> Watch {
         let mut watch = Watch::default();
-        self.members.iter().for_each(|member| member.detector.watch(&member.docket, &mut watch));
+        self.members.iter().for_each(|member| member.detector.watch(&member.inquiries, &mut watch));
         watch
     }
 
     pub fn wants_sender(&self, flow: &Flow) -> bool {
-        self.members.iter().any(|member| member.detector.wants_sender(flow, &member.docket))
+        self.members.iter().any(|member| member.detector.wants_sender(flow, &member.inquiries))
     }
 
     /// Whether an attempt should be kept back until earlier ones are settled. Waiting, at most a
@@ -87,30 +88,37 @@ impl Detectors {
     }
 
     /// Takes an observation, with its sender if that was looked up. The kernel stands for a sender
-    /// that a rule allows or already denies. Returns the cases in which it is evidence.
-    pub fn observe(&mut self, observation: &Observation, sender: Option<&Sender>) -> Vec<Case> {
+    /// that a rule allows or already denies. Returns the suspicions in which it is evidence.
+    pub fn observe(
+        &mut self,
+        observation: &Observation,
+        sender: Option<&Sender>,
+    ) -> Vec<Suspicion> {
         self.contacts.observe(observation);
-        let mut cases = Vec::new();
-        for Member { detector, docket, .. } in &mut self.members {
+        let mut suspicions = Vec::new();
+        for Member { detector, inquiries, .. } in &mut self.members {
             // An attempt that could not be kept back must not push out the evidence before it.
             let sender = sender.filter(|_| !detector.should_wait(&observation.flow, sender));
-            detector.observe(observation, sender, docket);
-            let detector = docket.detector;
-            cases.extend(docket.cited.drain(..).map(|symptom| Case { detector, symptom }));
+            detector.observe(observation, sender, inquiries);
+            let detector = inquiries.detector;
+            suspicions
+                .extend(inquiries.cited.drain(..).map(|symptom| Suspicion { detector, symptom }));
         }
-        cases
+        suspicions
     }
 
     /// Takes what the histograms have counted since the last call.
     pub fn review(&mut self, counts: &[(Field, Histogram)], now: Duration) {
         self.members
             .iter_mut()
-            .for_each(|member| member.detector.review(counts, now, &mut member.docket));
+            .for_each(|member| member.detector.review(counts, now, &mut member.inquiries));
     }
 
     /// Takes a jail's line about the guest.
-    pub fn tip(&mut self, tip: &Tip, now: Duration, witness: &mut dyn Witness) {
-        self.members.iter_mut().for_each(|it| it.detector.tip(tip, now, witness, &mut it.docket));
+    pub fn take_log_line(&mut self, line: &LogLine, now: Duration, guest: &mut dyn GuestView) {
+        self.members
+            .iter_mut()
+            .for_each(|it| it.detector.take_log_line(line, now, guest, &mut it.inquiries));
     }
 
     /// `None` while no detector keeps any.
@@ -119,28 +127,30 @@ impl Detectors {
     }
 
     pub fn has_findings(&self) -> bool {
-        self.members.iter().any(|member| !member.docket.findings.is_empty())
+        self.members.iter().any(|member| !member.inquiries.findings.is_empty())
     }
 
     /// Lets time pass, and returns what has been found since the last call.
     pub fn advance(&mut self, now: Duration) -> Vec<Finding> {
         let mut found = Vec::new();
-        for Member { detector, docket, action } in &mut self.members {
-            detector.advance(now, &self.contacts, docket);
-            for finding in std::mem::take(&mut docket.findings) {
+        for Member { detector, inquiries, action } in &mut self.members {
+            detector.advance(now, &self.contacts, inquiries);
+            for finding in std::mem::take(&mut inquiries.findings) {
                 if *action == Action::Alert && finding.is_confirmed() {
-                    docket.rest(finding.case.symptom, now + ALERT_EVERY);
+                    inquiries.rest(finding.suspicion.symptom, now + ALERT_EVERY);
                 }
                 found.push((finding, *action));
             }
         }
         let blocked =
             found.iter().filter(|(it, action)| it.is_confirmed() && *action == Action::Block);
-        for (Finding { case, .. }, _) in blocked {
-            for member in
-                self.members.iter_mut().filter(|it| it.docket.detector.name != case.detector.name)
+        for (Finding { suspicion, .. }, _) in blocked {
+            for member in self
+                .members
+                .iter_mut()
+                .filter(|it| it.inquiries.detector.name != suspicion.detector.name)
             {
-                member.detector.spend(&case.symptom, &mut member.docket);
+                member.detector.spend(&suspicion.symptom, &mut member.inquiries);
             }
         }
         found.into_iter().map(|(finding, _)| finding).collect()

@@ -7,7 +7,7 @@ use lru::LruCache;
 use xfilter_rules::{Flow, Sender};
 
 use crate::blame::{Conviction, convict};
-use crate::docket::Docket;
+use crate::inquiries::Inquiries;
 use crate::symptom::Destination;
 use crate::tally::{Bar, Tallies};
 use crate::{Outcome, Symptom};
@@ -71,18 +71,18 @@ impl Successes {
         self.tallies.items()
     }
 
-    pub fn attempt(&mut self, flow: &Flow, sender: Option<&Sender>, docket: &mut Docket) {
+    pub fn attempt(&mut self, flow: &Flow, sender: Option<&Sender>, inquiries: &mut Inquiries) {
         let Some(sender) = sender else { return };
         for inquiry in self.inquiries.iter_mut().filter(|it| it.symptom.target.matches(flow)) {
             inquiry.unsettled.put(*flow, sender.clone());
             if inquiry.unsettled.len() > MAX_UNSETTLED {
                 inquiry.unsettled.pop_lru();
             }
-            docket.cited.push(inquiry.symptom);
+            inquiries.cited.push(inquiry.symptom);
         }
     }
 
-    pub fn count(&mut self, symptom: Symptom, bar: Bar, deed: Deed, docket: &mut Docket) {
+    pub fn count(&mut self, symptom: Symptom, bar: Bar, deed: Deed, inquiries: &mut Inquiries) {
         let now = deed.time;
         self.tallies.count(symptom, deed.item, &bar, now);
         if deed.is_innocent {
@@ -93,29 +93,33 @@ impl Successes {
             if let Some(sender) = inquiry.unsettled.pop(&deed.flow)
                 && let Some(conviction) = inquiry.weigh(deed, sender)
             {
-                self.close(index, conviction.of(symptom.target), docket);
+                self.close(index, conviction.of(symptom.target), inquiries);
             }
         } else if let Some(tally) = self.tallies.get(&symptom).filter(|it| it.reaches(&bar))
             && self.inquiries.len() < MAX_INQUIRIES
-            && docket.may_open(&symptom, now)
+            && inquiries.may_open(&symptom, now)
         {
-            docket.report(symptom, tally.suspicion(&bar));
+            inquiries.report(symptom, tally.suspicion(&bar));
             let (unsettled, deeds) = (LruCache::unbounded(), VecDeque::new());
             self.inquiries.push(Inquiry { symptom, bar, opened: now, unsettled, deeds });
         }
     }
 
-    pub fn advance(&mut self, now: Duration, docket: &mut Docket) {
+    pub fn advance(&mut self, now: Duration, inquiries: &mut Inquiries) {
         while let Some(index) =
             self.inquiries.iter().position(|it| now >= it.opened + it.bar.window)
         {
-            self.close(index, Outcome::Unconfirmed("no one sender went on at that pace"), docket);
+            self.close(
+                index,
+                Outcome::Unconfirmed("no one sender went on at that pace"),
+                inquiries,
+            );
         }
     }
 
-    fn close(&mut self, index: usize, outcome: Outcome, docket: &mut Docket) {
+    fn close(&mut self, index: usize, outcome: Outcome, inquiries: &mut Inquiries) {
         let Inquiry { symptom, .. } = self.inquiries.remove(index);
         self.tallies.spend(&symptom);
-        docket.report(symptom, outcome);
+        inquiries.report(symptom, outcome);
     }
 }

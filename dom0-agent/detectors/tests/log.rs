@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use guest::*;
-use xfilter_detectors::{Tip, Witness};
+use xfilter_detectors::{GuestView, LogLine};
 use xfilter_rules::{Flow, Proto, Sender, Target};
 
 #[derive(Default)]
@@ -15,7 +15,7 @@ struct Sockets {
     is_partly_exempt: bool,
 }
 
-impl Witness for Sockets {
+impl GuestView for Sockets {
     fn flows(&mut self, target: &Target) -> Vec<Flow> {
         self.open.keys().filter(|flow| target.matches(flow)).copied().collect()
     }
@@ -33,9 +33,9 @@ fn from_port(src_port: u16) -> Flow {
     Flow { src_port, ..flow(1, 25) }
 }
 
-fn line(port: Option<u16>) -> Tip {
+fn line(port: Option<u16>) -> LogLine {
     let Flow { src, dst, dst_port, proto, .. } = from_port(0);
-    Tip {
+    LogLine {
         jail: "relay".into(),
         maxretry: 5,
         findtime: Duration::from_secs(60),
@@ -46,8 +46,8 @@ fn line(port: Option<u16>) -> Tip {
     }
 }
 
-fn tell(guest: &mut Guest, tip: &Tip, sockets: &mut Sockets) {
-    guest.detectors.tip(tip, guest.now, sockets);
+fn tell(guest: &mut Guest, line: &LogLine, sockets: &mut Sockets) {
+    guest.detectors.take_log_line(line, guest.now, sockets);
     guest.wait(100);
 }
 
@@ -89,9 +89,9 @@ fn forged_datagrams_from_every_port_do_not_convict_whoever_holds_some() {
     let held = (100..1000).step_by(20).map(|port| Flow { proto: Proto::UDP, ..from_port(port) });
     sockets.open = held.map(|flow| (flow, process(8, 8))).collect();
     for port in 1..1000 {
-        let mut tip = line(Some(port));
-        tip.target.proto = Some(Proto::UDP);
-        tell(&mut guest, &tip, &mut sockets);
+        let mut line = line(Some(port));
+        line.target.proto = Some(Proto::UDP);
+        tell(&mut guest, &line, &mut sockets);
     }
     assert!(guest.culprit().is_none());
 }
@@ -109,17 +109,17 @@ fn a_port_that_has_just_changed_hands_convicts_neither_holder() {
 
 #[test]
 fn lines_without_a_port_convict_only_a_sender_that_nothing_else_explains() {
-    let convicts = |change: fn(&mut Tip, &mut Sockets)| {
-        let (mut guest, mut sockets, mut tip) =
+    let convicts = |change: fn(&mut LogLine, &mut Sockets)| {
+        let (mut guest, mut sockets, mut line) =
             (Guest::with_only("log"), Sockets::default(), line(None));
-        change(&mut tip, &mut sockets);
+        change(&mut line, &mut sockets);
         for port in 1..100 {
             guest.send(
-                Flow { proto: tip.target.proto.unwrap(), ..from_port(port) },
+                Flow { proto: line.target.proto.unwrap(), ..from_port(port) },
                 &process(7, 33),
                 None,
             );
-            tell(&mut guest, &tip, &mut sockets);
+            tell(&mut guest, &line, &mut sockets);
         }
         assert_eq!(guest.culprit().is_some(), guest.blames(7));
         guest.blames(7)
@@ -127,6 +127,6 @@ fn lines_without_a_port_convict_only_a_sender_that_nothing_else_explains() {
     assert!(convicts(|_, _| {}));
     assert!(!convicts(|_, sockets| _ = sockets.open.insert(from_port(999), process(8, 8))));
     assert!(!convicts(|_, sockets| sockets.is_partly_exempt = true));
-    assert!(!convicts(|tip, _| tip.is_address_shared = true));
-    assert!(!convicts(|tip, _| tip.target.proto = Some(Proto::UDP)));
+    assert!(!convicts(|line, _| line.is_address_shared = true));
+    assert!(!convicts(|line, _| line.target.proto = Some(Proto::UDP)));
 }

@@ -25,7 +25,7 @@ pub struct Kernel {
 
 /// Whether the recognised kernel is still the one that runs. A reboot can leave it whole in RAM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Health {
+pub enum Liveness {
     /// Its clock last moved this long ago. It always has just before a packet is sent.
     Running {
         still_for: Duration,
@@ -86,24 +86,24 @@ impl Guest {
     }
 
     /// Call this regularly, and before trusting a lookup. `now` is on any monotonic clock.
-    pub fn check(&mut self, now: Duration) -> Health {
+    pub fn check(&mut self, now: Duration) -> Liveness {
         let Some(vitals) =
             self.ram.refresh(now).then(|| vitals(&*self.ram, &self.placed)).flatten()
         else {
-            return Health::Ended;
+            return Liveness::Ended;
         };
         if vitals.hash_mix != self.first_vitals.hash_mix
             || vitals.system_state != self.first_vitals.system_state
         {
-            return Health::Ended;
+            return Liveness::Ended;
         }
         if vitals.last_page != self.first_vitals.last_page {
-            return Health::Outgrown;
+            return Liveness::Outgrown;
         }
         if std::mem::replace(&mut self.jiffies, vitals.jiffies) != vitals.jiffies {
             self.ticked = Some(now);
         }
-        Health::Running { still_for: now.saturating_sub(*self.ticked.get_or_insert(now)) }
+        Liveness::Running { still_for: now.saturating_sub(*self.ticked.get_or_insert(now)) }
     }
 
     /// How RAM is read: `mapped`, `process`, `foreign` or `libvmi`.

@@ -1,8 +1,9 @@
 //! What is needed of a guest's machine, whichever hypervisor runs it.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use xfilter_inspector::{GuestPhys, Memory, Paging};
 
 use crate::Error;
@@ -63,7 +64,7 @@ impl Lease {
 
     /// Returns whether a term has ended, and then begins the next.
     pub fn renew(&self, now: Duration) -> bool {
-        let mut ends = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut ends = self.0.lock();
         let is_over = now >= *ends;
         if is_over {
             *ends = now + Self::TERM;

@@ -17,7 +17,7 @@ use std::io;
 use std::path::PathBuf;
 
 pub use domain::{Domain, Interface, OpenStack, State};
-pub use guest::{Guest, Health, Kernel};
+pub use guest::{Guest, Kernel, Liveness};
 pub use hardware::{Hardware, Reader};
 pub use qemu::Qemu;
 pub use recognise::{Source, Sources, Trial, recognise, verify};

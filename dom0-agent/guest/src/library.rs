@@ -1,7 +1,5 @@
 //! Libraries that are loaded at run time, as a host may lack them.
 
-use std::sync::{Mutex, PoisonError};
-
 /// Declares `Api`, with a pointer to each of these C functions.
 macro_rules! api {
     ($($name:ident($($argument:ty),*) -> $result:ty;)*) => {
@@ -31,6 +29,8 @@ macro_rules! api {
 }
 pub(crate) use api;
 
+use parking_lot::Mutex;
+
 pub(crate) struct Loaded<T: 'static>(Mutex<Option<&'static T>>);
 
 impl<T> Loaded<T> {
@@ -40,7 +40,7 @@ impl<T> Loaded<T> {
 
     /// A failure is not remembered, as the library may be installed later.
     pub fn get<E>(&self, load: impl FnOnce() -> Result<T, E>) -> Result<&'static T, E> {
-        let mut loaded = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut loaded = self.0.lock();
         match *loaded {
             Some(it) => Ok(it),
             None => Ok(loaded.insert(Box::leak(Box::new(load()?)))),

@@ -5,9 +5,10 @@ use std::ffi::{CString, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::ptr::{self, null_mut};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use xfilter_inspector::{GuestPhys, Memory, Window};
 
 use crate::Error;
@@ -70,7 +71,7 @@ impl Instance {
     }
 
     fn flush(&self) {
-        let vmi = self.vmi.lock().unwrap_or_else(PoisonError::into_inner);
+        let vmi = self.vmi.lock();
         // SAFETY: the instance is open, and locked.
         unsafe { (self.api.vmi_pagecache_flush)(*vmi) };
     }
@@ -79,7 +80,7 @@ impl Instance {
         if self.caches_copies {
             self.flush();
         }
-        let vmi = self.vmi.lock().unwrap_or_else(PoisonError::into_inner);
+        let vmi = self.vmi.lock();
         // SAFETY: the instance is open and locked, and the size is the buffer's.
         unsafe {
             (self.api.vmi_read_pa)(*vmi, at, into.len(), into.as_mut_ptr(), null_mut()) == SUCCESS
@@ -89,7 +90,7 @@ impl Instance {
 
 impl Drop for Instance {
     fn drop(&mut self) {
-        let vmi = self.vmi.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let vmi = self.vmi.get_mut();
         // SAFETY: the instance is open, and not used again.
         unsafe { (self.api.vmi_destroy)(*vmi) };
     }

@@ -1,8 +1,9 @@
 //! Finds the profile that fits a guest's running kernel.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use xfilter_profiles::{Error as KernelError, Image, Library, Names, Placed, Profile};
 
 use crate::hardware::Ram;
@@ -50,8 +51,7 @@ fn running_image<'a>(machine: &mut dyn Hardware, ram: &'a dyn Ram) -> Result<Ima
 
 fn discover(image: &Image<'_>) -> Result<Profile, KernelError> {
     // A guest that makes its turn last cannot keep the others waiting.
-    let pause = |_| std::thread::sleep(Duration::from_millis(10));
-    let _turn = (0..100).find_map(|_| DISCOVERY.try_lock().map_err(pause).ok());
+    let _turn = DISCOVERY.try_lock_for(Duration::from_secs(1));
     Profile::discover(image, &Names::own())
 }
 

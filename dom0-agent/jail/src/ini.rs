@@ -13,7 +13,7 @@ pub struct Entry {
 pub fn parse(text: &str) -> Result<Vec<Entry>, Error> {
     let mut entries: Vec<Entry> = Vec::new();
     let (mut section, mut key_indent) = (None, None);
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let text = text.replace("\r\n", "\n");
     for (index, line) in text.split(['\n', '\r']).enumerate() {
         let refuse = |cause| Error(format!("line {}: {cause}", index + 1));
         let indent = line.len() - line.trim_start().len();

@@ -3,7 +3,7 @@
 mod capture;
 #[cfg(feature = "fuzz")]
 mod fuzz;
-mod link;
+mod link_layer;
 mod replay;
 mod source;
 

@@ -5,12 +5,12 @@ use std::io::Read;
 use std::time::Duration;
 
 use lru::LruCache;
-use xfilter_datapath::{Frame, Parsed, Twin};
+use xfilter_datapath::{Emulator, Frame, Parsed};
 use xfilter_detectors::{Action, Detectors, Finding, Needs, Outcome, PATIENCE, Settings, Watch};
 use xfilter_rules::{Sender, Target};
 
 use crate::capture::{self, Error, Record};
-use crate::{Source, link};
+use crate::{Source, link_layer};
 
 /// The guests that have been silent longest are forgotten to stay within this many items, of
 /// roughly a hundred bytes each.
@@ -57,7 +57,7 @@ pub struct Report {
 
 #[derive(Default)]
 struct Guest {
-    twin: Twin,
+    emulator: Emulator,
     /// Only a guest that sends needs them.
     detectors: Option<Detectors>,
     watch: Watch,
@@ -70,7 +70,7 @@ struct Guest {
 impl Guest {
     fn observe(&mut self, options: &Options, now: Duration) {
         self.rules.retain(|(_, hit)| now < *hit + options.rule_idle);
-        for observation in self.twin.observations.drain(..) {
+        for observation in self.emulator.observations.drain(..) {
             let flow = &observation.flow;
             if let Some((_, hit)) = self.rules.iter_mut().find(|(target, _)| target.matches(flow)) {
                 *hit = now;
@@ -86,15 +86,15 @@ impl Guest {
         let is_due = now >= self.reviewed + REVIEW_EVERY;
         if is_due {
             self.reviewed = now;
-            detectors.review(&self.twin.take_histograms(needs), now);
+            detectors.review(&self.emulator.take_histograms(needs), now);
         }
         let found = detectors.advance(now);
         if is_due || !found.is_empty() {
             self.watch = detectors.watch();
         }
-        for Finding { case, outcome } in &found {
+        for Finding { suspicion, outcome } in &found {
             if let Outcome::Confirmed { target, .. } = outcome
-                && options.settings.action(case.detector) == Action::Block
+                && options.settings.action(suspicion.detector) == Action::Block
             {
                 self.rules.truncate(MAX_RULES - 1);
                 self.rules.push_front((*target, now));
@@ -105,7 +105,7 @@ impl Guest {
 
     fn weight(&self) -> usize {
         let sending = self.detectors.as_ref().map(|it| ITEMS_PER_SENDING_GUEST + it.remembered());
-        ITEMS_PER_GUEST + self.twin.remembered() + sending.unwrap_or(0)
+        ITEMS_PER_GUEST + self.emulator.remembered() + sending.unwrap_or(0)
     }
 }
 
@@ -164,7 +164,8 @@ impl Run<'_> {
                 }),
             }
         }
-        if guest.detectors.as_ref().is_some_and(|detectors| detectors.cases().next().is_some()) {
+        if guest.detectors.as_ref().is_some_and(|detectors| detectors.suspicions().next().is_some())
+        {
             self.inspected.insert(source);
         } else {
             self.inspected.remove(&source);
@@ -183,7 +184,7 @@ impl Run<'_> {
     fn take(&mut self, record: &Record<'_>, buffer: &mut Vec<u8>) {
         self.report.packets += 1;
         record.time.into_iter().for_each(|stamp| self.set_clock(stamp));
-        let Some(bytes) = link::ethernet(record.link_type, record.data, buffer) else {
+        let Some(bytes) = link_layer::ethernet(record.link_type, record.data, buffer) else {
             self.foreign = (self.foreign.0 + 1, record.link_type);
             return;
         };
@@ -202,11 +203,11 @@ impl Run<'_> {
                 if !needs.fields.is_empty() {
                     guest.detectors.get_or_insert_with(|| Detectors::new(&options.settings));
                 }
-                guest.twin.sent(&frame, needs, &guest.watch);
+                guest.emulator.sent(&frame, needs, &guest.watch);
             });
         }
         for receiver in macs.copied().filter(|mac| Some(*mac) != sender).chain(receiver) {
-            self.visit(receiver, |guest, needs| guest.twin.received(&frame, needs));
+            self.visit(receiver, |guest, needs| guest.emulator.received(&frame, needs));
         }
     }
 

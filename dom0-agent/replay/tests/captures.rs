@@ -78,7 +78,7 @@ fn run(file: &[u8]) -> Report {
 }
 
 fn detectors(report: &Report) -> Vec<&str> {
-    report.found.iter().map(|it| it.finding.case.detector.name).collect()
+    report.found.iter().map(|it| it.finding.suspicion.detector.name).collect()
 }
 
 #[test]

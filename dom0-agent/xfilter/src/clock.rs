@@ -5,16 +5,14 @@
 
 use std::fs;
 use std::path::PathBuf;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use jiff::{SignedDuration, Timestamp};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use xfilter_datapath::since_boot;
-
-use crate::agent::lock;
 
 /// A smaller difference is followed without a word.
 const LEAST_STEP: SignedDuration = SignedDuration::from_secs(2);
@@ -103,7 +101,7 @@ impl Clock {
         is_in_fleet: bool,
         shift: impl FnOnce(SignedDuration, Option<Timestamp>),
     ) -> Option<Step> {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         let patience = if is_in_fleet { PATIENCE_IN_FLEET } else { Duration::ZERO };
         let wrong_time =
             Some(now()).filter(|time| state.aged_until.duration_since(*time) > LEAST_STEP);
@@ -122,11 +120,11 @@ impl Clock {
 
     /// The time up to which records' ages are counted.
     pub fn ageing_time(&self) -> Timestamp {
-        lock(&self.state).aged_until.min(Timestamp::now())
+        self.state.lock().aged_until.min(Timestamp::now())
     }
 
     pub fn save(&self) -> Result<()> {
-        let (state, new) = (lock(&self.state), self.file.with_extension("new"));
+        let (state, new) = (self.state.lock(), self.file.with_extension("new"));
         let saved = fs::write(&new, serde_json::to_vec(&*state)?);
         saved.and_then(|()| fs::rename(new, &self.file)).context("cannot store the clock")
     }

@@ -1,9 +1,8 @@
 //! How one of the agent's outputs fares. None of them may stop the filtering, so they report here.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::agent::lock;
+use parking_lot::Mutex;
 
 #[derive(Default)]
 pub struct Health {
@@ -29,7 +28,7 @@ impl Health {
 
     /// Takes the outcome of the latest attempt, and returns whether it succeeded.
     pub fn note(&self, result: anyhow::Result<()>) -> bool {
-        let (mut state, problem) = (lock(&self.state), result.err().map(|e| format!("{e:#}")));
+        let (mut state, problem) = (self.state.lock(), result.err().map(|e| format!("{e:#}")));
         if state.problem.is_none() && problem.is_some() {
             state.news.clone_from(&problem);
         }
@@ -38,10 +37,10 @@ impl Health {
     }
 
     pub fn problem(&self) -> Option<String> {
-        lock(&self.state).problem.clone()
+        self.state.lock().problem.clone()
     }
 
     pub fn take_news(&self) -> Option<String> {
-        lock(&self.state).news.take()
+        self.state.lock().news.take()
     }
 }

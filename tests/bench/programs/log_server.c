@@ -11,7 +11,7 @@
 #include <sys/socket.h>
 #include <time.h>
 
-#include "../../../ring/include/xf_ring.h"
+#include "../../../dom0-agent/ring/include/xf_ring.h"
 
 #define BATCH 256
 

@@ -49,7 +49,7 @@ impl Rig {
         // The kernel's test runs take place on the loopback device.
         rig.datapath.open_port(1, Hook::best()).unwrap();
         rig.datapath.control.beat(now() + Duration::from_secs(3600));
-        // One flow in some 30,000 passes for another in the histograms, and the twin's never do.
+        // One flow in some 30,000 passes for another in the histograms, and the emulator's never do.
         rig.datapath.control.set_seed(0x9e37_79b9_7f4a_7c15);
         rig.set(rules);
         rig

@@ -7,7 +7,7 @@ use xfilter_rules::{Flow, Proto, Sender};
 
 use crate::contacts::Contacts;
 use crate::detector::Detector;
-use crate::docket::Docket;
+use crate::inquiries::Inquiries;
 use crate::successes::{Deed, Successes};
 use crate::tally::Bar;
 use crate::{Action, Happening, Key, Kind, Observation, Registration, Settings, Symptom, Wording};
@@ -73,13 +73,18 @@ impl Detector for BruteForce {
         self.settings = Own::of(settings);
     }
 
-    fn observe(&mut self, observation: &Observation, sender: Option<&Sender>, docket: &mut Docket) {
+    fn observe(
+        &mut self,
+        observation: &Observation,
+        sender: Option<&Sender>,
+        inquiries: &mut Inquiries,
+    ) {
         let Observation { time, flow, happening } = *observation;
         if flow.proto != Proto::TCP || !self.settings.ports.contains(&flow.dst_port) {
             return;
         }
         match happening {
-            Happening::Attempt => self.ended.attempt(&flow, sender, docket),
+            Happening::Attempt => self.ended.attempt(&flow, sender, inquiries),
             Happening::Established { position } => {
                 self.open.put(flow, (time, position));
                 if self.open.len() > MAX_OPEN {
@@ -99,15 +104,15 @@ impl Detector for BruteForce {
                 {
                     let deed = Deed { flow, item: (flow.dst, port), is_innocent, time };
                     let symptom = Symptom::at(Proto::TCP, ip, Some(flow.dst_port));
-                    self.ended.count(symptom, bar, deed, docket);
+                    self.ended.count(symptom, bar, deed, inquiries);
                 }
             }
             _ => {}
         }
     }
 
-    fn advance(&mut self, now: Duration, _: &Contacts, docket: &mut Docket) {
-        self.ended.advance(now, docket);
+    fn advance(&mut self, now: Duration, _: &Contacts, inquiries: &mut Inquiries) {
+        self.ended.advance(now, inquiries);
     }
 
     fn remembered(&self) -> usize {

@@ -12,7 +12,7 @@ use xfilter_rules::{Culprit, Flow, Sender};
 use crate::blame::{Conviction, narrowest};
 use crate::contacts::Contacts;
 use crate::detector::Detector;
-use crate::docket::Docket;
+use crate::inquiries::Inquiries;
 use crate::symptom::common_target;
 use crate::{
     Action, Baseline, Baselines, Field, Happening, Histogram, Key, Kind, MAX_BINS, Observation,
@@ -151,7 +151,13 @@ fn symptom(field: Field) -> Symptom {
 }
 
 impl Covert {
-    fn review_field(&mut self, field: Field, more: &Histogram, now: Duration, docket: &mut Docket) {
+    fn review_field(
+        &mut self,
+        field: Field,
+        more: &Histogram,
+        now: Duration,
+        inquiries: &mut Inquiries,
+    ) {
         let Own { learn, threshold, window: length, .. } = self.settings;
         let baseline = self.baselines.entry(field).or_default();
         let window = self.windows.entry(field).or_default();
@@ -170,11 +176,11 @@ impl Covert {
         } else if !is_learning
             && let Some(marks) = window.anomaly(field, baseline, threshold.suspect as u64)
         {
-            window.is_tainted = !docket.may_open(&symptom(field), now);
+            window.is_tainted = !inquiries.may_open(&symptom(field), now);
             if !window.is_tainted {
                 let count = window.counts.changes.try_into().unwrap_or(usize::MAX);
                 let Threshold { suspect: needed, confirm } = threshold;
-                docket.report(
+                inquiries.report(
                     symptom(field),
                     Outcome::Suspected { count, needed, confirm, earlier: Vec::new() },
                 );
@@ -185,7 +191,8 @@ impl Covert {
         if is_learning || window.is_tainted || now >= window.since + length {
             let ended = std::mem::replace(window, Window { since: now, ..Window::default() });
             if ended.inquiry.is_some() {
-                docket.report(symptom(field), Outcome::Cleared("no one sender keeps switching it"));
+                inquiries
+                    .report(symptom(field), Outcome::Cleared("no one sender keeps switching it"));
             }
             if !ended.is_tainted {
                 baseline.absorb(&ended.counts);
@@ -199,7 +206,12 @@ impl Detector for Covert {
         self.settings = Own::of(settings);
     }
 
-    fn observe(&mut self, observation: &Observation, sender: Option<&Sender>, docket: &mut Docket) {
+    fn observe(
+        &mut self,
+        observation: &Observation,
+        sender: Option<&Sender>,
+        inquiries: &mut Inquiries,
+    ) {
         let (Happening::Change { field, value, in_flow }, Some(sender)) =
             (observation.happening, sender.filter(|sender| **sender != Sender::Kernel))
         else {
@@ -216,18 +228,19 @@ impl Detector for Covert {
         if !lane.note(sender, value) {
             return;
         }
-        docket.cited.push(symptom(field));
+        inquiries.cited.push(symptom(field));
         if let Some(conviction) = lane.conviction(sender.uid(), self.settings.threshold) {
             *window = Window { since: observation.time, ..Window::default() };
-            docket.report(symptom(field), conviction.of(common_target(&flow, [].into_iter())));
+            inquiries.report(symptom(field), conviction.of(common_target(&flow, [].into_iter())));
         }
     }
 
-    fn advance(&mut self, _: Duration, _: &Contacts, docket: &mut Docket) {
+    fn advance(&mut self, _: Duration, _: &Contacts, inquiries: &mut Inquiries) {
         let is_off = |field: &Field| !self.settings.fields.contains(field);
         while let Some(field) = self.windows.keys().copied().find(is_off) {
             if self.windows.remove(&field).is_some_and(|window| window.inquiry.is_some()) {
-                docket.report(symptom(field), Outcome::Cleared("the field has been switched off"));
+                inquiries
+                    .report(symptom(field), Outcome::Cleared("the field has been switched off"));
             }
         }
     }
@@ -236,7 +249,7 @@ impl Detector for Covert {
         self.windows.values().map(|window| window.counts.bins.len() / 4).sum()
     }
 
-    fn watch(&self, _: &Docket, watch: &mut Watch) {
+    fn watch(&self, _: &Inquiries, watch: &mut Watch) {
         for (field, window) in &self.windows {
             if let Some(Inquiry { marks, one_in, .. }) = &window.inquiry {
                 watch.marks.push((*field, marks.clone()));
@@ -246,13 +259,13 @@ impl Detector for Covert {
         }
     }
 
-    fn wants_sender(&self, _: &Flow, _: &Docket) -> bool {
+    fn wants_sender(&self, _: &Flow, _: &Inquiries) -> bool {
         false
     }
 
-    fn review(&mut self, counts: &[(Field, Histogram)], now: Duration, docket: &mut Docket) {
+    fn review(&mut self, counts: &[(Field, Histogram)], now: Duration, inquiries: &mut Inquiries) {
         for (field, more) in counts {
-            self.review_field(*field, more, now, docket);
+            self.review_field(*field, more, now, inquiries);
         }
         self.reviewed = Some(now);
     }

@@ -11,7 +11,7 @@ use xfilter_rules::{Culprit, Flow, Proto, Sender};
 use crate::blame::{Conviction, largest, nameless, narrowest};
 use crate::contacts::Contacts;
 use crate::detector::Detector;
-use crate::docket::Docket;
+use crate::inquiries::Inquiries;
 use crate::symptom::{common_target, is_to_group};
 use crate::{
     Action, Happening, Key, Kind, Observation, Outcome, Registration, Settings, Symptom, Threshold,
@@ -149,7 +149,7 @@ impl Flood {
         sent: u32,
         heard: u32,
         now: Duration,
-        docket: &mut Docket,
+        inquiries: &mut Inquiries,
     ) {
         if self.meters.len() > MAX_ADDRESSES {
             self.meters.pop_lru();
@@ -180,16 +180,16 @@ impl Flood {
                 }
             };
             if rests {
-                docket.rest(symptom, now + REST);
+                inquiries.rest(symptom, now + REST);
             }
-            self.close(symptom, outcome, docket);
+            self.close(symptom, outcome, inquiries);
         } else if rate >= suspect
             && !takes_part
             && self.inquiries.len() < MAX_INQUIRIES
-            && docket.may_open(&symptom, now)
+            && inquiries.may_open(&symptom, now)
         {
             let earlier = vec![now.saturating_sub(MEASURE)];
-            docket.report(
+            inquiries.report(
                 symptom,
                 Outcome::Suspected { count: rate, needed: suspect, confirm, earlier },
             );
@@ -205,13 +205,13 @@ impl Flood {
         }
     }
 
-    fn close(&mut self, symptom: Symptom, outcome: Outcome, docket: &mut Docket) {
+    fn close(&mut self, symptom: Symptom, outcome: Outcome, inquiries: &mut Inquiries) {
         self.inquiries.retain(|inquiry| inquiry.symptom != symptom);
         // What has been counted up to here must not raise a new suspicion.
         if let Some(meter) = self.meters.peek_mut(&symptom) {
             meter.last = Duration::ZERO;
         }
-        docket.report(symptom, outcome);
+        inquiries.report(symptom, outcome);
     }
 }
 
@@ -220,12 +220,17 @@ impl Detector for Flood {
         self.threshold = settings.threshold(&PACKETS_PER_SECOND);
     }
 
-    fn observe(&mut self, observation: &Observation, sender: Option<&Sender>, docket: &mut Docket) {
+    fn observe(
+        &mut self,
+        observation: &Observation,
+        sender: Option<&Sender>,
+        inquiries: &mut Inquiries,
+    ) {
         let Observation { time, flow, happening } = *observation;
         let symptom = || Symptom::at(flow.proto, Some(flow.dst), None);
         match (happening, sender) {
             (Happening::Volume { sent, heard }, _) if !is_to_group(&flow) => {
-                self.measure(symptom(), sent, heard, time, docket);
+                self.measure(symptom(), sent, heard, time, inquiries);
             }
             (Happening::Sample { one_in }, Some(sender)) => {
                 for inquiry in self.inquiries.iter_mut().filter(|it| it.symptom == symptom()) {
@@ -243,17 +248,21 @@ impl Detector for Flood {
                         sender: sender.clone(),
                         one_in,
                     });
-                    docket.cited.push(inquiry.symptom);
+                    inquiries.cited.push(inquiry.symptom);
                 }
             }
             _ => {}
         }
     }
 
-    fn advance(&mut self, now: Duration, _: &Contacts, docket: &mut Docket) {
+    fn advance(&mut self, now: Duration, _: &Contacts, inquiries: &mut Inquiries) {
         let is_over = |it: &&Inquiry| now >= (it.last + GAP).min(it.opened + INQUIRY_LIMIT);
         while let Some(symptom) = self.inquiries.iter().find(is_over).map(|it| it.symptom) {
-            self.close(symptom, Outcome::Unconfirmed("no one sender went on at that rate"), docket);
+            self.close(
+                symptom,
+                Outcome::Unconfirmed("no one sender went on at that rate"),
+                inquiries,
+            );
         }
     }
 
@@ -261,19 +270,19 @@ impl Detector for Flood {
         self.meters.len()
     }
 
-    fn watch(&self, docket: &Docket, watch: &mut Watch) {
+    fn watch(&self, inquiries: &Inquiries, watch: &mut Watch) {
         let rate: usize = self.inquiries.iter().map(|inquiry| inquiry.rate).sum();
-        watch.floods.extend(docket.symptoms());
+        watch.floods.extend(inquiries.symptoms());
         watch.floods_one_in = rate.div_ceil(SAMPLES_PER_SECOND).try_into().unwrap_or(u32::MAX);
     }
 
-    fn wants_sender(&self, _: &Flow, _: &Docket) -> bool {
+    fn wants_sender(&self, _: &Flow, _: &Inquiries) -> bool {
         false
     }
 
-    fn spend(&mut self, symptom: &Symptom, docket: &mut Docket) {
+    fn spend(&mut self, symptom: &Symptom, inquiries: &mut Inquiries) {
         if self.inquiries.iter().any(|inquiry| inquiry.symptom == *symptom) {
-            self.close(*symptom, Outcome::Cleared("it was found to be another attack"), docket);
+            self.close(*symptom, Outcome::Cleared("it was found to be another attack"), inquiries);
         }
     }
 }

@@ -9,7 +9,7 @@ use xfilter_rules::{Culprit, Flow, Sender, Target};
 use crate::blame::{Conviction, narrowest};
 use crate::contacts::Contacts;
 use crate::detector::Detector;
-use crate::docket::Docket;
+use crate::inquiries::Inquiries;
 use crate::symptom::common_target;
 use crate::{
     Action, Happening, Key, Kind, Observation, Outcome, Registration, Settings, Symptom, Wording,
@@ -70,7 +70,12 @@ impl Detector for Listed {
         }
     }
 
-    fn observe(&mut self, observation: &Observation, sender: Option<&Sender>, docket: &mut Docket) {
+    fn observe(
+        &mut self,
+        observation: &Observation,
+        sender: Option<&Sender>,
+        inquiries: &mut Inquiries,
+    ) {
         let Observation { time, flow, happening } = *observation;
         let (Happening::Attempt, Some(sender)) = (happening, sender) else { return };
         let Some(target) = self.entry(&flow) else { return };
@@ -83,24 +88,26 @@ impl Detector for Listed {
         };
         self.reported.retain(|(.., then)| time < *then + REPORT_EVERY);
         let is_new = self.reported.iter().all(|(its, who, _)| (its, who) != (&stopped, &culprit));
-        if is_new && self.reported.len() < MAX_REPORTED && docket.may_open(&target.into(), time) {
+        if is_new && self.reported.len() < MAX_REPORTED && inquiries.may_open(&target.into(), time)
+        {
             self.reported.push_back((stopped, culprit.clone(), time));
             let suspicion =
                 Outcome::Suspected { count: 1, needed: 1, confirm: 1, earlier: Vec::new() };
-            docket.report(target.into(), suspicion);
+            inquiries.report(target.into(), suspicion);
             // One that its own rule stops is on record as such, and not as one that passed.
-            docket.cited.extend((!self.blocks).then_some(Symptom::from(target)));
-            docket.report(target.into(), Conviction { culprit, count: 1, needed: 1 }.of(stopped));
+            inquiries.cited.extend((!self.blocks).then_some(Symptom::from(target)));
+            inquiries
+                .report(target.into(), Conviction { culprit, count: 1, needed: 1 }.of(stopped));
         }
     }
 
-    fn advance(&mut self, _: Duration, _: &Contacts, _: &mut Docket) {}
+    fn advance(&mut self, _: Duration, _: &Contacts, _: &mut Inquiries) {}
 
     fn remembered(&self) -> usize {
         self.by_network.len() + self.reported.len()
     }
 
-    fn wants_sender(&self, flow: &Flow, _: &Docket) -> bool {
+    fn wants_sender(&self, flow: &Flow, _: &Inquiries) -> bool {
         self.entry(flow).is_some()
     }
 }

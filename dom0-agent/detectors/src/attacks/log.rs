@@ -12,10 +12,10 @@ use xfilter_rules::{Flow, Proto, Sender, Target};
 use crate::blame::convict;
 use crate::contacts::Contacts;
 use crate::detector::Detector;
-use crate::docket::Docket;
+use crate::inquiries::Inquiries;
 use crate::{
-    Action, Happening, Key, Observation, Outcome, Registration, Settings, Symptom, Threshold, Tip,
-    Witness, Wording,
+    Action, GuestView, Happening, Key, LogLine, Observation, Outcome, Registration, Settings,
+    Symptom, Threshold, Wording,
 };
 
 /// A line is taken to come no later than this after its packet.
@@ -65,32 +65,43 @@ impl Detector for Log {
         self.within = settings.span(&WITHIN);
     }
 
-    fn observe(&mut self, observation: &Observation, sender: Option<&Sender>, docket: &mut Docket) {
+    fn observe(
+        &mut self,
+        observation: &Observation,
+        sender: Option<&Sender>,
+        inquiries: &mut Inquiries,
+    ) {
         let Observation { time, flow, happening } = *observation;
         let (Happening::Attempt, Some(sender)) = (happening, sender) else { return };
         for inquiry in self.inquiries.iter_mut().filter(|it| it.target.matches(&flow)) {
             inquiry.remember(flow, Some((time, sender.clone())));
             inquiry.users.add(sender);
-            docket.cited.push(inquiry.target.into());
+            inquiries.cited.push(inquiry.target.into());
         }
     }
 
-    fn tip(&mut self, tip: &Tip, now: Duration, witness: &mut dyn Witness, docket: &mut Docket) {
+    fn take_log_line(
+        &mut self,
+        line: &LogLine,
+        now: Duration,
+        guest: &mut dyn GuestView,
+        inquiries: &mut Inquiries,
+    ) {
         let open = self
             .inquiries
             .iter()
-            .position(|it| it.jail == tip.jail && it.target.covers(&tip.target));
-        let Some(index) = open.or_else(|| self.count(tip, now, witness, docket)) else { return };
-        if let Some(outcome) = self.inquiries[index].weigh(tip, now, witness) {
+            .position(|it| it.jail == line.jail && it.target.covers(&line.target));
+        let Some(index) = open.or_else(|| self.count(line, now, guest, inquiries)) else { return };
+        if let Some(outcome) = self.inquiries[index].weigh(line, now, guest) {
             let symptom = self.inquiries.remove(index).target.into();
-            docket.report(symptom, outcome);
-            docket.rest(symptom, now + REST);
+            inquiries.report(symptom, outcome);
+            inquiries.rest(symptom, now + REST);
         }
     }
 
-    fn advance(&mut self, now: Duration, _: &Contacts, docket: &mut Docket) {
+    fn advance(&mut self, now: Duration, _: &Contacts, inquiries: &mut Inquiries) {
         for inquiry in self.inquiries.extract_if(.., |it| now >= it.opened + self.within) {
-            docket.report(inquiry.target.into(), Outcome::Unconfirmed(inquiry.obstacle));
+            inquiries.report(inquiry.target.into(), Outcome::Unconfirmed(inquiry.obstacle));
         }
     }
 
@@ -99,9 +110,10 @@ impl Detector for Log {
             + self.inquiries.iter().map(|it| it.order.len() + it.evidence.len()).sum::<usize>()
     }
 
-    fn spend(&mut self, symptom: &Symptom, docket: &mut Docket) {
+    fn spend(&mut self, symptom: &Symptom, inquiries: &mut Inquiries) {
         for inquiry in self.inquiries.extract_if(.., |it| symptom.target.covers(&it.target)) {
-            docket.report(inquiry.target.into(), Outcome::Cleared("another detector has found it"));
+            inquiries
+                .report(inquiry.target.into(), Outcome::Cleared("another detector has found it"));
         }
     }
 }
@@ -110,29 +122,30 @@ impl Log {
     /// Returns the inquiry that the line opens, if it does.
     fn count(
         &mut self,
-        tip: &Tip,
+        line: &LogLine,
         now: Duration,
-        witness: &mut dyn Witness,
-        docket: &mut Docket,
+        guest: &mut dyn GuestView,
+        inquiries: &mut Inquiries,
     ) -> Option<usize> {
-        let lines = self.lines.entry(Arc::clone(&tip.jail)).or_default();
-        while lines.len() >= tip.maxretry
-            || lines.front().is_some_and(|it| it.0 + tip.findtime < now)
+        let lines = self.lines.entry(Arc::clone(&line.jail)).or_default();
+        while lines.len() >= line.maxretry
+            || lines.front().is_some_and(|it| it.0 + line.findtime < now)
         {
             lines.pop_front()?;
         }
-        lines.push_back((now, tip.target));
-        if lines.len() < tip.maxretry || self.inquiries.len() == MAX_INQUIRIES {
+        lines.push_back((now, line.target));
+        if lines.len() < line.maxretry || self.inquiries.len() == MAX_INQUIRIES {
             return None;
         }
         let (earlier, targets): (Vec<_>, Vec<_>) = lines.drain(..).unzip();
         let target = common(targets)?;
-        if !docket.may_open(&target.into(), now) {
+        if !inquiries.may_open(&target.into(), now) {
             return None;
         }
-        let (count, confirm) = (tip.maxretry, tip.maxretry.min(MAX_CONFIRM));
-        docket.report(target.into(), Outcome::Suspected { count, needed: count, confirm, earlier });
-        self.inquiries.push(Inquiry::new(&tip.jail, target, confirm, now, witness));
+        let (count, confirm) = (line.maxretry, line.maxretry.min(MAX_CONFIRM));
+        inquiries
+            .report(target.into(), Outcome::Suspected { count, needed: count, confirm, earlier });
+        self.inquiries.push(Inquiry::new(&line.jail, target, confirm, now, guest));
         Some(self.inquiries.len() - 1)
     }
 }
@@ -193,9 +206,9 @@ impl Inquiry {
         target: Target,
         confirm: usize,
         now: Duration,
-        witness: &mut dyn Witness,
+        guest: &mut dyn GuestView,
     ) -> Self {
-        let open = witness.flows(&target);
+        let open = guest.flows(&target);
         let mut inquiry = Self {
             jail: Arc::clone(jail),
             target,
@@ -234,15 +247,16 @@ impl Inquiry {
     /// `None` if no flow that is known fits.
     fn by_port(
         &self,
-        tip: &Tip,
+        line: &LogLine,
         now: Duration,
-        witness: &mut dyn Witness,
+        guest: &mut dyn GuestView,
     ) -> Option<(Sender, Target)> {
         let (mut users, mut targets) = (Users::default(), Vec::new());
-        for (flow, attempt) in self.flows.get(&tip.port?)?.iter().filter(|(flow, _)| tip.fits(flow))
+        for (flow, attempt) in
+            self.flows.get(&line.port?)?.iter().filter(|(flow, _)| line.fits(flow))
         {
             let opener = attempt.as_ref().filter(|(then, _)| now < *then + REMEMBERED_FOR);
-            let holder = witness.sender(flow, LAG);
+            let holder = guest.sender(flow, LAG);
             // That a socket is too young to say does not matter if its first packet was looked up.
             let holder = holder.filter(|it| opener.is_none() || *it != Sender::Unknown);
             for sender in opener.map(|(_, sender)| sender).into_iter().chain(&holder) {
@@ -262,8 +276,8 @@ impl Inquiry {
 
     fn by_elimination(
         &mut self,
-        tip: &Tip,
-        witness: &mut dyn Witness,
+        line: &LogLine,
+        guest: &mut dyn GuestView,
     ) -> Result<Option<Sender>, &'static str> {
         // Anyone can send a datagram in the guest's name.
         if self.target.proto != Some(Proto::TCP)
@@ -271,17 +285,17 @@ impl Inquiry {
         {
             return Err("the lines give no source port, and the jail no TCP destination");
         }
-        if tip.is_address_shared {
+        if line.is_address_shared {
             return Err("the lines give no source port, and another VM has used their address");
         }
-        if witness.is_partly_exempt(&self.target) {
+        if guest.is_partly_exempt(&self.target) {
             return Err("the lines give no source port, and could be about what is allowed");
         }
         if self.unasked.len() > MAX_LOOKED_UP {
             return Err("the lines give no source port, and too many flows are open");
         }
         for flow in std::mem::take(&mut self.unasked) {
-            witness.sender(&flow, Duration::ZERO).iter().for_each(|sender| self.users.add(sender));
+            guest.sender(&flow, Duration::ZERO).iter().for_each(|sender| self.users.add(sender));
         }
         match &self.users.0 {
             Some(Sender::Unknown) => Err("the lines give no source port, and several senders fit"),
@@ -289,18 +303,23 @@ impl Inquiry {
         }
     }
 
-    fn weigh(&mut self, tip: &Tip, now: Duration, witness: &mut dyn Witness) -> Option<Outcome> {
+    fn weigh(
+        &mut self,
+        line: &LogLine,
+        now: Duration,
+        guest: &mut dyn GuestView,
+    ) -> Option<Outcome> {
         // An early line may be about a flow that ended unseen, and must weigh against any other. So
         // must one about a datagram, or a forger could sweep the ports until some of them fit.
         // The connections that the datapath leaves out later are as much anyone's.
         let is_early = now < self.opened + LAG;
-        let weighs_untraced = is_early || tip.target.proto != Some(Proto::TCP);
-        let untraced = weighs_untraced.then_some((Sender::Unknown, tip.target));
-        let piece = match tip.port {
-            Some(_) => self.by_port(tip, now, witness).or(untraced),
+        let weighs_untraced = is_early || line.target.proto != Some(Proto::TCP);
+        let untraced = weighs_untraced.then_some((Sender::Unknown, line.target));
+        let piece = match line.port {
+            Some(_) => self.by_port(line, now, guest).or(untraced),
             None => {
-                let sole = self.by_elimination(tip, witness).inspect_err(|why| self.obstacle = why);
-                sole.ok().flatten().filter(|_| !is_early).map(|sender| (sender, tip.target))
+                let sole = self.by_elimination(line, guest).inspect_err(|why| self.obstacle = why);
+                sole.ok().flatten().filter(|_| !is_early).map(|sender| (sender, line.target))
             }
         };
         self.evidence.push_back(piece?);

@@ -6,7 +6,7 @@ use xfilter_rules::{Proto, Sender};
 
 use crate::contacts::Contacts;
 use crate::detector::Detector;
-use crate::docket::Docket;
+use crate::inquiries::Inquiries;
 use crate::successes::{Deed, Successes};
 use crate::symptom::destination;
 use crate::tally::Bar;
@@ -48,7 +48,12 @@ impl Detector for Spam {
         self.bars = bars(settings);
     }
 
-    fn observe(&mut self, observation: &Observation, sender: Option<&Sender>, docket: &mut Docket) {
+    fn observe(
+        &mut self,
+        observation: &Observation,
+        sender: Option<&Sender>,
+        inquiries: &mut Inquiries,
+    ) {
         let (Observation { time, flow, happening }, [delivery, submission]) =
             (*observation, self.bars);
         let bar = match (flow.proto, flow.dst_port) {
@@ -57,18 +62,18 @@ impl Detector for Spam {
             _ => return,
         };
         match happening {
-            Happening::Attempt => self.servers.attempt(&flow, sender, docket),
+            Happening::Attempt => self.servers.attempt(&flow, sender, inquiries),
             Happening::Answered => {
                 let symptom = Symptom::at(Proto::TCP, None, Some(flow.dst_port));
                 let deed = Deed { flow, item: destination(&flow), is_innocent: false, time };
-                self.servers.count(symptom, bar, deed, docket);
+                self.servers.count(symptom, bar, deed, inquiries);
             }
             _ => {}
         }
     }
 
-    fn advance(&mut self, now: Duration, _: &Contacts, docket: &mut Docket) {
-        self.servers.advance(now, docket);
+    fn advance(&mut self, now: Duration, _: &Contacts, inquiries: &mut Inquiries) {
+        self.servers.advance(now, inquiries);
     }
 
     fn remembered(&self) -> usize {

@@ -10,7 +10,7 @@ use self::inquiry::Inquiry;
 pub use self::inquiry::PATIENCE;
 use crate::contacts::Contacts;
 use crate::detector::Detector;
-use crate::docket::Docket;
+use crate::inquiries::Inquiries;
 use crate::symptom::{destination, is_to_group};
 use crate::tally::{Bar, Tallies};
 use crate::{Happening, Observation, Outcome, Settings, Symptom};
@@ -81,32 +81,32 @@ impl Failures {
         flow: &Flow,
         sender: Option<&Sender>,
         now: Duration,
-        docket: &mut Docket,
+        inquiries: &mut Inquiries,
     ) {
         if let Some(sender) = sender {
             for index in self.concerned(flow).collect::<Vec<_>>() {
                 self.inquiries[index].1.attempt(*flow, sender, now);
-                docket.cited.push(self.inquiries[index].0);
+                inquiries.cited.push(self.inquiries[index].0);
             }
         }
         for (symptom, bar) in self.symptoms_of(flow) {
             let tally = self.tallies.count(symptom, destination(flow), &bar, now);
             let is_old = |time: Duration| now.saturating_sub(time) > bar.window / 15;
             if tally.reaches(&bar)
-                && docket.may_open(&symptom, now)
+                && inquiries.may_open(&symptom, now)
                 && (!self.method.is_slow
                     || tally.times().nth(bar.threshold.suspect / 2).is_some_and(is_old))
-                && self.make_room(now, docket)
+                && self.make_room(now, inquiries)
                 && let Some(tally) = self.tallies.get(&symptom)
             {
                 self.inquiries.push((symptom, Inquiry::new(bar, now)));
-                docket.report(symptom, tally.suspicion(&bar));
+                inquiries.report(symptom, tally.suspicion(&bar));
             }
         }
     }
 
     /// Inquiries with nothing pending give way, so that decoys cannot keep a real scan from being seen.
-    fn make_room(&mut self, now: Duration, docket: &mut Docket) -> bool {
+    fn make_room(&mut self, now: Duration, inquiries: &mut Inquiries) -> bool {
         if self.inquiries.len() < self.method.max_inquiries {
             return true;
         }
@@ -123,7 +123,7 @@ impl Failures {
         else {
             return false;
         };
-        self.close(index, Outcome::Unconfirmed(NOBODY_WENT_ON), docket);
+        self.close(index, Outcome::Unconfirmed(NOBODY_WENT_ON), inquiries);
         true
     }
 
@@ -146,14 +146,14 @@ impl Failures {
         (now >= deadline).then_some(Outcome::Unconfirmed(NOBODY_WENT_ON))
     }
 
-    fn close(&mut self, index: usize, outcome: Outcome, docket: &mut Docket) {
+    fn close(&mut self, index: usize, outcome: Outcome, inquiries: &mut Inquiries) {
         let (symptom, _) = self.inquiries.remove(index);
         match outcome {
-            Outcome::Confirmed { .. } => self.spend(&symptom, docket),
+            Outcome::Confirmed { .. } => self.spend(&symptom, inquiries),
             Outcome::Unconfirmed(_) | Outcome::Outage(_) => self.tallies.spend(&symptom),
             _ => {}
         }
-        docket.report(symptom, outcome);
+        inquiries.report(symptom, outcome);
     }
 }
 
@@ -168,10 +168,15 @@ impl Detector for Failures {
         self.bars = (self.method.bars)(settings);
     }
 
-    fn observe(&mut self, observation: &Observation, sender: Option<&Sender>, docket: &mut Docket) {
+    fn observe(
+        &mut self,
+        observation: &Observation,
+        sender: Option<&Sender>,
+        inquiries: &mut Inquiries,
+    ) {
         let Observation { time, ref flow, happening } = *observation;
         match happening {
-            Happening::Attempt => self.attempt(flow, sender, time, docket),
+            Happening::Attempt => self.attempt(flow, sender, time, inquiries),
             Happening::Answered | Happening::Refused => {
                 for (symptom, _) in self.symptoms_of(flow) {
                     if happening == Happening::Answered {
@@ -186,10 +191,10 @@ impl Detector for Failures {
         }
     }
 
-    fn advance(&mut self, now: Duration, contacts: &Contacts, docket: &mut Docket) {
+    fn advance(&mut self, now: Duration, contacts: &Contacts, inquiries: &mut Inquiries) {
         for index in (0..self.inquiries.len()).rev() {
             if let Some(outcome) = self.outcome(index, now, contacts) {
-                self.close(index, outcome, docket);
+                self.close(index, outcome, inquiries);
             }
         }
     }
@@ -198,7 +203,7 @@ impl Detector for Failures {
         self.tallies.items()
     }
 
-    fn wants_sender(&self, flow: &Flow, _: &Docket) -> bool {
+    fn wants_sender(&self, flow: &Flow, _: &Inquiries) -> bool {
         self.concerned(flow).next().is_some()
     }
 
@@ -211,7 +216,7 @@ impl Detector for Failures {
         self.inquiries.iter().filter_map(|(_, inquiry)| inquiry.next_timeout()).min()
     }
 
-    fn spend(&mut self, symptom: &Symptom, _: &mut Docket) {
+    fn spend(&mut self, symptom: &Symptom, _: &mut Inquiries) {
         self.tallies.spend(symptom);
         self.tallies.spend(&Target { proto: symptom.target.proto, ..Target::default() }.into());
     }

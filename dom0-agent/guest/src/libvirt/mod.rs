@@ -8,9 +8,10 @@ mod xml;
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use nix::libc::free;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use uuid::Uuid;
 use xfilter_inspector::printable;
@@ -209,7 +210,7 @@ impl Libvirt {
             if id < 0 {
                 return Err(self.failure());
             }
-            self.callbacks.lock().unwrap_or_else(PoisonError::into_inner).push(id);
+            self.callbacks.lock().push(id);
         }
         Ok(())
     }
@@ -218,7 +219,7 @@ impl Libvirt {
 impl Drop for Libvirt {
     fn drop(&mut self) {
         // Each callback keeps the connection open.
-        for id in self.callbacks.get_mut().unwrap_or_else(PoisonError::into_inner) {
+        for id in self.callbacks.get_mut() {
             // SAFETY: the connection is open.
             unsafe { (self.api.virConnectDomainEventDeregisterAny)(self.connection, *id) };
         }

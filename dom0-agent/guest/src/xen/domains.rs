@@ -11,7 +11,7 @@ use xfilter_inspector::printable;
 
 use super::Xen;
 use super::api::{DomainInfo, NO_SUCH_DOMAIN, SHUTDOWN_TO_SUSPEND};
-use super::store::Store;
+use super::xenstore::Xenstore;
 use crate::{Domain, Error, Interface, State};
 
 /// What xl adds to a name during a migration.
@@ -29,7 +29,7 @@ pub struct Summary {
 }
 
 /// No event tells of a pause or its end.
-pub struct Watch(Store);
+pub struct Watch(Xenstore);
 
 impl Watch {
     /// Returns early for any change. The result tells whose name or devices may have changed.
@@ -50,7 +50,7 @@ fn without_suffix(name: &str) -> &str {
 
 impl Xen {
     pub fn watch(&self) -> Result<Watch, Error> {
-        let store = Store::open(self.api)?;
+        let store = Xenstore::open(self.api)?;
         for path in [c"@introduceDomain", c"@releaseDomain", c"/libxl", c"/vm", c"backend/vif"] {
             store.watch(path)?;
         }
@@ -89,9 +89,10 @@ impl Xen {
     /// The scripts that set up the vifs which there are.
     pub fn vif_scripts(&self) -> Result<BTreeSet<String>, Error> {
         let mut scripts = BTreeSet::new();
-        for domain in self.store.numbered("backend/vif")? {
-            for device in self.store.numbered(&format!("backend/vif/{domain}"))? {
-                scripts.extend(self.store.read(&format!("backend/vif/{domain}/{device}/script"))?);
+        for domain in self.xenstore.numbered("backend/vif")? {
+            for device in self.xenstore.numbered(&format!("backend/vif/{domain}"))? {
+                scripts
+                    .extend(self.xenstore.read(&format!("backend/vif/{domain}/{device}/script"))?);
             }
         }
         Ok(scripts)
@@ -99,13 +100,13 @@ impl Xen {
 
     /// All but dom0.
     pub fn summaries(&self) -> Result<Vec<Summary>, Error> {
-        let numbers = self.store.numbered("/libxl")?;
+        let numbers = self.xenstore.numbered("/libxl")?;
         numbers.into_iter().filter_map(|number| self.summary(number).transpose()).collect()
     }
 
     /// The guest that a domain's ports belong to: itself, or the one whose device model it runs.
     pub fn owner(&self, number: u16) -> Result<u16, Error> {
-        Ok(self.store.number(&format!("/local/domain/{number}/target"))?.unwrap_or(number))
+        Ok(self.xenstore.number(&format!("/local/domain/{number}/target"))?.unwrap_or(number))
     }
 
     /// By number, UUID or name.
@@ -137,10 +138,10 @@ impl Xen {
             return Ok(None);
         }
         let stub =
-            self.store.number(&format!("/local/domain/{number}/image/device-model-domid"))?;
+            self.xenstore.number(&format!("/local/domain/{number}/image/device-model-domid"))?;
         let mut interfaces = Vec::new();
         for domain in [number].into_iter().chain(stub.filter(|stub| *stub != 0)) {
-            for device in self.store.numbered(&format!("/libxl/{domain}/device/vif"))? {
+            for device in self.xenstore.numbered(&format!("/libxl/{domain}/device/vif"))? {
                 interfaces.extend(self.interfaces(domain, device)?);
             }
         }
@@ -156,7 +157,7 @@ impl Xen {
     }
 
     fn raw_name(&self, number: u16) -> Result<Option<String>, Error> {
-        self.store.read(&format!("/local/domain/{number}/name"))
+        self.xenstore.read(&format!("/local/domain/{number}/name"))
     }
 
     /// xl renames such a domain before it lets it run.
@@ -179,7 +180,7 @@ impl Xen {
 
     /// A vif, and the tap of the emulated NIC beside it, as far as they exist yet.
     fn interfaces(&self, domain: u16, device: u32) -> Result<Vec<Interface>, Error> {
-        let key = |key| self.store.read(&format!("/libxl/{domain}/device/vif/{device}/{key}"));
+        let key = |key| self.xenstore.read(&format!("/libxl/{domain}/device/vif/{device}/{key}"));
         let mac = printable(key("mac")?.unwrap_or_default().as_bytes());
         let interface = |tap| Interface { mac: mac.clone(), tap };
         if key("backend")?.is_some_and(|backend| !backend.starts_with("/local/domain/0/")) {

@@ -2,10 +2,10 @@
 
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use foldhash::HashMap;
+use parking_lot::Mutex;
 use xfilter_inspector::{GuestPhys, Memory, Window};
 
 use super::Xen;
@@ -85,7 +85,7 @@ impl ForeignRam {
     }
 
     fn read_in_page(&self, frame: u64, skip: usize, into: &mut [u8]) -> Option<()> {
-        let mut pages = self.pages.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut pages = self.pages.lock();
         if let Some(page) = pages.get(&frame) {
             page.copy(skip, into);
             return Some(());
@@ -137,6 +137,6 @@ impl Ram for ForeignRam {
     }
 
     fn shed(&self) {
-        *self.pages.lock().unwrap_or_else(PoisonError::into_inner) = HashMap::default();
+        *self.pages.lock() = HashMap::default();
     }
 }

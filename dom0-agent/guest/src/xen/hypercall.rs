@@ -1,10 +1,10 @@
 //! The inspector inside a patched Xen. `inspector/include/xf_hypercall.h` describes the call.
 
 use std::ptr::NonNull;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use nix::errno::Errno;
+use parking_lot::{Mutex, MutexGuard};
 use xfilter_inspector::sys::*;
 use xfilter_inspector::{BLOCK_BYTES, Block, Found, GuestVirt, Method, Paging, Query};
 
@@ -152,7 +152,7 @@ impl Hypercall {
     }
 
     fn buffer(&self) -> MutexGuard<'_, Buffer> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 
     /// If the guest is too busy now, the first lookup loads it.

@@ -4,8 +4,8 @@ mod api;
 mod domains;
 mod foreign;
 mod hypercall;
-mod store;
 mod through_libvmi;
+mod xenstore;
 
 use std::sync::Arc;
 use std::{fs, io, ptr};
@@ -17,7 +17,7 @@ use self::api::{Api, Handle, QUIET, VCPU_ONLINE, VcpuContext};
 pub use self::domains::{Summary, Watch};
 use self::foreign::ForeignRam;
 pub use self::hypercall::Hypercall;
-use self::store::Store;
+use self::xenstore::Xenstore;
 use crate::Error;
 use crate::hardware::{Hardware, PAGE_BYTES, Ram, Reader, paging};
 use crate::library::Loaded;
@@ -30,7 +30,7 @@ const VCPUS_ASKED: u32 = 4;
 /// There is one, and it is never closed.
 pub struct Xen {
     api: &'static Api,
-    store: Store,
+    xenstore: Xenstore,
     libxl: Handle,
     control: Handle,
     foreign: Handle,
@@ -69,7 +69,7 @@ impl Xen {
             Error::Xen(format!("its libraries cannot be loaded ({cause}); install xen-utils"))
         })?;
         XEN.get(|| {
-            let store = Store::open(api)?;
+            let xenstore = Xenstore::open(api)?;
             let opened = |handle: Handle| match handle.is_null() {
                 true => Err(failure("open /dev/xen/privcmd")),
                 false => Ok(handle),
@@ -80,7 +80,7 @@ impl Xen {
                 (api.libxl_ctx_alloc)(&raw mut libxl, 0, 0, &raw const QUIET);
                 Ok(Self {
                     api,
-                    store,
+                    xenstore,
                     libxl: opened(libxl)?,
                     control: opened((api.xc_interface_open)(
                         &raw const QUIET,
@@ -102,7 +102,7 @@ impl Xen {
             return Err(Error::Arriving);
         }
         let domain = summary.number;
-        let is_pv = self.store.read(&format!("/libxl/{domain}/type"))?.as_deref() == Some("pv");
+        let is_pv = self.xenstore.read(&format!("/libxl/{domain}/type"))?.as_deref() == Some("pv");
         Ok(XenMachine { xen: self, domain, uuid, is_pv })
     }
 }

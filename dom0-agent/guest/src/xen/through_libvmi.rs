@@ -3,8 +3,9 @@
 //! and the limits are put back at once.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use uuid::Uuid;
 
 use super::{Xen, failure};
@@ -14,7 +15,7 @@ use crate::libvmi::Instance;
 impl Xen {
     pub(super) fn libvmi_instance(&self, domain: u16, uuid: Uuid) -> Result<Arc<Instance>, Error> {
         static OPEN: Mutex<BTreeMap<(u16, Uuid), Arc<Instance>>> = Mutex::new(BTreeMap::new());
-        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut open = OPEN.lock();
         if let Some(instance) = open.get(&(domain, uuid)) {
             return Ok(Arc::clone(instance));
         }

@@ -3,15 +3,15 @@
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
-use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use xfilter_detectors::Baselines;
 use xfilter_rules::VmId;
 
-use super::{Host, Vm, lock};
+use super::{Host, Vm};
 use crate::paths;
 use crate::worker::Worker;
 
@@ -65,8 +65,8 @@ fn path_of(vm: &VmId) -> PathBuf {
 
 impl Vm {
     pub(super) fn store_baselines(&self) -> Result<()> {
-        let _writing = lock(&WRITING);
-        let fields = match &mut *lock(&self.baselines) {
+        let _writing = WRITING.lock();
+        let fields = match &mut *self.baselines.lock() {
             Learnt { is_unsaved: false, .. } => return Ok(()),
             Learnt { all, is_unsaved } => {
                 *is_unsaved = false;
@@ -103,7 +103,7 @@ impl Host {
         if let Some(handle) = self.handle_where(|it| it.id.reference() == vm.reference()) {
             handle.call(Worker::forget_baselines)?;
         }
-        let _writing = lock(&WRITING);
+        let _writing = WRITING.lock();
         let files = ["json", "new", "unreadable"].map(|ending| path_of(vm).with_extension(ending));
         Ok(files.iter().filter(|file| file.exists()).try_for_each(fs::remove_file)?)
     }

@@ -2,13 +2,12 @@
 //! VMs see at once. The brake withholds no rule: each VM's own evidence decides that.
 
 use std::collections::{BTreeMap, HashSet};
-use std::sync::Mutex;
 
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use uuid::Uuid;
 use xfilter_rules::VmId;
 
-use super::lock;
 use crate::config::Brake;
 
 /// When each pause ends, by [`pause_key`].
@@ -49,7 +48,7 @@ impl Brakes {
     }
 
     pub fn paused_until(&self, vm: Option<&VmId>) -> Option<Timestamp> {
-        let pauses = &lock(&self.0).pauses;
+        let pauses = &self.0.lock().pauses;
         let shared = [None, vm.and_then(|vm| vm.uuid)].map(shared_pause_key);
         [None, vm]
             .map(pause_key)
@@ -61,16 +60,16 @@ impl Brakes {
     }
 
     pub fn change_pauses<T>(&self, change: impl FnOnce(&mut Pauses) -> T) -> T {
-        change(&mut lock(&self.0).pauses)
+        change(&mut self.0.lock().pauses)
     }
 
     pub fn braked_until(&self) -> Option<Timestamp> {
-        lock(&self.0).braked_until
+        self.0.lock().braked_until
     }
 
     /// Returns whether the brake was on, and was due to come off by `time`.
     pub fn release(&self, time: Timestamp) -> bool {
-        let mut state = lock(&self.0);
+        let mut state = self.0.lock();
         let released = state.braked_until.take_if(|until| *until <= time).is_some();
         if released {
             state.trips.clear();
@@ -82,7 +81,7 @@ impl Brakes {
     pub fn dismiss(&self, brake: &Brake, now: Timestamp) -> bool {
         let released = self.release(Timestamp::MAX);
         if released {
-            lock(&self.0).dismissed_until = now.checked_add(brake.hold()).ok();
+            self.0.lock().dismissed_until = now.checked_add(brake.hold()).ok();
         }
         released
     }
@@ -95,7 +94,7 @@ impl Brakes {
         brake: &Brake,
         now: Timestamp,
     ) -> Option<Vec<String>> {
-        let mut state = lock(&self.0);
+        let mut state = self.0.lock();
         state.trips.insert(vm.into(), Trip { owner: owner.into(), time: now });
         state
             .trips

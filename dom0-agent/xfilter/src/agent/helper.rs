@@ -3,18 +3,18 @@
 use std::io::BufReader;
 use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use parking_lot::Mutex;
 use xfilter_guest::Guest;
 use xfilter_helper::{Batch, Encoded, PROTOCOL, ToAgent, ToHelper, receive, send};
 use xfilter_inspector::{Found, MAX_FETCH, Method, Query, printable};
 
-use super::lock;
 use crate::paths;
 
 /// A helper has hung if it says nothing for this long, or takes that long over a batch.
@@ -69,7 +69,7 @@ impl Helper {
                         thread::sleep(Duration::from_secs(1));
                         continue;
                     };
-                    if let Some(old) = lock(&current).replace(line) {
+                    if let Some(old) = current.lock().replace(line) {
                         let _ = old.stream.shutdown(Shutdown::Both);
                     }
                 }
@@ -80,7 +80,7 @@ impl Helper {
     }
 
     fn line(&self) -> Result<Arc<Line>> {
-        let line = lock(&self.line).clone().ok_or_else(absence)?;
+        let line = self.line.lock().clone().ok_or_else(absence)?;
         line.check().map(|()| line)
     }
 
@@ -95,7 +95,7 @@ impl Helper {
         queries: &[Query],
     ) -> Result<Vec<Found>> {
         let line = self.line()?;
-        let inbox = lock(&line.inbox);
+        let inbox = line.inbox.lock();
         // It may have hung on another VM's batch meanwhile.
         line.check()?;
         inbox.try_iter().for_each(drop);
@@ -139,7 +139,7 @@ impl Line {
     fn hear(&self, messages: &SyncSender<ToAgent>) {
         let mut from = BufReader::new(&self.stream);
         while let Ok(message) = receive(&mut from) {
-            match (&message, &mut *lock(&self.state)) {
+            match (&message, &mut *self.state.lock()) {
                 (ToAgent::Hello { protocol: PROTOCOL }, state) => *state = State::Ready,
                 (&ToAgent::Hello { protocol }, state) => *state = State::Foreign { protocol },
                 (_, State::Hung { has_spoken, .. }) => *has_spoken = true,
@@ -147,11 +147,11 @@ impl Line {
             }
             let _ = messages.try_send(message);
         }
-        *lock(&self.state) = State::Closed;
+        *self.state.lock() = State::Closed;
     }
 
     fn check(&self) -> Result<()> {
-        match *lock(&self.state) {
+        match *self.state.lock() {
             State::Ready => Ok(()),
             State::Hung { since, has_spoken: true } if since.elapsed() >= REST => Ok(()),
             State::Hung { .. } => bail!("the helper does not answer"),
@@ -163,7 +163,7 @@ impl Line {
     }
 
     fn give_up(&self) -> anyhow::Error {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if matches!(*state, State::Ready | State::Hung { .. }) {
             *state = State::Hung { since: Instant::now(), has_spoken: false };
         }

@@ -1,11 +1,12 @@
 //! The protected VMs of this host.
 
 use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 use std::sync::mpsc::channel;
-use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use parking_lot::{Mutex, MutexGuard};
 use serde_json::Value;
 use uuid::Uuid;
 use xfilter_datapath::GuestPins;
@@ -13,7 +14,7 @@ use xfilter_guest::Guest;
 use xfilter_rules::{VmId, VmRef};
 
 use super::libvirt::News;
-use super::{Machine, Record, Report, Shared, StoredVm, Vm, ifindex_of, lock};
+use super::{Record, Report, Shared, StoredVm, Vm};
 use crate::api::model;
 use crate::paths;
 use crate::worker::{Handle, INTROSPECTION_OFF, Worker};
@@ -57,13 +58,7 @@ impl Host {
     pub fn restore(shared: Arc<Shared>) -> Result<Self> {
         let new = |stored| Arc::new(Vm::new(stored, None, Arc::clone(&shared)));
         let vms: Vec<_> = shared.store.vms()?.into_iter().map(new).collect();
-        for vm in &vms {
-            let port = match &vm.machine {
-                Machine::Qemu { tap, .. } => ifindex_of(tap),
-                Machine::Libvirt | Machine::Xen => None,
-            };
-            shared.pins.upgrade(&vm.id.name, port)?;
-        }
+
         let names: Vec<_> = vms.iter().map(|vm| vm.id.name.clone()).collect();
         // Filters that seem to be nobody's may be those of a VM whose row cannot be read.
         if !shared.store.has_damaged_vms() {
@@ -88,7 +83,7 @@ impl Host {
         self.shared.fleet.freeze();
         self.collect_flows();
         self.shared.journal.close();
-        for handle in std::mem::take(&mut *lock(&self.vms)).into_values() {
+        for handle in std::mem::take(&mut *self.vms.lock()).into_values() {
             let _ = handle.stop(Worker::hand_in);
             self.shared.events.failed(None, handle.vm.store_baselines());
         }
@@ -103,19 +98,19 @@ impl Host {
     }
 
     pub(super) fn roster(&self) -> MutexGuard<'_, Roster> {
-        lock(&self.roster)
+        self.roster.lock()
     }
 
     pub fn handles(&self) -> Vec<Arc<Handle>> {
-        lock(&self.vms).values().cloned().collect()
+        self.vms.lock().values().cloned().collect()
     }
 
     pub fn handle_where(&self, fits: impl Fn(&Vm) -> bool) -> Option<Arc<Handle>> {
-        lock(&self.vms).values().find(|handle| fits(&handle.vm)).cloned()
+        self.vms.lock().values().find(|handle| fits(&handle.vm)).cloned()
     }
 
     pub fn ids(&self) -> Vec<VmId> {
-        lock(&self.vms).values().map(|handle| handle.vm.id.clone()).collect()
+        self.vms.lock().values().map(|handle| handle.vm.id.clone()).collect()
     }
 
     pub fn named(&self, wanted: &VmRef) -> Option<Arc<Handle>> {
@@ -143,14 +138,14 @@ impl Host {
     ) -> Result<Arc<Handle>> {
         let handle =
             Arc::new(Handle::spawn(Arc::new(Vm::new(stored, report, Arc::clone(&self.shared))))?);
-        lock(&self.vms).insert(handle.vm.id.name.clone(), Arc::clone(&handle));
+        self.vms.lock().insert(handle.vm.id.name.clone(), Arc::clone(&handle));
         Ok(handle)
     }
 
     /// Stores it as `change` leaves its record, and only then changes that. A VM that has been
     /// unprotected meanwhile is not stored.
     pub fn store_vm(&self, vm: &Vm, change: impl Fn(&mut Record)) -> Result<()> {
-        let _storing = lock(&self.storing);
+        let _storing = self.storing.lock();
         let mut stored = vm.stored();
         change(&mut stored.record);
         if self.handle_where(|listed| std::ptr::eq(listed, vm)).is_some() {
@@ -162,7 +157,7 @@ impl Host {
 
     /// For a VM that has been dismissed, unless another has its name by now.
     pub(super) fn unstore_vm(&self, name: &str) -> Result<()> {
-        let _storing = lock(&self.storing);
+        let _storing = self.storing.lock();
         match self.handle_where(|listed| listed.id.name == name) {
             Some(_) => Ok(()),
             None => self.shared.store.remove_vm(name, None),
@@ -171,13 +166,13 @@ impl Host {
 
     /// For one that is about to be dismissed. Nothing changes if the store fails.
     pub(super) fn strike_vm(&self, _: &Roster, name: &str, exclude: Option<Uuid>) -> Result<()> {
-        let _storing = lock(&self.storing);
-        self.shared.store.remove_vm(name, exclude).map(|()| drop(lock(&self.vms).remove(name)))
+        let _storing = self.storing.lock();
+        self.shared.store.remove_vm(name, exclude).map(|()| drop(self.vms.lock().remove(name)))
     }
 
     /// Takes the filters off a VM and ends its thread.
     pub(super) fn dismiss(&self, _: &Roster, handle: &Handle) -> Result<()> {
-        lock(&self.vms).remove(&handle.vm.id.name);
+        self.vms.lock().remove(&handle.vm.id.name);
         let detached = handle.stop(Worker::detach);
         self.shared.journal.retire(&handle.vm);
         self.shared.events.failed(None, handle.vm.store_baselines());

@@ -1,13 +1,12 @@
 //! The connection through which the agent follows libvirt's domains.
 
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Arc, Mutex};
 
+use parking_lot::Mutex;
 use uuid::Uuid;
 use xfilter_guest::Error;
 use xfilter_guest::libvirt::Libvirt;
-
-use super::lock;
 
 pub enum News {
     /// Anything may have changed. The sender, if there is one, hears when that has been seen to.
@@ -33,7 +32,7 @@ impl Link {
 
     /// Never waits.
     pub fn connection(&self, wanted: &str) -> Result<Arc<Libvirt>, Error> {
-        match &*lock(&self.line) {
+        match &*self.line.lock() {
             Ok((uri, libvirt)) if uri == wanted && libvirt.is_alive() => Ok(Arc::clone(libvirt)),
             Ok(_) => Err(Error::Libvirt("it has gone, or does not answer".into())),
             Err(why) => Err(Error::Libvirt(why.clone())),
@@ -52,7 +51,7 @@ impl Link {
         });
         let line = opened.as_ref().map(|libvirt| (uri.into(), Arc::clone(libvirt)));
         // Closing talks to the daemon, so it happens once the lock is free.
-        let _old = std::mem::replace(&mut *lock(&self.line), line.map_err(ToString::to_string));
+        let _old = std::mem::replace(&mut *self.line.lock(), line.map_err(ToString::to_string));
         opened.inspect(|_| self.tell(News::All(None)))
     }
 }

@@ -27,13 +27,14 @@ mod xen;
 use std::cell::Cell;
 use std::fs;
 use std::os::unix::net::UnixListener;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, umask};
+use parking_lot::Mutex;
 use sd_notify::NotifyState;
 use serde_json::Value;
 use tokio::signal::unix::{SignalKind, signal};
@@ -75,7 +76,7 @@ pub struct Current(Arc<Mutex<Arc<Config>>>);
 
 impl Current {
     pub fn get(&self) -> Arc<Config> {
-        Arc::clone(&lock(&self.0))
+        Arc::clone(&self.0.lock())
     }
 }
 
@@ -138,14 +139,9 @@ impl Shared {
         config.check_durations()?;
         self.fleet.check_name(&config.fleet)?;
         self.await_helper(&config)?;
-        *lock(&self.config.0) = Arc::new(config);
+        *self.config.0.lock() = Arc::new(config);
         Ok(())
     }
-}
-
-/// One VM's thread failing must not stop the others, so a poisoned lock is taken all the same.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub fn run(settings: Settings) -> Result<()> {

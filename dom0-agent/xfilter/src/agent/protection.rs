@@ -1,10 +1,11 @@
 //! `vm protect` and `vm unprotect`.
 
 use std::path::PathBuf;
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use parking_lot::MutexGuard;
 use serde_json::{Value, json};
 use xfilter_guest::Qemu;
 use xfilter_guest::xen::Xen;

@@ -3,16 +3,17 @@
 //! The VMs' threads use this while packets are held, so nothing they call waits for the disk.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::SyncSender;
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use xfilter_rules::{Change, Entry, RuleId, Rulebook};
 
-use super::{RuleTable, Store, lock};
+use super::{RuleTable, Store};
 use crate::clock;
 
 /// Hit counts alone are not worth more frequent writes, and a failed write is not retried sooner.
@@ -65,7 +66,7 @@ impl Rules {
     }
 
     pub fn read<T>(&self, read: impl FnOnce(&Rulebook) -> T) -> T {
-        read(&lock(&self.state).book)
+        read(&self.state.lock().book)
     }
 
     /// An operator's change, which happens only if it can be stored.
@@ -73,13 +74,13 @@ impl Rules {
         &self,
         plan: impl FnOnce(&Rulebook) -> Result<Change, E>,
     ) -> Result<Change> {
-        let store = lock(&self.store);
-        let mut state = lock(&self.state);
+        let store = self.store.lock();
+        let mut state = self.state.lock();
         let change = plan(&state.book).map_err(Into::into)?;
         state.book.reserve(&change);
         drop(state);
         store.apply(self.table, &change)?;
-        lock(&self.state).book.apply(&change);
+        self.state.lock().book.apply(&change);
         self.version.fetch_add(1, Ordering::SeqCst);
         Ok(change)
     }
@@ -89,7 +90,7 @@ impl Rules {
         &self,
         plan: impl FnOnce(&Rulebook) -> Result<Change, E>,
     ) -> Result<Change, E> {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         let change = plan(&state.book)?;
         self.apply(&mut state, &change);
         if let Some(Sharing { own, bell }) = &mut state.sharing {
@@ -115,33 +116,33 @@ impl Rules {
 
     /// Returns the rules so far. Later ones are numbered from `first_id`, and kept for [`Self::hand_in`].
     pub fn share(&self, first_id: RuleId, bell: SyncSender<()>) -> Vec<Entry> {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.book.share(Some(first_id));
         state.sharing = Some(Sharing { own: Vec::new(), bell });
         state.book.entries().cloned().collect()
     }
 
     pub fn stop_sharing(&self) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.book.share(None);
         state.sharing = None;
     }
 
     pub fn is_shared(&self) -> bool {
-        lock(&self.state).sharing.is_some()
+        self.state.lock().sharing.is_some()
     }
 
     /// The agent's own changes are kept until `store` has succeeded with them. One caller at a time.
     pub fn hand_in(&self, store: impl FnOnce(&[Change]) -> Result<()>) -> Result<()> {
-        let own = lock(&self.state).sharing.as_ref().map(|it| it.own.clone()).unwrap_or_default();
+        let own = self.state.lock().sharing.as_ref().map(|it| it.own.clone()).unwrap_or_default();
         store(&own)?;
-        lock(&self.state).sharing.iter_mut().for_each(|it| drop(it.own.drain(..own.len())));
+        self.state.lock().sharing.iter_mut().for_each(|it| drop(it.own.drain(..own.len())));
         Ok(())
     }
 
     /// Makes these the rules, but for changes that are yet to be handed in, and for hits seen here.
     pub fn adopt(&self, mut wanted: HashMap<RuleId, Entry>, now: Timestamp) -> Change {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         let own = state.sharing.iter().flat_map(|sharing| &sharing.own);
         let own: HashSet<_> =
             own.flat_map(|it| it.added.iter().chain(&it.removed)).map(|it| it.id).collect();
@@ -170,7 +171,7 @@ impl Rules {
         if hits.peek().is_none() {
             return;
         }
-        let (mut state, now) = (lock(&self.state), clock::now());
+        let (mut state, now) = (self.state.lock(), clock::now());
         for (id, count) in hits {
             state.book.record_hits(id, count, now);
             state.unsaved.insert(id);
@@ -178,13 +179,13 @@ impl Rules {
     }
 
     pub fn save_if_due(&self) -> Result<()> {
-        let is_due = lock(&self.state).save_by <= Instant::now();
+        let is_due = self.state.lock().save_by <= Instant::now();
         if is_due { self.save() } else { Ok(()) }
     }
 
     pub fn save(&self) -> Result<()> {
-        let store = lock(&self.store);
-        let mut guard = lock(&self.state);
+        let store = self.store.lock();
+        let mut guard = self.state.lock();
         let State { book, unsaved, gone, save_by, .. } = &mut *guard;
         *save_by = Instant::now() + SAVE_EVERY;
         let added = unsaved.drain().filter_map(|id| book.get(id).cloned()).collect();
@@ -195,7 +196,7 @@ impl Rules {
             return Ok(());
         }
         store.apply(self.table, &change).inspect_err(|_| {
-            let mut state = lock(&self.state);
+            let mut state = self.state.lock();
             state.unsaved.extend(change.added.iter().map(|entry| entry.id));
             state.gone.extend(change.removed.iter().cloned());
         })

@@ -3,17 +3,17 @@
 use std::collections::{BTreeMap, HashSet};
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::Path;
-use std::sync::Mutex;
 
 use anyhow::{Result, anyhow};
 use clap::ValueEnum;
 use jiff::{SignedDuration, Timestamp};
+use parking_lot::Mutex;
 use rusqlite::{Connection, Row, Transaction, params};
 use uuid::Uuid;
 use xfilter_rules::{Change, Entry, Full, Rulebook, VmId, parse_rule};
 
 use super::brakes::Pauses;
-use super::{Machine, Record, StoredVm, lock};
+use super::{Machine, Record, StoredVm};
 use crate::clock;
 use crate::config::Mode;
 use crate::jails::StoredBans;
@@ -108,7 +108,7 @@ impl Store {
                 (Ok(value), _) => sound.push(value),
                 (Err(cause), number) => {
                     let what = format!("row {number} of the table {table} is damaged: {cause:#}");
-                    lock(&self.damaged).insert((table, number), what);
+                    self.damaged.lock().insert((table, number), what);
                 }
             }
         }
@@ -117,18 +117,18 @@ impl Store {
 
     /// What has been found so far.
     pub fn damage(&self) -> Vec<String> {
-        lock(&self.damaged).values().cloned().collect()
+        self.damaged.lock().values().cloned().collect()
     }
 
     pub fn has_damaged_vms(&self) -> bool {
-        lock(&self.damaged).keys().any(|(table, _)| *table == "vms")
+        self.damaged.lock().keys().any(|(table, _)| *table == "vms")
     }
 
     /// Looks at every row, and returns what it has deleted.
     pub fn delete_damaged(&self) -> Result<Vec<String>> {
         self.rulebook(RuleTable::InForce).and(self.rulebook(RuleTable::Observed))?;
         self.vms().and(self.excluded()).and(self.pauses()).and(self.bans(""))?;
-        let damaged = std::mem::take(&mut *lock(&self.damaged));
+        let damaged = std::mem::take(&mut *self.damaged.lock());
         self.write("the change", |db| {
             damaged.keys().try_for_each(|(table, row)| {
                 db.execute(&format!("DELETE FROM {table} WHERE rowid = ?"), [row]).map(drop)

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use parking_lot::Mutex;
 use serde_json::Value;
 use xfilter_datapath::{GuestPins, now};
 use xfilter_guest::libvirt::Libvirt;
@@ -15,8 +16,8 @@ use xfilter_guest::{Domain, Error, Hardware, Qemu, State};
 use xfilter_inspector::printable;
 use xfilter_rules::VmId;
 
+use super::Shared;
 use super::baselines::Learnt;
-use super::{Shared, lock};
 use crate::api::model::OpenStack;
 use crate::config::{Mode, Overrides, Policy};
 use crate::jails::Addresses;
@@ -173,20 +174,20 @@ impl Vm {
 
     /// When its thread last came round, which it does at least once a second.
     pub fn last_turn(&self) -> Duration {
-        *lock(&self.last_turn)
+        *self.last_turn.lock()
     }
 
     pub fn note_turn(&self) {
-        *lock(&self.last_turn) = now();
+        *self.last_turn.lock() = now();
     }
 
     pub fn record(&self) -> Record {
-        lock(&self.record).clone()
+        self.record.lock().clone()
     }
 
     /// Returns whether it is another now.
     pub fn change_record(&self, change: impl FnOnce(&mut Record)) -> bool {
-        let mut record = lock(&self.record);
+        let mut record = self.record.lock();
         let before = record.clone();
         change(&mut record);
         *record != before
@@ -197,20 +198,20 @@ impl Vm {
     }
 
     pub fn settings(&self) -> Arc<VmSettings> {
-        Arc::clone(&lock(&self.settings))
+        Arc::clone(&self.settings.lock())
     }
 
     pub fn set_settings(&self, settings: VmSettings) {
-        *lock(&self.settings) = Arc::new(settings);
+        *self.settings.lock() = Arc::new(settings);
     }
 
     /// `None` for a bare QEMU, and until libvirt or Xen has been heard.
     pub fn report(&self) -> Option<Report> {
-        lock(&self.report).clone()
+        self.report.lock().clone()
     }
 
     pub fn set_report(&self, report: Report) {
-        *lock(&self.report) = Some(report);
+        *self.report.lock() = Some(report);
     }
 
     /// What the configuration alone gives it. `mode` holds unless that sets one.

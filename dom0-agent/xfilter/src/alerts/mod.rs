@@ -6,16 +6,17 @@ mod outbox;
 mod webhook;
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use xfilter_rules::VmId;
 
 pub use self::log::Log;
 use self::outbox::Outbox;
-use crate::agent::{Current, lock};
+use crate::agent::Current;
 use crate::api::model::Event;
 use crate::health::Health;
 use crate::paths;
@@ -43,7 +44,7 @@ impl Alerts {
         let writing = Arc::new(Mutex::new(()));
         let (its_config, its_turn) = (config.clone(), Arc::clone(&writing));
         let file = Outbox::spawn("alert file", QUEUED, move |alert: Arc<Alert>, health| {
-            let _turn = lock(&its_turn);
+            let _turn = its_turn.lock();
             let written =
                 its_config.get().alerts.file.0.as_ref().map(|path| file::append(path, &alert));
             health.note(written.unwrap_or(Ok(())))
@@ -81,7 +82,7 @@ impl Alerts {
     }
 
     pub fn prune(&self, now: Timestamp) -> Result<()> {
-        let Ok(_turn) = self.writing.try_lock() else { return Ok(()) };
+        let Some(_turn) = self.writing.try_lock() else { return Ok(()) };
         self.files()
             .try_for_each(|path| file::prune(&path, now, self.config.get().history.max_age.0))
     }
@@ -91,7 +92,7 @@ impl Alerts {
             self.file.flush(Instant::now() + Duration::from_secs(5)),
             "the file of alerts hangs"
         );
-        let _turn = lock(&self.writing);
+        let _turn = self.writing.lock();
         self.files().try_for_each(|path| file::forget(&path, vm))
     }
 }

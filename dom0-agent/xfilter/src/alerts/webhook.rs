@@ -74,7 +74,7 @@ fn post(
             .and_then(|file| file.take(16 << 10).read_to_end(&mut bytes))
             .with_context(|| format!("cannot read {path:?}"))?;
         let text = xfilter_rules::decode(&bytes);
-        request = request.header("Authorization", text.trim_start_matches('\u{feff}').trim());
+        request = request.header("Authorization", text.trim());
     }
     // The error may quote the address, which is often the only secret.
     let hide = |error: ureq::Error| anyhow!(error.to_string().replace(&uri.to_string(), "it"));

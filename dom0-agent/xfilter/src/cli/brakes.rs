@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use serde::de::IgnoredAny;
 use serde_json::json;
-use xfilter_datapath::{GatePins, GuestPins, Pins};
+use xfilter_datapath::{BanPins, GuestPins, Pins};
 
 use super::output::{Output, warn};
 use super::{client, history};
@@ -51,11 +51,14 @@ pub fn detach(output: Output) -> Result<()> {
     }
     let pins = Pins::find(paths::pins());
     let guests = pins.as_ref().map(Pins::guests).unwrap_or_default();
-    let gates = pins.as_ref().map(Pins::gates).unwrap_or_default();
-    let ports = guests.iter().map(|guest| guest.ports().len()).sum::<usize>() + gates.len();
+    let ban_filters = pins.as_ref().map(Pins::ban_filters).unwrap_or_default();
+    let ports = guests.iter().map(|guest| guest.ports().len()).sum::<usize>() + ban_filters.len();
     // One that fails does not keep the others filtered.
-    let results: Vec<_> =
-        guests.iter().map(GuestPins::remove).chain(gates.iter().map(GatePins::remove)).collect();
+    let results: Vec<_> = guests
+        .iter()
+        .map(GuestPins::remove)
+        .chain(ban_filters.iter().map(BanPins::remove))
+        .collect();
     results.into_iter().collect::<Result<(), _>>()?;
     if !has_agent {
         pins.iter().for_each(Pins::unmount_if_empty);

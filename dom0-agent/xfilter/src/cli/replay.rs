@@ -69,21 +69,21 @@ struct Row {
 
 impl Replayed {
     fn new(Report { packets, span, found, warnings }: Report, options: &Options) -> Self {
-        let row = |Found { time, source, finding: Finding { case, outcome } }| {
+        let row = |Found { time, source, finding: Finding { suspicion, outcome } }| {
             let (aim, counts, action) = match outcome {
                 Outcome::Confirmed { target, count, needed, .. } => (
                     Symptom::from(target),
                     Some((count, needed)),
-                    options.settings.action(case.detector),
+                    options.settings.action(suspicion.detector),
                 ),
-                _ => (case.symptom, None, Action::Alert),
+                _ => (suspicion.symptom, None, Action::Alert),
             };
             Row {
                 time: Timestamp::UNIX_EPOCH.checked_add(time).unwrap_or(Timestamp::MAX),
-                detector: case.detector.name,
+                detector: suspicion.detector.name,
                 source: Source::to_string(&source),
-                symptom: case.to_string(),
-                field: case.symptom.field,
+                symptom: suspicion.to_string(),
+                field: suspicion.symptom.field,
                 proto: aim.proto_name(),
                 ip: aim.ip(),
                 port: aim.port(),

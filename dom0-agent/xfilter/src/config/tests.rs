@@ -56,7 +56,10 @@ fn a_file_reads_the_same_however_it_was_typed() {
         .replace("closed", "CLOSED")
         .replace("ipv4-ttl", " IPv4_TTL")
         .replace("[policy]", "[Policy]");
-    assert_eq!(policy_of(&messy, "Web-1"), policy_of(SAMPLE, "Web-1"));
+    assert_eq!(
+        policy_of(&xfilter_rules::decode(messy.as_bytes()), "Web-1"),
+        policy_of(SAMPLE, "Web-1")
+    );
 }
 
 #[test]

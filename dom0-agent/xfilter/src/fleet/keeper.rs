@@ -1,11 +1,11 @@
 //! Puts into force what the ledger says about this host and its VMs, and hands it the host's own news.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::MutexGuard;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use parking_lot::MutexGuard;
 use serde_json::Value;
 use xfilter_rules::{Change, Entry};
 

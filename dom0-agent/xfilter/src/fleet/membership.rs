@@ -56,7 +56,7 @@ impl Host {
             let entries = rules.share(random_rule_id(), fleet.bell.clone());
             let edits: Vec<_> = entries.into_iter().zip(random_rule_id()..).map(put).collect();
             fleet.ledger.join(&host, &secret, &edits).inspect_err(|_| rules.stop_sharing())?;
-            *crate::agent::lock(&fleet.host) = Some(host);
+            *fleet.host.lock() = Some(host);
         } else if fleet.host().is_some() && !rules.is_shared() {
             rules.share(random_rule_id(), fleet.bell.clone());
         }
@@ -85,7 +85,7 @@ impl Host {
         }
         let unsent = fleet.unsent()?;
         fleet.ledger.leave(&kept)?;
-        *crate::agent::lock(&fleet.host) = None;
+        *fleet.host.lock() = None;
         self.shared.rules.stop_sharing();
         for health in [&fleet.damage, &fleet.refusals] {
             health.note(Ok(()));

@@ -22,10 +22,10 @@ mod transport;
 
 use std::path::Path;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use parking_lot::{Mutex, MutexGuard};
 use serde::de::DeserializeOwned;
 use tokio::sync::{Notify, watch};
 use xfilter_rules::RuleId;
@@ -37,7 +37,7 @@ use self::ledger::{Edit, Ledger};
 pub use self::link::run as follow_etcd;
 use self::rules::Directory;
 pub use self::tokens::Bearer;
-use crate::agent::{Refusal, lock};
+use crate::agent::Refusal;
 use crate::config::Endpoint;
 use crate::health::Health;
 
@@ -100,7 +100,7 @@ impl Fleet {
     }
 
     pub fn host(&self) -> Option<String> {
-        lock(&self.host).clone()
+        self.host.lock().clone()
     }
 
     pub fn checkpoint(&self) -> Result<()> {
@@ -126,7 +126,7 @@ impl Fleet {
     }
 
     fn turn(&self) -> MutexGuard<'_, ()> {
-        lock(&self.turn)
+        self.turn.lock()
     }
 
     /// `None` for a damaged value too.
@@ -212,16 +212,8 @@ fn random<const BYTES: usize>() -> [u8; BYTES] {
     bytes
 }
 
-fn hex(bytes: &[u8]) -> String {
-    bytes
-        .iter()
-        .flat_map(|byte| [byte >> 4, byte & 15])
-        .filter_map(|digit| char::from_digit(digit.into(), 16))
-        .collect()
-}
-
 fn random_hex<const BYTES: usize>() -> String {
-    hex(&random::<BYTES>())
+    hex::encode(random::<BYTES>())
 }
 
 /// The first of a run of ids.

@@ -16,7 +16,7 @@ use crate::api::model::{Act, Incident, Selection};
 const MAX_PER_VM: usize = 20;
 const MAX_RECORD_BYTES: usize = 16 << 10;
 const CANDIDATES: usize = 2000;
-/// Deleted keys count against etcd's quota until it compacts, so writing is rationed too.
+/// Deleted keys count against etcd's quota until it compacts, so writing is throttled too.
 const QUOTA_RENEWED_IN: Duration = Duration::from_secs(3600);
 const REVIEW_EVERY: Duration = Duration::from_secs(60);
 /// These change nothing.

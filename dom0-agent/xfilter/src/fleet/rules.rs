@@ -121,7 +121,7 @@ impl Host {
     }
 
     /// With the rules that have just been generated.
-    fn take_turn(&self) -> Result<std::sync::MutexGuard<'_, ()>> {
+    fn take_turn(&self) -> Result<parking_lot::MutexGuard<'_, ()>> {
         let fleet = &self.shared.fleet;
         let turn = fleet.turn();
         fleet.keeping.note(self.hand_in_rules(&turn));

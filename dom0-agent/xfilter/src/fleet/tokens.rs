@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use super::keys::{STATE, Scope, TOKENS, Token, encode};
 use super::ledger::Edit;
-use super::{Directory, hex, random_hex};
+use super::{Directory, random_hex};
 use crate::agent::{Host, Refusal};
 use crate::api::model;
 use crate::clock;
@@ -28,7 +28,7 @@ pub struct Bearer {
 }
 
 fn digest(secret: &str) -> String {
-    hex(&openssl::sha::sha256(secret.as_bytes()))
+    hex::encode(openssl::sha::sha256(secret.as_bytes()))
 }
 
 fn key(uuid: Uuid, id: &str) -> String {

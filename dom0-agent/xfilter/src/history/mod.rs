@@ -11,19 +11,19 @@ mod timeline;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use xfilter_rules::{Entry, RuleId};
 
 pub use self::capture::{MAX_PACKETS, Packet, pcapng};
 pub use self::report::report;
 pub use self::store::{FORMAT, Store};
 pub use self::timeline::attempts;
-use crate::agent::{RuleTable, lock};
+use crate::agent::RuleTable;
 use crate::api::model::{Act, Ending, Incident, Outcome};
 use crate::clock;
 use crate::health::Health;
@@ -131,7 +131,7 @@ impl History {
     }
 
     pub fn note(&self, note: Note) {
-        let mut notes = lock(&self.notes);
+        let mut notes = self.notes.lock();
         if notes.len() < MAX_NOTES { notes.push(note) } else { self.health.lose(1) }
     }
 
@@ -154,7 +154,7 @@ impl History {
     }
 
     pub fn with_store<T>(&self, action: impl FnOnce(&mut Store) -> Result<T>) -> Result<T> {
-        self.diagnose(self.opened(&mut lock(&self.state)).and_then(|(store, _)| action(store)))
+        self.diagnose(self.opened(&mut self.state.lock()).and_then(|(store, _)| action(store)))
     }
 
     /// Gives SQLite's word of damage the file's name, and the way out.
@@ -175,7 +175,7 @@ impl History {
 
     /// For what deletes incidents, which must not be written again.
     pub fn delete<T>(&self, delete: impl FnOnce(&mut Store) -> Result<T>) -> Result<T> {
-        self.diagnose(self.opened(&mut lock(&self.state)).and_then(|(store, open)| {
+        self.diagnose(self.opened(&mut self.state.lock()).and_then(|(store, open)| {
             let saved = store.open_ids()?;
             let deleted = delete(store);
             let left = store.open_ids()?;
@@ -193,7 +193,7 @@ impl History {
         if ids.is_empty() {
             return renumber();
         }
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         self.take_notes(&mut state);
         for open in state.open.values_mut() {
             let Some((RuleTable::InForce, old)) = open.rule() else { continue };
@@ -211,12 +211,12 @@ impl History {
         {
             return Some(format!("{damage}; {WAY_OUT}"));
         }
-        let damage = lock(&self.state).store.as_ref()?.take_damage()?;
+        let damage = self.state.lock().store.as_ref()?.take_damage()?;
         Some(format!("{:?} {damage}; the rest is used, and recording goes on", self.path))
     }
 
     pub fn checkpoint(&self) -> Result<()> {
-        let done = lock(&self.state).store.as_mut().map_or(Ok(()), Store::checkpoint);
+        let done = self.state.lock().store.as_mut().map_or(Ok(()), Store::checkpoint);
         done.with_context(|| format!("cannot bring {:?} up to date", self.path))
     }
 
@@ -229,7 +229,7 @@ impl History {
 
     /// Brings the incidents into line with the notes and the rules. Unless `at_once`, hits may wait.
     pub fn settle(&self, at_once: bool, rule: impl Fn(RuleTable, RuleId) -> Option<Entry>) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         self.take_notes(&mut state);
         let now = clock::now();
         for open in state.open.values_mut() {
@@ -271,7 +271,7 @@ impl History {
     }
 
     fn take_notes(&self, state: &mut State) {
-        let notes = std::mem::take(&mut *lock(&self.notes));
+        let notes = std::mem::take(&mut *self.notes.lock());
         notes.into_iter().for_each(|note| self.take(note, &mut state.open));
     }
 

@@ -2,11 +2,9 @@
 //! where to look, and an answer is what shows that one is its own.
 
 use std::net::IpAddr;
-use std::sync::Mutex;
 
 use lru::LruCache;
-
-use crate::agent::lock;
+use parking_lot::Mutex;
 
 const MAX_ADDRESSES: usize = 256;
 
@@ -21,7 +19,7 @@ impl Default for Addresses {
 
 impl Addresses {
     pub fn note(&self, address: IpAddr, is_answered: bool) {
-        let known = &mut lock(&self.0)[usize::from(is_answered)];
+        let known = &mut self.0.lock()[usize::from(is_answered)];
         known.put(address, ());
         if known.len() > MAX_ADDRESSES {
             known.pop_lru();
@@ -29,14 +27,14 @@ impl Addresses {
     }
 
     pub fn clear(&self) {
-        lock(&self.0).iter_mut().for_each(LruCache::clear);
+        self.0.lock().iter_mut().for_each(LruCache::clear);
     }
 
     pub(super) fn used(&self) -> Vec<IpAddr> {
-        lock(&self.0).iter().flatten().map(|(address, ())| *address).collect()
+        self.0.lock().iter().flatten().map(|(address, ())| *address).collect()
     }
 
     pub(super) fn answered(&self) -> Vec<IpAddr> {
-        lock(&self.0)[1].iter().map(|(address, ())| *address).collect()
+        self.0.lock()[1].iter().map(|(address, ())| *address).collect()
     }
 }

@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use foldhash::HashMap;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use serde_json::json;
-use xfilter_datapath::{Gate, Interfaces, MAX_BANS, XdpMode, since_boot};
+use xfilter_datapath::{BanFilter, Interfaces, MAX_BANS, XdpMode, since_boot};
 
-use crate::agent::{Shared, lock};
+use crate::agent::Shared;
 use crate::api::model;
 use crate::config::{Action, Config, Jail};
 use crate::health::Health;
@@ -55,7 +56,7 @@ fn boot_time(time: Timestamp) -> Option<Duration> {
 
 /// One interface's.
 struct List {
-    gate: Gate,
+    filter: BanFilter,
     bans: HashMap<IpAddr, Ban>,
     /// By the second in which a ban was set to end.
     ending: BTreeMap<u64, Vec<IpAddr>>,
@@ -67,7 +68,7 @@ struct List {
 impl List {
     /// What the kernel holds is the truth, and the store adds what a restart of the host has lost.
     fn open(shared: &Shared, interface: &str) -> Result<Self> {
-        let gate = Gate::load(shared.pins.gate(interface))?;
+        let filter = BanFilter::load(shared.pins.ban_filter(interface))?;
         let mut bans = HashMap::default();
         for StoredBans { jail, until, addresses, .. } in shared.store.bans(interface)? {
             let ban =
@@ -80,18 +81,18 @@ impl List {
             }
         }
         let mut list = Self {
-            gate,
+            filter,
             bans: HashMap::default(),
             ending: BTreeMap::new(),
             attached: Err(String::new()),
             fallback: None,
         };
-        let in_kernel: Vec<_> = list.gate.bans()?.collect();
+        let in_kernel: Vec<_> = list.filter.bans()?.collect();
         for (address, until) in in_kernel {
             list.note(address, Ban { until, jail: bans.remove(&address).and_then(|it| it.jail) });
         }
         let lost: Vec<_> = bans.into_iter().take(MAX_BANS - list.bans.len()).collect();
-        list.gate
+        list.filter
             .ban(&lost.iter().map(|(address, ban)| (*address, ban.until)).collect::<Vec<_>>())?;
         lost.into_iter().for_each(|(address, ban)| list.note(address, ban));
         Ok(list)
@@ -103,7 +104,7 @@ impl List {
     }
 
     fn lift(&mut self, addresses: &[IpAddr]) -> Result<()> {
-        self.gate.lift(addresses)?;
+        self.filter.lift(addresses)?;
         addresses.iter().for_each(|address| _ = self.bans.remove(address));
         Ok(())
     }
@@ -130,7 +131,7 @@ impl List {
 
     fn shown(&self, (address, ban): (&IpAddr, &Ban)) -> model::Ban {
         let (interface, jail) =
-            (self.gate.pins.interface.clone(), ban.jail.as_deref().map(Into::into));
+            (self.filter.pins.interface.clone(), ban.jail.as_deref().map(Into::into));
         model::Ban { address: *address, interface, jail, until: wall_time(ban.until) }
     }
 }
@@ -164,7 +165,7 @@ impl Bans {
     /// Returns how many were not banned already.
     pub(super) fn ban(&self, jail: &Jail, addresses: &[IpAddr]) -> usize {
         let Action::Ban { interface, bantime, .. } = &jail.action else { return 0 };
-        let State { lists, unsaved, untold, failure } = &mut *lock(&self.state);
+        let State { lists, unsaved, untold, failure } = &mut *self.state.lock();
         let Some(Ok(list)) = lists.get_mut(interface) else {
             self.health.lose(addresses.len() as u64);
             return 0;
@@ -190,7 +191,7 @@ impl Bans {
             }
         }
         if let Err(error) =
-            list.gate.ban(&new.iter().map(|it| (*it, ban.until)).collect::<Vec<_>>())
+            list.filter.ban(&new.iter().map(|it| (*it, ban.until)).collect::<Vec<_>>())
         {
             self.health.lose(new.len() as u64);
             *failure = Some(list.lift(&new).err().unwrap_or(error.into()));
@@ -229,7 +230,7 @@ impl Bans {
         is_chosen: impl Fn(&str, IpAddr, Option<&str>) -> bool,
     ) -> Result<Vec<model::Ban>> {
         let mut lifted = Vec::new();
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         let State { lists, unsaved, .. } = &mut *state;
         for (interface, list) in lists {
             let Ok(list) = list else { continue };
@@ -256,19 +257,21 @@ impl Bans {
 
     /// A ban ends with its jail, and when its address comes to be ignored.
     pub(super) fn follow(&self, shared: &Shared) {
-        let _following = lock(&self.following);
+        let _following = self.following.lock();
         let config = shared.config();
         let is_wanted = |name: &str| config.jails.iter().any(|it| it.interface() == Some(name));
         let retired = {
-            let mut state = lock(&self.state);
+            let mut state = self.state.lock();
             state.lists.retain(|interface, list| is_wanted(interface) && list.is_ok());
             state.unsaved.retain(|row| is_wanted(&row.interface));
             for interface in config.jails.iter().filter_map(Jail::interface) {
                 let open = || List::open(shared, interface).map_err(|error| format!("{error:#}"));
                 state.lists.entry(interface.into()).or_insert_with(open);
             }
-            let gates = shared.pins.gates().into_iter();
-            gates.filter(|pins| !is_wanted(&pins.interface)).try_for_each(|pins| pins.remove())
+            let ban_filters = shared.pins.ban_filters().into_iter();
+            ban_filters
+                .filter(|pins| !is_wanted(&pins.interface))
+                .try_for_each(|pins| pins.remove())
         };
         let is_void = |interface: &str, address, name: Option<&str>| {
             let mut jails = config.jails.iter().filter(|it| it.interface() == Some(interface));
@@ -290,13 +293,13 @@ impl Bans {
 
     /// Whether an interface's list could not be opened, which `follow` tries again.
     pub(super) fn lacks_a_list(&self) -> bool {
-        lock(&self.state).lists.values().any(Result::is_err)
+        self.state.lock().lists.values().any(Result::is_err)
     }
 
     /// Once a second.
     pub(super) fn keep(&self, shared: &Shared) {
         let (config, mut problems) = (shared.config(), Vec::new());
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         for (jail, (count, addresses)) in std::mem::take(&mut state.untold) {
             let message = format!("jail {jail}: {}", some_of(&addresses, count));
             shared.events.emit(
@@ -319,7 +322,7 @@ impl Bans {
 
     fn keep_list(&self, shared: &Shared, config: &Config, list: &mut List) -> Result<()> {
         let ended = list.sweep(since_boot())?;
-        let interface = &list.gate.pins.interface;
+        let interface = &list.filter.pins.interface;
         if !ended.is_empty() {
             let (count, addresses) = (ended.len(), &ended[..ended.len().min(MAX_NAMED_IN_EVENT)]);
             let message = format!("on {interface}: {}", some_of(addresses, count));
@@ -330,9 +333,10 @@ impl Bans {
             let is_generic = matches!(jail.action, Action::Ban { may_be_native: false, .. });
             is_generic && jail.interface() == Some(interface)
         };
-        let attached = list.gate.attach(&self.interfaces, !config.jails.iter().any(wants_generic));
+        let attached =
+            list.filter.attach(&self.interfaces, !config.jails.iter().any(wants_generic));
         list.attached = attached.map_err(|error| error.to_string());
-        let fallback = list.gate.refusal();
+        let fallback = list.filter.refusal();
         if let Some(cause) = fallback.as_ref().filter(|_| fallback != list.fallback) {
             let message = format!("bans on {interface} use the slower generic XDP: {cause}");
             shared.events.emit("xdp-fallback", None, message, json!({"interface": interface}));
@@ -342,19 +346,19 @@ impl Bans {
     }
 
     pub fn follow_pause(&self, shared: &Shared) -> Result<()> {
-        let state = lock(&self.state);
+        let state = self.state.lock();
         let until = shared.brakes.paused_until(None).and_then(boot_time).unwrap_or_default();
-        Ok(state.lists.values().flatten().try_for_each(|list| list.gate.pause_until(until))?)
+        Ok(state.lists.values().flatten().try_for_each(|list| list.filter.pause_until(until))?)
     }
 
     pub fn save(&self, shared: &Shared) -> Result<()> {
-        let _saving = lock(&self.saving);
-        let mut rows = std::mem::take(&mut lock(&self.state).unsaved);
+        let _saving = self.saving.lock();
+        let mut rows = std::mem::take(&mut self.state.lock().unsaved);
         if rows.is_empty() {
             return Ok(());
         }
         shared.store.add_bans(&rows).inspect_err(|_| {
-            let unsaved = &mut lock(&self.state).unsaved;
+            let unsaved = &mut self.state.lock().unsaved;
             rows.append(unsaved);
             rows.drain(..rows.len().saturating_sub(MAX_UNSAVED));
             *unsaved = std::mem::take(&mut rows);
@@ -363,7 +367,7 @@ impl Bans {
 
     /// Those that end last.
     pub(super) fn list(&self, jail: Option<&str>, limit: usize) -> Vec<model::Ban> {
-        let state = lock(&self.state);
+        let state = self.state.lock();
         let all = state
             .lists
             .values()
@@ -383,7 +387,7 @@ impl Bans {
 
     /// With how many bans of that jail are in force there.
     pub(super) fn interface(&self, name: &str, jail: &str) -> (model::BanInterface, usize) {
-        let state = lock(&self.state);
+        let state = self.state.lock();
         let list = state
             .lists
             .get(name)
@@ -400,7 +404,7 @@ impl Bans {
             dropped: list
                 .as_ref()
                 .ok()
-                .and_then(|list| list.gate.dropped().ok())
+                .and_then(|list| list.filter.dropped().ok())
                 .unwrap_or_default(),
         };
         (interface, list.map_or(0, own))

@@ -16,7 +16,7 @@ use xfilter_jail::{Filter, MAX_LINE_BYTES, Strikes};
 use super::spared::Spared;
 use super::tips::Tips;
 use super::{Counts, sources};
-use crate::agent::{Host, lock};
+use crate::agent::Host;
 use crate::config::{Action, Config, Source};
 use crate::health::Health;
 
@@ -97,7 +97,7 @@ impl Desk {
     /// If it is not, the thread must end.
     fn is_wanted(&mut self) -> bool {
         let host = Arc::clone(&self.host);
-        let mut sources = lock(&host.shared.jails.sources);
+        let mut sources = host.shared.jails.sources.lock();
         self.begin() || sources.remove(&self.source).is_none()
     }
 

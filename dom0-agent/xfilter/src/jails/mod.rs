@@ -11,17 +11,18 @@ mod tips;
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
 use std::sync::mpsc::channel;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use parking_lot::Mutex;
 use serde_json::json;
 
 pub use self::addresses::Addresses;
 pub use self::bans::{Bans, StoredBans};
 use self::desk::Desk;
-use crate::agent::{Host, lock, plain};
+use crate::agent::{Host, plain};
 use crate::config::Source;
 use crate::health::Health;
 
@@ -55,7 +56,7 @@ impl Jails {
     }
 
     fn counts(&self, jail: &Arc<str>) -> Arc<Counts> {
-        Arc::clone(lock(&self.counts).entry(Arc::clone(jail)).or_default())
+        Arc::clone(self.counts.lock().entry(Arc::clone(jail)).or_default())
     }
 }
 
@@ -70,7 +71,7 @@ impl Host {
         let (jails, config) = (&self.shared.jails, self.shared.config());
         let Some(host) = jails.host.get().and_then(Weak::upgrade) else { return Ok(()) };
         jails.bans.follow(&self.shared);
-        lock(&jails.counts).retain(|name, _| config.jails.iter().any(|jail| jail.name == *name));
+        jails.counts.lock().retain(|name, _| config.jails.iter().any(|jail| jail.name == *name));
         let (opening, opened) = channel::<()>();
         for jail in &config.jails {
             for unsupported in &jail.filter.unsupported {
@@ -82,7 +83,7 @@ impl Host {
                     json!({"jail": &*jail.name}),
                 );
             }
-            let mut sources = lock(&jails.sources);
+            let mut sources = jails.sources.lock();
             if !sources.contains_key(&jail.source) {
                 let health = Arc::<Health>::default();
                 let desk = Desk::new(
@@ -103,7 +104,7 @@ impl Host {
 
     fn note_sources(&self) {
         let jails = &self.shared.jails;
-        let problem = lock(&jails.sources).values().find_map(|health| health.problem());
+        let problem = jails.sources.lock().values().find_map(|health| health.problem());
         jails.health.note(problem.map_or(Ok(()), |problem| Err(anyhow!(problem))));
     }
 

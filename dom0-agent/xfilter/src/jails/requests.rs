@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use serde_json::json;
 use xfilter_datapath::MAX_BANS;
 
-use crate::agent::{Host, Refusal, lock, plain};
+use crate::agent::{Host, Refusal, plain};
 use crate::api::model;
 use crate::config::Jail;
 
@@ -21,7 +21,7 @@ impl Host {
     fn jail(&self, jail: &Jail) -> model::Jail {
         let jails = &self.shared.jails;
         let (counts, (source, path)) = (jails.counts(&jail.name), jail.source.parts());
-        let health = lock(&jails.sources).get(&jail.source).cloned().unwrap_or_default();
+        let health = jails.sources.lock().get(&jail.source).cloned().unwrap_or_default();
         let (interface, banned) =
             jail.interface().map(|it| jails.bans.interface(it, &jail.name)).unzip();
         model::Jail {

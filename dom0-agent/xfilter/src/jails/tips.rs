@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use xfilter_detectors::Tip;
+use xfilter_detectors::LogLine;
 use xfilter_jail::Failure;
 use xfilter_rules::{Target, VmRef};
 
@@ -26,7 +26,7 @@ const LIST_EVERY: Duration = Duration::from_millis(250);
 const MAX_AGE: Duration = Duration::from_secs(2);
 
 struct Waiting {
-    tip: Tip,
+    tip: LogLine,
     vm: Option<String>,
     since: Duration,
 }
@@ -66,8 +66,15 @@ impl Tips {
         if is_taken {
             let Jail { name, maxretry, findtime, .. } = jail;
             let (jail, maxretry, findtime) = (Arc::clone(name), *maxretry, *findtime);
-            let tip =
-                Tip { jail, maxretry, findtime, address, port, target, is_address_shared: false };
+            let tip = LogLine {
+                jail,
+                maxretry,
+                findtime,
+                address,
+                port,
+                target,
+                is_address_shared: false,
+            };
             self.waiting.push(Waiting { tip, vm, since: now });
         }
         is_taken
@@ -85,8 +92,8 @@ impl Tips {
         }
         self.receipts.retain(|_, receipt| receipt.is_pending());
         let give_up =
-            |tip: &Tip| host.shared.jails.counts(&tip.jail).undelivered.fetch_add(1, Relaxed);
-        let mut by_vm: HashMap<String, Vec<Tip>> = HashMap::new();
+            |tip: &LogLine| host.shared.jails.counts(&tip.jail).undelivered.fetch_add(1, Relaxed);
+        let mut by_vm: HashMap<String, Vec<LogLine>> = HashMap::new();
         for Waiting { tip, vm, since } in std::mem::take(&mut self.waiting) {
             let named = vm.as_deref().and_then(VmRef::parse).and_then(|it| host.named(&it));
             let named = named.map(|handle| vec![handle.vm.id.name.clone()]);
@@ -103,7 +110,7 @@ impl Tips {
             for name in names {
                 let tips = by_vm.entry(name.clone()).or_default();
                 if tips.len() < MAX_PER_VM && !self.receipts.contains_key(name) {
-                    tips.push(Tip { is_address_shared: names.len() > 1, ..tip.clone() });
+                    tips.push(LogLine { is_address_shared: names.len() > 1, ..tip.clone() });
                 } else {
                     give_up(&tip);
                 }

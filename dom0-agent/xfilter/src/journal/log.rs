@@ -1,11 +1,9 @@
 //! One VM's flows, until they are collected.
 
-use std::sync::Mutex;
-
+use parking_lot::Mutex;
 use xfilter_journal::{Batch, Entry, Loss, Micros};
 
 use super::now;
-use crate::agent::lock;
 
 /// Four times what the datapath can report between two collections.
 const MAX_ENTRIES: u64 = 65_536;
@@ -30,12 +28,12 @@ impl FlowLog {
     }
 
     pub fn push(&self, entry: &Entry<&[u8]>) {
-        let mut state = lock(&self.0);
+        let mut state = self.0.lock();
         if state.batch.entries() < MAX_ENTRIES { state.batch.push(entry) } else { state.lost += 1 }
     }
 
     pub fn lose(&self, loss: Loss) {
-        let mut state = lock(&self.0);
+        let mut state = self.0.lock();
         match loss {
             Loss::Flows(count) => state.lost += count,
             Loss::Unfiltered => state.is_unfiltered = true,
@@ -43,13 +41,13 @@ impl FlowLog {
     }
 
     pub fn lost(&self) -> u64 {
-        let state = lock(&self.0);
+        let state = self.0.lock();
         state.lost_in_all + state.lost
     }
 
     /// Unless the journal `was_on`, the time since the last call is not vouched for.
     pub(super) fn take(&self, until: Micros, was_on: bool) -> Batch {
-        let mut state = lock(&self.0);
+        let mut state = self.0.lock();
         let mut batch = std::mem::replace(&mut state.batch, Batch::new(until));
         if !was_on {
             batch = batch.starting_at(until);

@@ -5,16 +5,16 @@ mod log;
 mod lookup;
 
 use std::path::PathBuf;
-use std::sync::Mutex;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use xfilter_journal::{Batch, Journal as Files, Micros};
 use xfilter_rules::VmId;
 
 pub use self::endpoint::{endpoint, proto};
 pub use self::log::FlowLog;
-use crate::agent::{BRIEFLY, Host, Vm, lock};
+use crate::agent::{BRIEFLY, Host, Vm};
 use crate::health::Health;
 use crate::worker::Worker;
 
@@ -65,18 +65,18 @@ impl Journal {
         &self,
         action: impl FnOnce(&mut Files) -> std::io::Result<T>,
     ) -> Result<T> {
-        let done = self.opened(&mut lock(&self.state).files).and_then(action);
+        let done = self.opened(&mut self.state.lock().files).and_then(action);
         done.with_context(|| format!("cannot use the journal in {:?}", self.folder))
     }
 
     /// For an agent that ends. Nothing is collected or vouched for after this.
     pub fn close(&self) {
-        std::mem::forget(lock(&self.state));
+        std::mem::forget(self.state.lock());
     }
 
     pub fn retire(&self, vm: &Vm) {
         let until = now();
-        lock(&self.leftovers).push((vm.id.clone(), vm.flows.take(until, true), until));
+        self.leftovers.lock().push((vm.id.clone(), vm.flows.take(until, true), until));
     }
 }
 
@@ -84,11 +84,11 @@ impl Host {
     /// Writes every flow that has started so far, and returns the time up to which that is.
     pub fn collect_flows(&self) -> Timestamp {
         let journal = &self.shared.journal;
-        let mut state = lock(&journal.state);
+        let mut state = journal.state.lock();
         let config = self.shared.config();
         let (is_on, limits) = (config.journal.enabled.0, config.journal.limits());
         let from = state.collected.take();
-        let leftovers = || std::mem::take(&mut *lock(&journal.leftovers));
+        let leftovers = || std::mem::take(&mut *journal.leftovers.lock());
         if !is_on && from.is_none() {
             leftovers();
             journal.health.note(Ok(()));

@@ -12,7 +12,6 @@ use xfilter_link::{Inbound, Inlet, MAX_CELL_BYTES, MAX_PACKET_BYTES};
 
 use super::shared::Shared;
 use super::status::Inward;
-use crate::agent::lock;
 
 pub fn take_packets(mut device: &File, shared: &Shared, mut inlet: Inlet) -> Result<Infallible> {
     let mut random: StdRng = rand::make_rng();
@@ -40,7 +39,7 @@ pub fn deliver_packets(mut device: &File, shared: &Shared, reorder_wait: Duratio
     loop {
         shared.greet(inbound.greeting());
         shared.is_mutual.store(inbound.is_mutual(), Relaxed);
-        *lock(&shared.inward) = Inward { cells: inbound.counts, ..inward };
+        *shared.inward.lock() = Inward { cells: inbound.counts, ..inward };
         let cell = shared.wire.receive(&mut buffer).filter(|_| shared.is_secure.load(Relaxed));
         // The device refuses a frame while it is down, and one that is too short.
         let deliver = |packet: &[u8]| match device.write(packet) {

@@ -10,7 +10,6 @@ use xfilter_link::{Framing, Path, PathMtu, Timing};
 use super::esp::{self, Templates};
 use super::shared::Shared;
 use super::status::{Counters, Leak, Mode, Running, Sent, State, Status};
-use crate::agent::lock;
 use crate::config::Link;
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
@@ -48,11 +47,11 @@ impl<'a> Keeper<'a> {
             self.next_check = now + CHECK_EVERY;
             self.esp = self.check_esp().map_err(|error| format!("{error:#}"));
             self.recent.truncate(RECENT_CHECKS - 1);
-            self.recent.push_front(lock(&shared.pacer).sent);
+            self.recent.push_front(shared.pacer.lock().sent);
         }
         if let (&Ok(framing), Some(room)) = (&self.esp, shared.wire.room()) {
             let mtu = self.mtu.follow(|mtu| i32::from(framing.datagram_bytes(mtu)) <= room, now);
-            lock(&shared.pacer).path = Path { framing, mtu };
+            shared.pacer.lock().path = Path { framing, mtu };
         }
         shared.is_secure.store(self.esp.is_ok(), Relaxed);
     }
@@ -76,7 +75,7 @@ impl<'a> Keeper<'a> {
     }
 
     pub fn state(&self) -> (State, Option<String>) {
-        let sent = lock(&self.shared.pacer).sent;
+        let sent = self.shared.pacer.lock().sent;
         let earlier = self.recent.back().copied().unwrap_or_default();
         let failure = sent.failure.filter(|_| sent.failed_cells > earlier.failed_cells);
         let failure = failure.map(|errno| format!("some cells cannot be sent ({})", errno.desc()));
@@ -96,7 +95,7 @@ impl<'a> Keeper<'a> {
     pub fn status(&self) -> Status {
         let (link, budget, (state, reason)) = (self.link, &self.link.budget, self.state());
         let (path, sent) = {
-            let exchange = lock(&self.shared.pacer);
+            let exchange = self.shared.pacer.lock();
             (exchange.path, exchange.sent)
         };
         let earlier = self.recent.back().copied().unwrap_or_default();
@@ -127,7 +126,7 @@ impl<'a> Keeper<'a> {
     }
 
     fn counters(&self, sent: &Sent) -> Counters {
-        let (shared, inward) = (self.shared, *lock(&self.shared.inward));
+        let (shared, inward) = (self.shared, *self.shared.inward.lock());
         Counters {
             mode_changes: sent.mode_changes,
             offered_packets: shared.offered_packets.load(Relaxed),

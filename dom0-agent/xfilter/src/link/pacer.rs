@@ -12,7 +12,6 @@ use xfilter_link::{
 
 use super::shared::Shared;
 use super::status::Sent;
-use crate::agent::lock;
 use crate::config::Link;
 
 pub struct Pacer<'a> {
@@ -42,7 +41,7 @@ impl<'a> Pacer<'a> {
     pub fn new(link: &Link, shared: &'a Shared, outlet: Outlet) -> Self {
         let mut random: StdRng = rand::make_rng();
         let controller = Controller::new(link.modes.clone(), link.budget, link.burst_gap);
-        let (path, now) = (lock(&shared.pacer).path, shared.start.elapsed());
+        let (path, now) = (shared.pacer.lock().path, shared.start.elapsed());
         let mut pacer = Self {
             shared,
             blur: link.blur,
@@ -120,7 +119,7 @@ impl<'a> Pacer<'a> {
             bytes_per_sec: (offered.2 - bytes) as f64 / secs,
             backlog_bytes: self.outbound.outlet.backlog_bytes() as f64,
         };
-        if let Ok(exchange) = shared.pacer.try_lock() {
+        if let Some(exchange) = shared.pacer.try_lock() {
             self.path = exchange.path;
         }
         let mode = self.controller.step(demand, self.path);
@@ -139,7 +138,7 @@ impl<'a> Pacer<'a> {
         (self.sent.bits_per_sec, self.sent.cell_bytes) = (mode.bits_per_sec, mode.cell_bytes);
         self.sent.saved_changes = self.controller.budget().tokens();
         self.sent.queued_bytes = self.outbound.outlet.backlog_bytes() as u64;
-        if let Ok(mut exchange) = self.shared.pacer.try_lock() {
+        if let Some(mut exchange) = self.shared.pacer.try_lock() {
             exchange.sent = self.sent;
         }
     }

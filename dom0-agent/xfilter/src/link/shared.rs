@@ -1,10 +1,10 @@
 //! What a link's threads tell each other. The pacer never waits for any of it.
 
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Instant;
 
+use parking_lot::Mutex;
 use xfilter_link::{Greeting, Path};
 
 use super::status::{Inward, Sent};

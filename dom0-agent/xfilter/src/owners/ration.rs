@@ -1,12 +1,10 @@
 //! How often one VM's owner may do a thing, with all its tokens together.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use uuid::Uuid;
-
-use crate::agent::lock;
 
 pub struct Ration {
     most: usize,
@@ -21,7 +19,7 @@ impl Ration {
 
     /// Or how long it is until the next.
     pub fn take(&self, vm: Uuid, now: Instant) -> Result<(), Duration> {
-        let mut used = lock(&self.used);
+        let mut used = self.used.lock();
         used.retain(|_, times| {
             times.retain(|time| *time + self.within > now);
             !times.is_empty()

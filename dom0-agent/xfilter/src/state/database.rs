@@ -2,13 +2,12 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Context, Result, bail, ensure};
+use parking_lot::{Mutex, MutexGuard};
 use rusqlite::{Connection, Transaction};
 
 use super::witness::{Witness, count_change, count_of};
-use crate::agent::lock;
 
 /// Runs `open` on a new connection, and once more if that fails.
 pub(super) fn connect<T>(path: &Path, open: impl Fn(Connection) -> Result<T>) -> Result<T> {
@@ -91,7 +90,7 @@ impl Database {
     }
 
     pub fn read(&self) -> MutexGuard<'_, Connection> {
-        lock(&self.db)
+        self.db.lock()
     }
 
     /// The change has reached the disk when this returns.
@@ -119,14 +118,14 @@ impl Database {
     }
 
     fn prepare(&self, synchronous: &str) -> rusqlite::Result<MutexGuard<'_, Connection>> {
-        let db = lock(&self.db);
+        let db = self.db.lock();
         self.is_ahead.store(true, Relaxed);
         db.pragma_update(None, "synchronous", synchronous).map(|()| db)
     }
 
     /// Afterwards the file alone holds everything.
     pub fn checkpoint(&self) -> Result<()> {
-        let db = lock(&self.db);
+        let db = self.db.lock();
         if self.is_ahead.load(Relaxed) {
             checkpoint(&db).with_context(|| format!("cannot bring {:?} up to date", self.path))?;
             self.is_ahead.store(false, Relaxed);

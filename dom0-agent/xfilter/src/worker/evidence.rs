@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use xfilter_datapath::{Packet, now};
-use xfilter_detectors::Case;
+use xfilter_detectors::Suspicion;
 use xfilter_rules::{Culprit, Process, RuleId, Sender};
 
 use crate::api::model::Count;
@@ -24,7 +24,7 @@ pub fn wall_time(time: Duration) -> Timestamp {
 }
 
 pub struct Dossier {
-    case: Case,
+    about: Suspicion,
     pub suspected: Timestamp,
     pub suspicion: Count,
     /// What a sender has to reach.
@@ -75,38 +75,39 @@ fn capture(
 
 impl Evidence {
     /// The packet that raises a suspicion may be on file before that is.
-    pub fn dossier(&mut self, case: &Case) -> &mut Dossier {
-        let index = self.dossiers.iter().position(|it| it.case == *case).unwrap_or_else(|| {
-            self.dossiers.push(Dossier {
-                case: *case,
-                suspected: Timestamp::now(),
-                suspicion: Count { count: None, threshold: 0 },
-                confirm: 0,
-                earlier: Vec::new(),
-                attempts: VecDeque::new(),
+    pub fn dossier(&mut self, suspicion: &Suspicion) -> &mut Dossier {
+        let index =
+            self.dossiers.iter().position(|it| it.about == *suspicion).unwrap_or_else(|| {
+                self.dossiers.push(Dossier {
+                    about: *suspicion,
+                    suspected: Timestamp::now(),
+                    suspicion: Count { count: None, threshold: 0 },
+                    confirm: 0,
+                    earlier: Vec::new(),
+                    attempts: VecDeque::new(),
+                });
+                self.dossiers.len() - 1
             });
-            self.dossiers.len() - 1
-        });
         &mut self.dossiers[index]
     }
 
-    pub fn close(&mut self, case: &Case) {
-        self.dossiers.retain(|dossier| dossier.case != *case);
+    pub fn close(&mut self, suspicion: &Suspicion) {
+        self.dossiers.retain(|dossier| dossier.about != *suspicion);
     }
 
-    pub fn keep_only(&mut self, cases: &[Case]) {
-        self.dossiers.retain(|dossier| cases.contains(&dossier.case));
+    pub fn keep_only(&mut self, suspicions: &[Suspicion]) {
+        self.dossiers.retain(|dossier| suspicions.contains(&dossier.about));
     }
 
     pub fn note(
         &mut self,
-        cases: &[Case],
+        suspicions: &[Suspicion],
         frame: (&[u8], usize),
         packet: &Packet,
         sender: &Sender,
     ) {
-        for case in cases {
-            let attempts = &mut self.dossier(case).attempts;
+        for suspicion in suspicions {
+            let attempts = &mut self.dossier(suspicion).attempts;
             if attempts.len() == MAX_ATTEMPTS {
                 attempts.pop_front();
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use xfilter_datapath::{Datapath, PortCheck};
-use xfilter_detectors::{Action, Case, Finding, Outcome, Symptom};
+use xfilter_detectors::{Action, Finding, Outcome, Suspicion, Symptom};
 use xfilter_inspector::{Details, Task};
 use xfilter_rules::{Change, Culprit, GenerateError, Process, Rule, RuleId, Target};
 
@@ -34,33 +34,33 @@ pub struct Reporter<'a> {
 }
 
 impl Reporter<'_> {
-    pub fn act_on(&mut self, Finding { case, outcome }: &Finding, sight: &mut Sight) {
+    pub fn act_on(&mut self, Finding { suspicion, outcome }: &Finding, sight: &mut Sight) {
         match *outcome {
             Outcome::Suspected { count, needed, confirm, ref earlier } => {
                 sight.expect_lookups();
-                let dossier = self.evidence.dossier(case);
+                let dossier = self.evidence.dossier(suspicion);
                 dossier.suspicion = Count { count: Some(count), threshold: needed };
                 dossier.confirm = confirm;
                 dossier.earlier = earlier.iter().copied().map(wall_time).collect();
                 let message =
-                    format!("{count} {}; inspecting senders", case.detector.wording.suspicion);
-                return self.emit("attack-suspected", case, &message, json!({"count": count}));
+                    format!("{count} {}; inspecting senders", suspicion.detector.wording.suspicion);
+                return self.emit("attack-suspected", suspicion, &message, json!({"count": count}));
             }
-            Outcome::Cleared(reason) => self.emit("attack-cleared", case, reason, json!({})),
-            Outcome::Unconfirmed(reason) => self.acquit(case, reason),
+            Outcome::Cleared(reason) => self.emit("attack-cleared", suspicion, reason, json!({})),
+            Outcome::Unconfirmed(reason) => self.acquit(suspicion, reason),
             Outcome::Outage(reason) => {
-                self.acquit(case, reason);
+                self.acquit(suspicion, reason);
                 self.tell_brake();
             }
             Outcome::Confirmed { .. } if !self.has_its_filters() => {
-                self.acquit(case, "a filter was removed, so answers may have gone unseen");
+                self.acquit(suspicion, "a filter was removed, so answers may have gone unseen");
             }
             Outcome::Confirmed { ref culprit, target, count, needed } => {
                 let count = Count { count: Some(count), threshold: needed };
-                self.convict(case, (culprit, target), count, sight);
+                self.convict(suspicion, (culprit, target), count, sight);
             }
         }
-        self.evidence.close(case);
+        self.evidence.close(suspicion);
     }
 
     /// If the kernel is slow to say, the last tick's check stands.
@@ -73,27 +73,27 @@ impl Reporter<'_> {
     }
 
     /// `details` may narrow the symptom's protocol, address and port.
-    fn emit(&self, kind: &str, case: &Case, message: &str, details: Value) {
-        let symptom = &case.symptom;
+    fn emit(&self, kind: &str, suspicion: &Suspicion, message: &str, details: Value) {
+        let symptom = &suspicion.symptom;
         let mut all = json!({
-            "detector": case.detector.name, "field": symptom.field,
+            "detector": suspicion.detector.name, "field": symptom.field,
             "proto": symptom.proto_name(), "ip": symptom.ip(), "port": symptom.port(),
         });
         details.as_object().into_iter().flatten().for_each(|(key, value)| all[key] = value.clone());
         if let Some(openstack) = self.vm.record().openstack {
             all["openstack"] = json!(openstack);
         }
-        self.vm.emit(kind, format!("{case}: {message}"), all);
+        self.vm.emit(kind, format!("{suspicion}: {message}"), all);
     }
 
     /// As it stands if nothing is confirmed.
     fn open_incident(
         &mut self,
-        case: &Case,
+        suspicion: &Suspicion,
         culprit: Option<&Culprit>,
         target: Target,
     ) -> (Incident, Vec<history::Packet>) {
-        let (dossier, aim) = (&*self.evidence.dossier(case), Symptom::from(target));
+        let (dossier, aim) = (&*self.evidence.dossier(suspicion), Symptom::from(target));
         let ((times, packets), time) = (dossier.against(culprit), Timestamp::now());
         let incident = Incident {
             id: self.vm.shared.history.next_id(),
@@ -101,9 +101,9 @@ impl Reporter<'_> {
             vm: self.vm.id.name.clone(),
             uuid: self.vm.id.uuid,
             openstack: self.vm.record().openstack,
-            detector: case.detector.name.into(),
-            symptom: case.to_string(),
-            field: case.symptom.field.map(|field| field.to_string()),
+            detector: suspicion.detector.name.into(),
+            symptom: suspicion.to_string(),
+            field: suspicion.symptom.field.map(|field| field.to_string()),
             proto: aim.proto_name(),
             ip: aim.ip(),
             port: aim.port(),
@@ -135,17 +135,17 @@ impl Reporter<'_> {
         self.vm.shared.history.note(Note::Incident(Box::new(incident.clone()), packets));
     }
 
-    fn acquit(&mut self, case: &Case, reason: &str) {
-        let (mut incident, packets) = self.open_incident(case, None, case.symptom.target);
+    fn acquit(&mut self, suspicion: &Suspicion, reason: &str) {
+        let (mut incident, packets) = self.open_incident(suspicion, None, suspicion.symptom.target);
         incident.reason = Some(reason.into());
         self.file(&incident, packets);
         let details = json!({"incident": incident.id});
-        self.emit("attack-unconfirmed", case, &format!("{reason}; no rule"), details);
+        self.emit("attack-unconfirmed", suspicion, &format!("{reason}; no rule"), details);
     }
 
     fn convict(
         &mut self,
-        case: &Case,
+        suspicion: &Suspicion,
         (culprit, target): (&Culprit, Target),
         count: Count,
         sight: &mut Sight,
@@ -161,14 +161,14 @@ impl Reporter<'_> {
         let table = if duty == Duty::Enforce { RuleTable::InForce } else { RuleTable::Observed };
         // If the guest cannot say, no child is covered: better that than an older, innocent one.
         let youngest_ns = more.as_ref().map_or(u64::MAX, |more| more.youngest_start_ns);
-        let made = match self.policy.detection.action(case.detector) {
+        let made = match self.policy.detection.action(suspicion.detector) {
             Action::Block => {
                 self.make_rule(table, target, (culprit, youngest_ns)).map_err(|e| e.to_string())
             }
-            _ => Err(format!("{}.action is not block", case.detector.name)),
+            _ => Err(format!("{}.action is not block", suspicion.detector.name)),
         };
 
-        let (mut incident, packets) = self.open_incident(case, Some(culprit), target);
+        let (mut incident, packets) = self.open_incident(suspicion, Some(culprit), target);
         let sender = describe(culprit, more.unwrap_or_default());
         incident.confirmation = count;
         incident.pid = sender.as_ref().and_then(|sender| sender.pid);
@@ -193,16 +193,16 @@ impl Reporter<'_> {
         let message = format!(
             "{} {}, sent by {who}",
             count.count.unwrap_or(0),
-            case.detector.wording.confirmation
+            suspicion.detector.wording.confirmation
         );
         let details = json!({
             "incident": incident.id, "outcome": outcome, "count": count.count,
             "sender": sender, "candidates": candidates, "rule": rule,
             "proto": incident.proto, "ip": incident.ip, "port": incident.port,
         });
-        self.emit("attack-confirmed", case, &message, details);
+        self.emit("attack-confirmed", suspicion, &message, details);
         let (Some(rule), Ok(Change { removed, .. })) = (rule, made) else {
-            let message = format!("{case}: {}", reason.as_deref().unwrap_or_default());
+            let message = format!("{suspicion}: {}", reason.as_deref().unwrap_or_default());
             return self.vm.emit("rule-withheld", message, Value::Null);
         };
         self.evidence.follow(in_datapath(table, rule.id), incident.id);

@@ -9,7 +9,7 @@ use xfilter_datapath::{Datapath, now};
 use xfilter_detectors::{Detectors, Field, Histogram, Needs};
 
 use super::Worker;
-use crate::agent::{Refusal, Vm, lock};
+use crate::agent::{Refusal, Vm};
 use crate::api::model;
 
 const SAVE_EVERY: Duration = Duration::from_secs(60);
@@ -45,7 +45,7 @@ impl Histograms {
             total.add(more);
         }
         if let Some(baselines) = detectors.baselines().filter(|baselines| baselines.is_empty()) {
-            baselines.clone_from(&lock(&vm.baselines).all);
+            baselines.clone_from(&vm.baselines.lock().all);
         }
         detectors.review(&counts, now());
         if now() >= self.saved + SAVE_EVERY {
@@ -56,7 +56,7 @@ impl Histograms {
     pub fn save(&mut self, vm: &Vm, detectors: &mut Detectors) {
         self.saved = now();
         if let Some(baselines) = detectors.baselines().filter(|baselines| !baselines.is_empty()) {
-            lock(&vm.baselines).set(baselines);
+            vm.baselines.lock().set(baselines);
         }
     }
 }
@@ -96,7 +96,7 @@ impl Worker {
     }
 
     pub fn forget_baselines(&mut self) -> Result<()> {
-        *lock(&self.vm.baselines) = Default::default();
+        *self.vm.baselines.lock() = Default::default();
         self.judge.iter_mut().for_each(|judge| judge.forget_baselines());
         Ok(())
     }

@@ -32,7 +32,7 @@ use anyhow::{Context, Result, anyhow};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde_json::json;
 use xfilter_datapath::{Datapath, Interfaces, now};
-use xfilter_detectors::Tip;
+use xfilter_detectors::LogLine;
 use xfilter_guest::{Guest, State};
 use xfilter_journal::Loss;
 
@@ -315,7 +315,7 @@ impl Worker {
     }
 
     /// They are dropped while the VM has used up its time.
-    pub fn take_tips(&mut self, tips: &[Tip]) {
+    pub fn take_tips(&mut self, tips: &[LogLine]) {
         let Some(judge) = self.judge.as_mut().filter(|_| now() >= self.budget.rests_until()) else {
             return;
         };

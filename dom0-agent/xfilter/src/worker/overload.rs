@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 const ALERT_EVERY: Duration = Duration::from_secs(300);
-/// A flood fills the queue in the moment after its rule is made, before it is rationed.
+/// A flood fills the queue in the moment after its rule is made, before it is throttled.
 const SETTLING: Duration = Duration::from_secs(1);
 
 #[derive(Default)]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use xfilter_datapath::{Datapath, Stance, Table, TableSlot};
+use xfilter_datapath::{Datapath, Flags, Table, TableSlot};
 use xfilter_detectors::Needs;
 use xfilter_rules::{Action, Entry, Flow, Rule, RuleId, Target};
 
@@ -194,7 +194,7 @@ impl Ruleset {
     pub fn install(&self, datapath: &Datapath, old: Option<&Self>) -> Result<()> {
         let Self { policy, duty, needs, .. } = self;
         let table = self.table()?;
-        let stance = Stance {
+        let flags = Flags {
             journal: policy.journal,
             observe: *duty == Duty::Observe,
             fail_closed: policy.on_failure == OnFailure::Closed,
@@ -202,8 +202,8 @@ impl Ruleset {
             scrub: if *duty == Duty::Observe { &[] } else { &policy.scrub },
         };
         // A rule that is only observed must never be in a datapath that drops.
-        if stance.observe {
-            datapath.control.set_stance(stance);
+        if flags.observe {
+            datapath.control.set_flags(flags);
         }
         let alike = old.filter(|old| Arc::ptr_eq(&old.lists, &self.lists));
         if alike.is_none() && !self.is_in_slot {
@@ -215,7 +215,7 @@ impl Ruleset {
         {
             datapath.renew(table, needs);
         }
-        datapath.control.set_stance(stance);
+        datapath.control.set_flags(flags);
         Ok(())
     }
 }

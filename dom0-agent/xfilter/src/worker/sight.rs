@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, anyhow};
 use serde_json::{Value, json};
 use xfilter_datapath::now;
-use xfilter_guest::{Error, Guest, Hardware, Health, Qemu, Sources, recognise};
+use xfilter_guest::{Error, Guest, Hardware, Liveness, Qemu, Sources, recognise};
 
 use super::bell::Bell;
 use super::migration::Migration;
@@ -259,9 +259,9 @@ impl Sight {
     /// How long the guest's clock has stood still, or `None` if the view is of no use.
     fn still_for(&mut self) -> Option<Duration> {
         match self.guest.as_mut()?.check(now()) {
-            Health::Running { still_for } => return Some(still_for),
-            Health::Outgrown => self.pause = Duration::ZERO,
-            Health::Ended => self.lose("the kernel has stopped or rebooted".into()),
+            Liveness::Running { still_for } => return Some(still_for),
+            Liveness::Outgrown => self.pause = Duration::ZERO,
+            Liveness::Ended => self.lose("the kernel has stopped or rebooted".into()),
         }
         None
     }

@@ -2,13 +2,12 @@
 
 use std::collections::HashMap;
 use std::hash::BuildHasher;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use anyhow::Result;
+use parking_lot::Mutex;
 use xfilter_datapath::Table;
 use xfilter_rules::{Rule, RuleId, Target};
-
-use crate::agent::lock;
 
 /// What a table is made from.
 #[derive(Default, PartialEq, Eq, Hash)]
@@ -27,7 +26,7 @@ type InUse = (Weak<Lists>, Weak<Table>);
 impl Tables {
     pub(super) fn compile(&self, lists: Arc<Lists>) -> Result<(Arc<Lists>, Arc<Table>)> {
         let hash = foldhash::fast::FixedState::default().hash_one(&lists);
-        let mut known = lock(&self.0);
+        let mut known = self.0.lock();
         let alike = known.get(&hash).and_then(|(its, table)| its.upgrade().zip(table.upgrade()));
         if let Some(same) = alike.filter(|(its, _)| *its == lists) {
             return Ok(same);

@@ -127,7 +127,7 @@ impl Judge {
     }
 
     pub fn is_inspecting(&self) -> bool {
-        self.detectors.cases().next().is_some()
+        self.detectors.suspicions().next().is_some()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -179,7 +179,7 @@ impl Judge {
         self.recall_addresses();
         let kernel = self.datapath.counters()?;
         let before = self.at_last_tick.replace(kernel);
-        let shed = |counters: KernelCounters| counters.shed.saturating_sub(counters.rationed);
+        let shed = |counters: KernelCounters| counters.shed.saturating_sub(counters.throttled);
         let more = before.map_or(0, |before| shed(kernel).saturating_sub(shed(before)));
         let has_shed = more > 0 && !self.is_observing();
         if self.overload.is_news(has_shed, self.flooded_until.is_some(), now()) {

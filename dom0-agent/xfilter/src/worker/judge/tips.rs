@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use xfilter_datapath::{Datapath, now};
-use xfilter_detectors::{Tip, Witness};
+use xfilter_detectors::{GuestView, LogLine};
 use xfilter_inspector::{Origin, Query};
 use xfilter_rules::{Flow, Question, Sender, Situation, Target, Verdict, decide_among};
 
@@ -16,7 +16,7 @@ use crate::worker::ruleset::Ruleset;
 use crate::worker::sight::Sight;
 
 impl Judge {
-    pub fn take_tips(&mut self, tips: &[Tip], sight: &mut Sight) {
+    pub fn take_tips(&mut self, tips: &[LogLine], sight: &mut Sight) {
         let deadline = now() + SLICE;
         for tip in tips {
             if self.ruleset.exempts_all_of(&tip.target) {
@@ -24,14 +24,14 @@ impl Judge {
             }
             let may_look_up = now() < deadline;
             let Self { vm, datapath, ruleset, lookups, detectors, .. } = self;
-            let cases = detectors.cases().count();
-            detectors.tip(
+            let cases = detectors.suspicions().count();
+            detectors.take_log_line(
                 tip,
                 now(),
                 &mut Guest { vm, datapath, ruleset, lookups, sight, may_look_up },
             );
             if detectors.has_findings() {
-                if detectors.cases().count() > cases {
+                if detectors.suspicions().count() > cases {
                     let message = format!("jail {}: its lines name the VM", tip.jail);
                     vm.emit("jail-inspects", message, json!({"jail": &*tip.jail}));
                 }
@@ -61,7 +61,7 @@ struct Guest<'a> {
     may_look_up: bool,
 }
 
-impl Witness for Guest<'_> {
+impl GuestView for Guest<'_> {
     fn flows(&mut self, target: &Target) -> Vec<Flow> {
         let flows = self.datapath.flows.opened_by_guest().map(|(flow, _)| flow);
         flows.filter(|flow| target.matches(flow) && !self.ruleset.exempts(flow)).collect()

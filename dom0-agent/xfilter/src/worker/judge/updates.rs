@@ -113,7 +113,7 @@ impl Judge {
         self.ruleset = new;
         if has_new_policy {
             self.detectors.configure(&self.ruleset.policy.detection);
-            self.evidence.keep_only(&self.detectors.cases().collect::<Vec<_>>());
+            self.evidence.keep_only(&self.detectors.suspicions().collect::<Vec<_>>());
         }
         if self.is_observing() && !was_observing {
             self.originals = usize::from(QUEUE_PACKETS) * self.datapath.queues().count();

@@ -16,13 +16,13 @@ use libbpf_rs::skel::{OpenSkel, SkelBuilder};
 use libbpf_rs::{Link, MapCore, MapFlags, MapHandle, libbpf_sys as sys};
 use nix::time::{ClockId, clock_gettime};
 
+use crate::bpf_link::{Program, checked, create_link, pin_link, pinned_link, replace_program};
 use crate::flows::address_words;
-use crate::link::{Program, checked, create_link, pin_link, pinned_link, replace_program};
 use crate::{Doing, Error, Interfaces, Pins};
 
 #[allow(clippy::all, clippy::undocumented_unsafe_blocks, clippy::cast_possible_truncation)]
 mod skeleton {
-    include!(concat!(env!("OUT_DIR"), "/gate.skel.rs"));
+    include!(concat!(env!("OUT_DIR"), "/bans.skel.rs"));
 }
 
 const PREFIX: &str = "gate1-";
@@ -93,28 +93,28 @@ struct Fallback {
     errno: i32,
 }
 
-pub struct GatePins {
+pub struct BanPins {
     mount_point: PathBuf,
     pub interface: String,
 }
 
 impl Pins {
-    pub fn gate(&self, interface: &str) -> GatePins {
-        GatePins { mount_point: self.mount_point.clone(), interface: interface.into() }
+    pub fn ban_filter(&self, interface: &str) -> BanPins {
+        BanPins { mount_point: self.mount_point.clone(), interface: interface.into() }
     }
 
-    pub fn gates(&self) -> Vec<GatePins> {
+    pub fn ban_filters(&self) -> Vec<BanPins> {
         let entries = fs::read_dir(&self.mount_point).into_iter().flatten().flatten();
         let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
-        let gate = |name: String| {
+        let filter = |name: String| {
             let interface = name.strip_prefix(PREFIX)?.strip_suffix(MAPS[0])?.strip_suffix('-')?;
-            Some(self.gate(&interface.replace(':', ".")))
+            Some(self.ban_filter(&interface.replace(':', ".")))
         };
-        names.filter_map(gate).collect()
+        names.filter_map(filter).collect()
     }
 }
 
-impl GatePins {
+impl BanPins {
     /// This file system allows no dot in a name, and an interface no colon.
     fn path(&self, part: &str) -> PathBuf {
         self.mount_point.join(format!("{PREFIX}{}-{part}", self.interface.replace('.', ":")))
@@ -156,8 +156,8 @@ impl GatePins {
     }
 }
 
-pub struct Gate {
-    pub pins: GatePins,
+pub struct BanFilter {
+    pub pins: BanPins,
     program: Program,
     /// The same, declared fit for frames in several buffers, as drivers demand at a large MTU.
     /// Linux loads it from 5.18 on.
@@ -167,21 +167,21 @@ pub struct Gate {
     dropped: MapHandle,
 }
 
-impl Gate {
+impl BanFilter {
     /// Takes over the maps that are pinned, if there are any.
-    pub fn load(pins: GatePins) -> Result<Self, Error> {
+    pub fn load(pins: BanPins) -> Result<Self, Error> {
         let same =
-            GatePins { mount_point: pins.mount_point.clone(), interface: pins.interface.clone() };
-        let gate = Self::load_with(pins, 0)?;
+            BanPins { mount_point: pins.mount_point.clone(), interface: pins.interface.clone() };
+        let filter = Self::load_with(pins, 0)?;
         let multi_buffer = knows_multi_buffer()
             .then(|| Self::load_with(same, sys::BPF_F_XDP_HAS_FRAGS))
             .transpose()?;
-        Ok(Self { multi_buffer: multi_buffer.map(|it| it.program), ..gate })
+        Ok(Self { multi_buffer: multi_buffer.map(|it| it.program), ..filter })
     }
 
-    fn load_with(pins: GatePins, flags: u32) -> Result<Self, Error> {
+    fn load_with(pins: BanPins, flags: u32) -> Result<Self, Error> {
         let mut storage = MaybeUninit::uninit();
-        let mut open = skeleton::GateSkelBuilder::default()
+        let mut open = skeleton::BansSkelBuilder::default()
             .open(&mut storage)
             .doing("open the XDP program")?;
         for mut map in open.open_object_mut().maps_mut() {
@@ -189,12 +189,12 @@ impl Gate {
                 map.set_pin_path(pins.path(name)).doing("pin a BPF map")?;
             }
         }
-        open.progs.xf_gate.set_flags(flags);
+        open.progs.xf_drop_banned.set_flags(flags);
         let loaded = open.load().doing("load the XDP program")?;
         let keep = |map| MapHandle::try_from(map).doing("keep a BPF map");
         Ok(Self {
             pins,
-            program: Program::keep(loaded.progs.xf_gate.as_fd())?,
+            program: Program::keep(loaded.progs.xf_drop_banned.as_fd())?,
             multi_buffer: None,
             bans: keep(&loaded.maps.xf_bans)?,
             pause: keep(&loaded.maps.xf_pause)?,

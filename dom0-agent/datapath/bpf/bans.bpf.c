@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /* Drops what comes from a banned address. Whatever it cannot read passes.
- * The maps outlive the agent, so a change to them needs a new version in src/gate.rs. */
+ * The maps outlive the agent, so a change to them needs a new version in src/bans.rs. */
 #include <stdbool.h>
 #include <linux/bpf.h>
 #include <linux/if_ether.h>
@@ -80,7 +80,7 @@ static __always_inline bool read_source(const struct xdp_md *frame, __u32 source
 
 /* It is also loaded for frames in several buffers, of which it sees the first. */
 SEC("xdp")
-int xf_gate(struct xdp_md *frame)
+int xf_drop_banned(struct xdp_md *frame)
 {
     __u32 source[4] = {}, zero = 0;
     __u64 *until, *paused_until, *dropped, now;

@@ -14,15 +14,15 @@ use crate::Error;
 
 const NO_TRANSACTION: u32 = 0;
 
-pub struct Store {
+pub struct Xenstore {
     api: &'static Api,
     handle: Handle,
 }
 
 // SAFETY: libxenstore locks its handles.
-unsafe impl Send for Store {}
+unsafe impl Send for Xenstore {}
 // SAFETY: as above.
-unsafe impl Sync for Store {}
+unsafe impl Sync for Xenstore {}
 
 /// A key that is not there is no failure.
 fn absent<T: Default>(path: &CStr) -> Result<T, Error> {
@@ -32,7 +32,7 @@ fn absent<T: Default>(path: &CStr) -> Result<T, Error> {
     Err(failure(&format!("read {path:?} from xenstore")))
 }
 
-impl Store {
+impl Xenstore {
     pub(super) fn open(api: &'static Api) -> Result<Self, Error> {
         // SAFETY: the call takes no pointer.
         let handle = unsafe { (api.xs_open)(0) };
@@ -106,7 +106,7 @@ impl Store {
     }
 }
 
-impl Drop for Store {
+impl Drop for Xenstore {
     fn drop(&mut self) {
         // SAFETY: the handle is open, and not used again.
         unsafe { (self.api.xs_close)(self.handle) };

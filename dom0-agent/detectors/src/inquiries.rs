@@ -11,18 +11,18 @@ const MAX_RESTING: usize = 256;
 
 /// A symptom, and the detector that found it.
 #[derive(Clone, Copy)]
-pub struct Case {
+pub struct Suspicion {
     pub detector: &'static Registration,
     pub symptom: Symptom,
 }
 
-impl PartialEq for Case {
+impl PartialEq for Suspicion {
     fn eq(&self, other: &Self) -> bool {
         (self.detector.name, self.symptom) == (other.detector.name, other.symptom)
     }
 }
 
-impl fmt::Display for Case {
+impl fmt::Display for Suspicion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&(self.detector.wording.symptom)(&self.symptom))
     }
@@ -55,11 +55,11 @@ pub enum Outcome {
 }
 
 pub struct Finding {
-    pub case: Case,
+    pub suspicion: Suspicion,
     pub outcome: Outcome,
 }
 
-pub(crate) struct Docket {
+pub(crate) struct Inquiries {
     pub detector: &'static Registration,
     open: Vec<Symptom>,
     /// Symptoms that are not inspected again until some time.
@@ -69,7 +69,7 @@ pub(crate) struct Docket {
     pub findings: Vec<Finding>,
 }
 
-impl Docket {
+impl Inquiries {
     pub fn new(detector: &'static Registration) -> Self {
         let (open, resting, cited, findings) = Default::default();
         Self { detector, open, resting, cited, findings }
@@ -79,8 +79,8 @@ impl Docket {
         self.open.iter().copied()
     }
 
-    pub fn case(&self, symptom: Symptom) -> Case {
-        Case { detector: self.detector, symptom }
+    pub fn suspicion(&self, symptom: Symptom) -> Suspicion {
+        Suspicion { detector: self.detector, symptom }
     }
 
     pub fn may_open(&self, symptom: &Symptom, now: Duration) -> bool {
@@ -94,7 +94,7 @@ impl Docket {
             Outcome::Suspected { .. } => self.open.push(symptom),
             _ => self.open.retain(|open| *open != symptom),
         }
-        self.findings.push(Finding { case: self.case(symptom), outcome });
+        self.findings.push(Finding { suspicion: self.suspicion(symptom), outcome });
     }
 
     pub fn rest(&mut self, symptom: Symptom, until: Duration) {

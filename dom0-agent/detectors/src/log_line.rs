@@ -8,7 +8,7 @@ use xfilter_rules::{Flow, Sender, Target};
 
 /// One line, as a jail has read it.
 #[derive(Clone, Debug)]
-pub struct Tip {
+pub struct LogLine {
     pub jail: Arc<str>,
     pub maxretry: usize,
     pub findtime: Duration,
@@ -20,7 +20,7 @@ pub struct Tip {
     pub is_address_shared: bool,
 }
 
-impl Tip {
+impl LogLine {
     pub(crate) fn fits(&self, flow: &Flow) -> bool {
         self.target.matches(flow)
             && self.address.is_none_or(|address| address == flow.src)
@@ -29,7 +29,7 @@ impl Tip {
 }
 
 /// The guest as it is now.
-pub trait Witness {
+pub trait GuestView {
     /// Those that the guest has opened, as far as the datapath remembers.
     fn flows(&mut self, target: &Target) -> Vec<Flow>;
 

@@ -99,7 +99,7 @@ struct Volume {
     heard: u32,
 }
 
-pub struct Twin {
+pub struct Emulator {
     flows: LruCache<Flow, State>,
     /// The attempts that were told and have no outcome. They outlast their flows.
     pending: LruCache<Flow, ()>,
@@ -120,7 +120,7 @@ fn put<K: Hash + Eq, V>(table: &mut LruCache<K, V>, most: u32, key: K, value: V)
     old
 }
 
-impl Default for Twin {
+impl Default for Emulator {
     fn default() -> Self {
         Self {
             flows: LruCache::unbounded(),
@@ -135,7 +135,7 @@ impl Default for Twin {
     }
 }
 
-impl Twin {
+impl Emulator {
     pub fn remembered(&self) -> usize {
         self.flows.len()
             + self.pending.len()
