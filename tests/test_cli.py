@@ -72,8 +72,7 @@ def test_acknowledged_changes_survive_a_kill_and_ids_are_not_reused(agent):
     assert [rule["id"] for rule in agent.rules()] == [kept, deleted + 1]
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
-def test_a_store_of_each_format_opens_whole(agent, version):
+def test_a_released_store_opens_whole(agent):
     agent.configure("""
         libvirt.uri = "qemu+unix:///system?socket=/none"
         jail.ssh = { file = "/none", failregex = "<HOST>", interface = "gone0" }
@@ -82,8 +81,7 @@ def test_a_store_of_each_format_opens_whole(agent, version):
     shutil.rmtree(agent.state_dir)
     agent.state_dir.mkdir()
     with sqlite3.connect(agent.state_dir / "xfilter.db") as store:
-        for step in range(1, version + 1):
-            store.executescript((FIXTURES / f"store-{step}.sql").read_text())
+        store.executescript((FIXTURES / "store-4.sql").read_text())
     agent.start()
     assert agent("rule", "export") == (FIXTURES / "export-1.rules").read_text()
     assert [(rule["id"], rule["vm"], rule["hits"]) for rule in agent.rules()] == [
@@ -93,22 +91,16 @@ def test_a_store_of_each_format_opens_whole(agent, version):
     assert (agent.vm()["tap"], agent.vm()["phase"]) == ("tap-gone", "stopped")
     assert agent.add_rule("deny port 1") == 8
     assert agent.vm()["mode"] == "enforce"
-    if version >= 2:
-        db = agent.vm("db")
-        assert (db["mode"], db["paused_until"]) == ("observe", "2999-01-01T00:00:00Z")
-        assert (db["domain"]["name"], db["openstack"]["project"]) == ("db", "acme")
-        assert [(rule["vm"], rule["hits"]) for rule in agent.observed()] == [("db", 4)]
-    if version >= 3:
-        assert (agent.vm("mail")["by_pattern"], agent.vm("mail")["domain"]["name"]) == (
-            True,
-            "mail",
-        )
-        assert "not its control domain" in agent.await_event("xen-failed")["message"]
-    if version >= 4:
-        bans = [
-            (ban["address"], ban["jail"], ban["until"][:4]) for ban in agent.json("jail", "bans")
-        ]
-        assert sorted(bans) == [("198.51.100.7", "ssh", "2100"), ("2001:db8::7", "ssh", "2100")]
+    db = agent.vm("db")
+    assert (db["mode"], db["paused_until"]) == ("observe", "2999-01-01T00:00:00Z")
+    assert (db["domain"]["name"], db["openstack"]["project"]) == ("db", "acme")
+    assert [(rule["vm"], rule["hits"]) for rule in agent.observed()] == [("db", 4)]
+    assert (agent.vm("mail")["by_pattern"], agent.vm("mail")["domain"]["name"]) == (True, "mail")
+    assert "not its control domain" in agent.await_event("xen-failed")["message"]
+    bans = [
+        (ban["address"], ban["jail"], ban["until"][:4]) for ban in agent.json("jail", "bans")
+    ]
+    assert sorted(bans) == [("198.51.100.7", "ssh", "2100"), ("2001:db8::7", "ssh", "2100")]
 
 
 def test_the_agent_needs_no_configuration_file():

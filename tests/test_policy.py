@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -13,10 +14,11 @@ from lab.paths import REPO
 from lab.scans import assert_scan_is_stopped, connections, nmap, opens, scan_until_blocked
 from lab.waiting import wait_for
 
+SYN = 0x02
+
 
 def scan_unhindered(guest, host, ports=300, uid=501, rate=200):
     """Returns the scanner, whose every probe has arrived."""
-    guest.network.forget()
     scanner = guest.spawn(nmap(f"-sT --min-rate {rate} --max-retries 0", host, f"1-{ports}"), uid)
     scanner.wait()
     assert guest.network.probed() == {(host, port) for port in range(1, ports + 1)}
@@ -68,9 +70,14 @@ def test_reloading_leaves_no_gap(agent, guest, network):
 def test_observing_records_the_rule_and_enforcing_makes_it(agent, unprotected, host):
     guest = unprotected
     assert agent.protect(guest, "web", "--mode", "observe")["mode"] == "observe"
+    guest.network.forget()
     bystander = guest.spawn(f"client {host} {OPEN_PORT} 5000 20", 502)
     scanner = scan_unhindered(guest, host, ports=1000)
-    assert json.loads(bystander.stop())["lost"] == 0
+    retried = json.loads(bystander.stop())["lost"]
+    # An emulated guest can stall for a second and repeat a SYN, which then arrives twice.
+    to_service = (p for p in guest.network.seen() if p.dst_port == OPEN_PORT)
+    syns = Counter(p.src_port for p in to_service if p.tcp_flags == SYN)
+    assert syns and sum(count > 1 for count in syns.values()) >= retried
     event = agent.await_event("rule-observed")
     assert (event["rule"]["pid"], event["rule"]["ip"]) == (scanner.pid, host), agent.events()
     assert agent.rules() == [] and agent.counters()["held"] == agent.counters()["dropped"] == 0
@@ -86,6 +93,7 @@ def test_a_pause_blocks_nothing_keeps_watching_and_ends_by_itself(agent, guest):
     agent.add_rule("deny vm web uid 666")
     agent("pause", "web", "--for", "2h")
     assert agent.restart().vm()["paused_until"] and opens(guest, 666)
+    guest.network.forget()
     scanner = scan_unhindered(guest, SILENT_HOST)
     assert "but for a pause" in agent.await_event("rule-observed")["message"]
     assert [rule["pid"] for rule in agent.observed()] == [scanner.pid]
@@ -136,6 +144,7 @@ def test_ignored_and_never_blocked_destinations(agent, guest):
         ignore = ["198.51.100.128/25"]
     """)
     agent.add_rule("deny vm web uid 666")
+    guest.network.forget()
     scan_unhindered(guest, SILENT_HOST)
     assert agent.events("attack-suspected") == []
     assert (opens(guest, 666, SILENT_HOST), opens(guest, 666, HOST6)) == (False, True)
@@ -190,6 +199,7 @@ def test_with_introspection_off_no_memory_is_open_and_headers_still_stop_a_scan(
 def test_a_router_only_raises_alerts_and_keeps_manual_rules(agent, guest):
     agent.configure('[vm.web]\npreset = "router"')
     agent.add_rule(f"deny ip {HOST6}")
+    guest.network.forget()
     scan_unhindered(guest, SILENT_HOST)
     assert agent.await_event("attack-confirmed")["sender"] is None
     assert "router preset" in agent.await_event("rule-observed")["message"]

@@ -6,7 +6,6 @@ use std::ops::Add;
 use serde::{Deserialize, Serialize};
 
 use crate::sys;
-
 pub use crate::sys::{xf_paging as Paging, xf_window as Window};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -8,11 +8,10 @@ use std::process::Command;
 use object::{Object, ObjectSection, ObjectSymbol, ReadCache, SymbolKind};
 use xfilter_inspector::{GuestVirt, printable};
 
-use crate::Names;
 use crate::btf::MAX_BTF_BYTES;
 use crate::profile::{Build, MAX_BANNER_BYTES, Symbols, banner, build_id};
 use crate::schema::name;
-use crate::{Btf, Profile};
+use crate::{Btf, Names, Profile};
 
 const MAX_SYSTEM_MAP_BYTES: usize = 128 << 20;
 

@@ -51,6 +51,15 @@ pub struct Change {
     pub removed: Vec<Entry>,
 }
 
+impl Change {
+    pub fn removing(book: &Rulebook, is_chosen: impl Fn(&Entry) -> bool) -> Self {
+        Self {
+            added: Vec::new(),
+            removed: book.entries().filter(|it| is_chosen(it)).cloned().collect(),
+        }
+    }
+}
+
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BookError {
     #[error("there is no rule {0}; see xfilter rule list")]
@@ -137,8 +146,7 @@ impl Rulebook {
     }
 
     pub fn expire(&self, now: Timestamp) -> Change {
-        let is_due = |entry: &&Entry| entry.has_expired(now);
-        Change { added: Vec::new(), removed: self.entries().filter(is_due).cloned().collect() }
+        Change::removing(self, |entry| entry.has_expired(now))
     }
 
     /// Plans moving every deadline with a clock that has been set, so that no rule gains or loses time.

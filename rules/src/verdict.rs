@@ -32,12 +32,30 @@ impl Question {
     }
 }
 
+/// An action, and the rule behind it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     /// No rule matches.
     Pass,
     Allow(RuleId),
     Deny(RuleId),
+}
+
+impl Verdict {
+    pub fn rule(self) -> Option<RuleId> {
+        match self {
+            Self::Pass => None,
+            Self::Allow(id) | Self::Deny(id) => Some(id),
+        }
+    }
+
+    pub fn drops(self) -> bool {
+        matches!(self, Self::Deny(_))
+    }
+
+    pub fn denied_by(self) -> Option<RuleId> {
+        self.rule().filter(|_| self.drops())
+    }
 }
 
 /// Decides a flow under the rules of its VM. Of several matching rules the first gets the credit.

@@ -15,9 +15,11 @@ use libbpf_rs::ProgramInput;
 use libbpf_rs::skel::{OpenSkel, SkelBuilder};
 use rig::*;
 use serde_json::json;
-use xfilter_datapath::{Direction, Lifetime, Parsed, Ruling, parse};
-use xfilter_detectors::{Field, Needs};
-use xfilter_rules::{Flow, Proto};
+use xfilter_datapath::Direction;
+use xfilter_detectors::Needs;
+use xfilter_model::{Field, Lifetime, Ruling};
+use xfilter_packets::{Parsed, parse};
+use xfilter_rules::{Flow, Proto, Verdict};
 
 const REPEAT: u16 = 20_000;
 
@@ -44,8 +46,12 @@ fn sent<'a>(name: &str, rig: &'a Rig, flow: &Flow) -> Case<'a> {
 /// As the agent does when it has found that no rule denies the sender.
 fn cache(rig: &Rig, flow: &Flow, flags: u8) {
     let Parsed::Packet(packet) = parse(&frame(flow, flags)) else { panic!("not a packet") };
-    let ruling =
-        Ruling { denied_by: None, accepted: false, lifetime: Lifetime::Flow, await_answer: false };
+    let ruling = Ruling {
+        verdict: Verdict::Pass,
+        accepted: false,
+        lifetime: Lifetime::Flow,
+        await_answer: false,
+    };
     rig.datapath.flows.record(&packet, &ruling, &rig.datapath.control).unwrap();
 }
 

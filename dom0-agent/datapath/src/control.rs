@@ -1,53 +1,27 @@
 //! The page of switches and clocks that the agent shares with the programs.
 
-use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use libbpf_rs::MapHandle;
 use memmap2::{MmapOptions, MmapRaw};
 use nix::time::{ClockId, clock_gettime};
 use xfilter_detectors::{Needs, Symptom, Watch};
+use xfilter_model::Scrub;
 
 use crate::shared::*;
 use crate::{Doing, Error, Pattern};
 
-/// A header field that can be reset.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scrub {
-    Dscp,
-    /// In the IP header, and TCP's flags for it.
-    Ecn,
-    Reserved,
-    FlowLabel,
-    Ttl,
-}
-
-impl Scrub {
-    pub const ALL: [Self; 5] = [Self::Dscp, Self::Ecn, Self::Reserved, Self::FlowLabel, Self::Ttl];
-
-    fn bit(self) -> u32 {
-        match self {
-            Self::Dscp => XF_SCRUB_DSCP,
-            Self::Ecn => XF_SCRUB_ECN,
-            Self::Reserved => XF_SCRUB_RESERVED,
-            Self::FlowLabel => XF_SCRUB_FLOW_LABEL,
-            Self::Ttl => XF_SCRUB_TTL,
-        }
-    }
-}
-
-impl fmt::Display for Scrub {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Dscp => "dscp",
-            Self::Ecn => "ecn",
-            Self::Reserved => "reserved",
-            Self::FlowLabel => "flow-label",
-            Self::Ttl => "ttl",
-        })
+fn scrub_bit(field: Scrub) -> u32 {
+    match field {
+        Scrub::Dscp => XF_SCRUB_DSCP,
+        Scrub::Ecn => XF_SCRUB_ECN,
+        Scrub::Reserved => XF_SCRUB_RESERVED,
+        Scrub::FlowLabel => XF_SCRUB_FLOW_LABEL,
+        Scrub::Ttl => XF_SCRUB_TTL,
     }
 }
 
@@ -161,7 +135,8 @@ impl Control {
             (journal, XF_JOURNAL),
         ];
         let bits = switches.into_iter().filter_map(|(is_set, bit)| is_set.then_some(bit));
-        let bits = bits.chain(scrub.iter().map(|field| field.bit())).fold(0, |all, bit| all | bit);
+        let bits =
+            bits.chain(scrub.iter().map(|field| scrub_bit(*field))).fold(0, |all, bit| all | bit);
         field!(self, AtomicU64, flags).store(bits.into(), SeqCst);
     }
 

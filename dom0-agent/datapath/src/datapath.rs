@@ -8,20 +8,20 @@ use std::sync::Arc;
 use bytemuck::{bytes_of, pod_read_unaligned};
 use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
 use libbpf_rs::{MapCore, MapFlags, MapHandle, PrintLevel, libbpf_sys as sys};
-use xfilter_detectors::{Needs, Observation, Watch};
+use xfilter_detectors::{Needs, Observation, Sample, Watch};
+use xfilter_model::FlowStart;
 use xfilter_rules::RuleId;
 
 use crate::attach::{self, Programs};
 use crate::hold::HoldDevice;
+pub use crate::shared::xf_counters as Counters;
 use crate::shared::{XF_FLOWS, xf_flow_start, xf_observation, xf_sample};
 use crate::skeleton::PortSkelBuilder;
 use crate::table::TableSlot;
 use crate::{
-    Control, Doing, Error, FlowStart, Flows, GuestPins, Held, Histograms, Hook, Placement,
-    PortCheck, Ring, Sample, Table, takeover,
+    Control, Doing, Error, Flows, GuestPins, Held, Histograms, Hook, Placement, PortCheck, Ring,
+    Table, takeover,
 };
-
-pub use crate::shared::xf_counters as Counters;
 
 const ONLY_KEY: &[u8] = &0u32.to_ne_bytes();
 /// So many of an LRU map's entries may lie idle with each CPU that has added one.
@@ -169,7 +169,12 @@ impl Datapath {
         Some(PortCheck { placement, programs: Arc::clone(&self.on_port), port: pins.port(ifindex) })
     }
 
-    /// The same for every port.
+    /// Whether the port's hold device is still up. Asking waits for no lock.
+    pub fn can_hold(&self, ifindex: u32) -> bool {
+        self.port(ifindex).is_some_and(|port| port.hold.is_up())
+    }
+
+    /// [`Self::check`] for every port.
     pub fn checks(&self, pins: &GuestPins) -> Option<Vec<PortCheck>> {
         self.ports.iter().map(|port| self.check(port.ifindex, pins)).collect()
     }

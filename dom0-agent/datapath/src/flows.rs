@@ -4,10 +4,12 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use bytemuck::{bytes_of, cast, pod_read_unaligned};
 use libbpf_rs::{MapCore, MapFlags, MapHandle};
-use xfilter_rules::{Flow, Proto, RuleId, Situation};
+use xfilter_model::{Known, Lifetime, Ruling};
+use xfilter_packets::{Kind, Packet};
+use xfilter_rules::{Flow, Proto, RuleId, Situation, Verdict};
 
 use crate::shared::*;
-use crate::{Control, Doing, Error, Kind, Packet};
+use crate::{Control, Doing, Error};
 
 pub(crate) fn address_number(address: IpAddr) -> u128 {
     match address {
@@ -59,39 +61,9 @@ pub(crate) const fn byte(value: u32) -> u8 {
     value.to_le_bytes()[0]
 }
 
-/// What the datapath knows about a held packet's flow.
-#[derive(Clone, Copy, Debug)]
-pub struct Known {
-    /// `None` for a TCP flow whose opening was not seen.
-    pub situation: Option<Situation>,
-    /// The packet starts a new flow.
-    pub opens: bool,
-    /// The guest opened the flow, and has had no answer.
-    pub unanswered: bool,
-    /// The flow has an entry, so it was seen before this packet.
-    pub seen: bool,
-    /// A verdict reached since the packet was held: the rule that denies it, if any.
-    pub verdict: Option<Option<RuleId>>,
-    /// The flow's last verdict, however stale.
-    pub last_verdict: Option<Option<RuleId>>,
-}
-
-/// How long a verdict is cached, unless the rules change first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lifetime {
-    Flow,
-    Epochs(u32),
-    Packet,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Ruling {
-    pub denied_by: Option<RuleId>,
-    /// The guest's own socket shows that the flow was opened from outside.
-    pub accepted: bool,
-    pub lifetime: Lifetime,
-    /// Report the peer's answer to this opening packet as an observation.
-    pub await_answer: bool,
+/// The maps hold a verdict as the rule that denies, or 0.
+pub(crate) fn verdict_of(denied_by: RuleId) -> Verdict {
+    if denied_by == 0 { Verdict::Pass } else { Verdict::Deny(denied_by) }
 }
 
 pub struct Flows {
@@ -127,14 +99,14 @@ impl Flows {
         let is_current = state.generation == control.generation()
             && u32::from(state.situation) == situation_number(situation)
             && control.epoch() <= state.last_epoch;
-        let denied_by = (state.denied_by != 0).then_some(state.denied_by);
+        let verdict = verdict_of(state.denied_by);
         Known {
             situation,
             opens: opens(packet.kind, &state),
             unanswered: state.awaits_answer != 0,
             seen: entry.is_some(),
-            verdict: is_current.then_some(denied_by),
-            last_verdict: (state.generation != 0 || denied_by.is_some()).then_some(denied_by),
+            verdict: is_current.then_some(verdict),
+            last_verdict: (state.generation != 0 || verdict.drops()).then_some(verdict),
         }
     }
 
@@ -152,7 +124,7 @@ impl Flows {
     /// Caches a verdict. Call it before releasing the packet, or the next one is held too.
     pub fn record(&self, packet: &Packet, ruling: &Ruling, control: &Control) -> Result<(), Error> {
         let key = xf_key::from(&packet.flow);
-        let mut state = match (packet.kind, ruling.denied_by) {
+        let mut state = match (packet.kind, ruling.verdict.denied_by()) {
             (Kind::Reset, _) => return Ok(()),
             // A SYN is judged afresh anyway, and a blocked scan must not flush the cache.
             (Kind::Opening, Some(id)) => {
@@ -162,13 +134,13 @@ impl Flows {
             (Kind::Opening, None) => xf_flow::default(),
             _ => self.entry(&packet.flow).unwrap_or_default(),
         };
-        if opens(packet.kind, &state) && ruling.denied_by.is_none() {
+        if opens(packet.kind, &state) && !ruling.verdict.drops() {
             state.opener = byte(XF_OPENER_GUEST);
             state.awaits_answer = ruling.await_answer.into();
         } else if ruling.accepted && u32::from(state.opener) == XF_OPENER_UNKNOWN {
             state.opener = byte(XF_OPENER_PEER);
         }
-        state.denied_by = ruling.denied_by.unwrap_or(0);
+        state.denied_by = ruling.verdict.denied_by().unwrap_or(0);
         state.situation = byte(situation_number(situation_of(packet.kind, &state)));
         (state.generation, state.last_epoch) = match ruling.lifetime {
             Lifetime::Flow => (control.generation(), u32::MAX),

@@ -3,11 +3,13 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU32};
 
 use libbpf_rs::MapHandle;
 use memmap2::{MmapOptions, MmapRaw};
-use xfilter_detectors::{Field, Histogram, MAX_BINS, Needs};
+use xfilter_detectors::{Histogram, Needs};
+use xfilter_model::{Field, MAX_BINS};
 
 use crate::shared::{XF_FIELDS, XF_MAX_BINS, xf_histogram, xf_histograms};
 use crate::{Doing, Error};
@@ -71,7 +73,7 @@ impl Histograms {
     }
 
     pub(crate) fn mark(&self, marks: &[(Field, Vec<bool>)]) {
-        for field in Field::ALL {
+        for field in Field::ALL.iter().copied() {
             let wanted = marks.iter().find(|(its, _)| *its == field).map_or(&[][..], |it| &it.1);
             for (bin, mark) in self.of(field).marks.iter().enumerate() {
                 mark.store(wanted.get(bin).copied().unwrap_or(false).into(), Relaxed);

@@ -7,9 +7,10 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use procfs_core::FromRead;
 use procfs_core::net::InterfaceDeviceStatus;
+use xfilter_packets::{Parsed, parse};
 
+use crate::Interfaces;
 use crate::interfaces::{Request, flags};
-use crate::{Interfaces, Parsed, parse};
 
 /// A guest that outruns the agent by this many packets loses the rest.
 pub const QUEUE_PACKETS: u16 = 1024;

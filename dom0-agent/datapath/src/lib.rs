@@ -12,7 +12,7 @@ mod histograms;
 mod hold;
 mod interfaces;
 mod netlink;
-mod packet;
+
 mod pattern;
 mod pins;
 mod rings;
@@ -32,21 +32,25 @@ mod skeleton {
 
 pub use attach::{Hook, Placement, PortCheck};
 pub use bans::{BanFilter, BanPins, XdpMode, since_boot};
-pub use control::{Control, Flags, Scrub, now};
+pub use control::{Control, Flags, now};
 pub use datapath::{Counters, Datapath, Direction};
 pub use emulator::{Emulator, Frame};
-pub use flows::{Flows, Known, Lifetime, Ruling};
+pub use flows::Flows;
 pub use histograms::Histograms;
 pub use hold::{Held, QUEUE_PACKETS};
 pub use interfaces::Interfaces;
 pub use netlink::ask_netlink;
-pub use packet::{Kind, Packet, Parsed, parse};
 pub use pattern::{Denials, Pattern};
 pub use pins::{GuestPins, Pins};
-pub use rings::{FlowStart, Ring, Sample};
-pub use shared::XF_FAILED_CLOSED as FAILED_CLOSED;
+pub use rings::Ring;
 pub use table::{Table, TableSlot};
 pub use tap::lasting_tap;
+
+const _: () = assert!(
+    shared::XF_FAILED_CLOSED == xfilter_model::FAILED_CLOSED
+        && shared::XF_MAX_VLAN_TAGS == xfilter_packets::MAX_VLAN_TAGS
+        && shared::XF_MAX_EXTENSION_HEADERS == xfilter_packets::MAX_EXTENSION_HEADERS
+);
 
 pub const MAX_BANS: usize = shared::XF_MAX_BANS as usize;
 

@@ -6,32 +6,23 @@ use std::time::Duration;
 
 use bytemuck::{Pod, pod_read_unaligned};
 use libbpf_rs::{MapHandle, RingBuffer, RingBufferBuilder};
-use xfilter_detectors::{Field, Happening, Observation};
-use xfilter_rules::{Flow, RuleId};
+use xfilter_detectors::{Happening, Observation, Sample};
+use xfilter_model::{Field, FlowStart};
+use xfilter_packets::{Parsed, parse};
 
+use crate::flows::verdict_of;
 use crate::shared::*;
-use crate::{Doing, Error, Packet, Parsed, parse};
+use crate::{Doing, Error};
 
 /// At least what a ring holds: one call empties it, but a flood cannot keep the call going.
 const MAX_PER_CALL: usize = 4096;
-
-/// A flow that the programs decided by themselves.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct FlowStart {
-    /// On the clock of [`crate::now`].
-    pub time: Duration,
-    pub flow: Flow,
-    pub denied_by: Option<RuleId>,
-    /// It passed whatever the verdict.
-    pub is_observed: bool,
-}
 
 impl From<xf_flow_start> for FlowStart {
     fn from(record: xf_flow_start) -> Self {
         Self {
             time: Duration::from_nanos(record.time_ns & !1),
             flow: (&record.key).into(),
-            denied_by: (record.denied_by != 0).then_some(record.denied_by),
+            verdict: verdict_of(record.denied_by),
             is_observed: record.time_ns & 1 != 0,
         }
     }
@@ -54,14 +45,6 @@ impl From<xf_observation> for Observation {
         };
         Self { time: Duration::from_nanos(record.time_ns), flow: (&record.key).into(), happening }
     }
-}
-
-/// A packet that has passed, and that an inquiry wants the sender of.
-pub struct Sample {
-    pub observation: Observation,
-    pub packet: Packet,
-    pub headers: Vec<u8>,
-    pub frame_bytes: usize,
 }
 
 /// `None` if its headers did not fit.

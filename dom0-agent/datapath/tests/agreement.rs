@@ -7,9 +7,12 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use proptest::prelude::*;
-use rig::{Fate::*, *};
-use xfilter_datapath::{Direction, Emulator, Frame, Kind, Packet, Parsed, parse};
-use xfilter_detectors::{Field, Histogram, Needs, Observation, Watch};
+use rig::Fate::*;
+use rig::*;
+use xfilter_datapath::{Direction, Emulator, Frame};
+use xfilter_detectors::{Histogram, Needs, Observation, Watch};
+use xfilter_model::Field;
+use xfilter_packets::{Kind, Packet, Parsed, parse};
 use xfilter_rules::{Action, Flow, Proto, Question, Situation};
 
 /// Wraps a plain frame in VLAN tags, and IPv4 options or IPv6 extension headers.

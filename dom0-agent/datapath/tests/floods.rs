@@ -4,7 +4,8 @@ mod rig;
 
 use std::time::{Duration, Instant};
 
-use rig::{Fate::*, *};
+use rig::Fate::*;
+use rig::*;
 use xfilter_datapath::{Denials, Direction, Emulator, Frame};
 use xfilter_detectors::{Happening, Needs, Symptom, Watch};
 use xfilter_rules::{Flow, Proto};
@@ -135,7 +136,7 @@ fn a_blocked_flood_is_rationed_and_packets_of_another_length_are_not() {
 fn an_unfinished_checksum_is_told_from_a_whole_one() {
     for (dst, at, partial) in [("192.0.2.1", 50, 0x84e4_u16), ("2001:db8::1", 70, 0x5d8d)] {
         let mut bytes = frame(&flow(Proto::TCP, dst, 80), 0);
-        let xfilter_datapath::Parsed::Packet(packet) = xfilter_datapath::parse(&bytes) else {
+        let xfilter_packets::Parsed::Packet(packet) = xfilter_packets::parse(&bytes) else {
             panic!()
         };
         assert!(!packet.has_unfinished_checksum(&bytes, bytes.len()));

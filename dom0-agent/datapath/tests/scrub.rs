@@ -3,7 +3,8 @@ mod rig;
 use etherparse::*;
 use proptest::prelude::*;
 use rig::*;
-use xfilter_datapath::{Flags, Scrub};
+use xfilter_datapath::Flags;
+use xfilter_model::Scrub;
 use xfilter_rules::Proto;
 
 #[derive(Clone, Copy, Debug)]
@@ -74,7 +75,7 @@ fn a_scrubbed_packet_is_the_one_that_would_have_been_sent_without_the_channel() 
 #[test]
 fn what_is_for_the_link_keeps_the_hop_limit_that_it_needs() {
     let rig = Rig::new("");
-    rig.datapath.control.set_flags(Flags { scrub: &Scrub::ALL, ..Flags::default() });
+    rig.datapath.control.set_flags(Flags { scrub: Scrub::ALL, ..Flags::default() });
     let mut solicitation = frame(&flow(Proto::ICMP, "2001:db8::1", 0), 0);
     solicitation[54] = 135;
     let groups = ["224.0.0.18", "ff02::fb"].map(|group| frame(&flow(Proto::UDP, group, 5353), 0));

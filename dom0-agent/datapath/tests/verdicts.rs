@@ -4,10 +4,13 @@ use std::time::Duration;
 
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
-use rig::{Fate::*, *};
-use xfilter_datapath::{Denials, Direction, Flags, Lifetime, Parsed, Ruling, parse};
+use rig::Fate::*;
+use rig::*;
+use xfilter_datapath::{Denials, Direction, Flags};
 use xfilter_detectors::{Happening, Needs, Symptom, Watch};
-use xfilter_rules::{Flow, Proto};
+use xfilter_model::{Lifetime, Ruling};
+use xfilter_packets::{Parsed, parse};
+use xfilter_rules::{Flow, Proto, Verdict};
 
 fn tcp(port: u16) -> Flow {
     flow(Proto::TCP, "192.0.2.1", port)
@@ -20,7 +23,12 @@ fn udp(port: u16) -> Flow {
 /// Records a verdict for a held frame, as the agent does.
 fn rule_on(rig: &Rig, frame: &[u8], denied_by: Option<u64>, lifetime: Lifetime) {
     let Parsed::Packet(packet) = parse(frame) else { panic!("not a packet") };
-    let ruling = Ruling { denied_by, accepted: false, lifetime, await_answer: true };
+    let ruling = Ruling {
+        verdict: denied_by.map_or(Verdict::Pass, Verdict::Deny),
+        accepted: false,
+        lifetime,
+        await_answer: true,
+    };
     rig.datapath.flows.record(&packet, &ruling, &rig.datapath.control).unwrap();
 }
 
@@ -306,12 +314,14 @@ fn the_journal_gets_each_start_that_is_not_held_and_prefers_those_that_pass() {
     for (flow, flags) in [(tcp(1), SYN), (tcp(2), SYN), (tcp(3), ACK), (udp(4), 0), (udp(4), 0)] {
         rig.send(&frame(&flow, flags));
     }
-    let starts = rig.datapath.flow_starts.take().map(|start| (start.flow, start.denied_by));
+    let starts =
+        rig.datapath.flow_starts.take().map(|start| (start.flow, start.verdict.denied_by()));
     assert_eq!(starts.collect::<Vec<_>>(), [(tcp(1), Some(1)), (udp(4), None)]);
 
     rig.datapath.dry_run(Direction::FromGuest, &frame(&tcp(1), SYN), 5000).unwrap();
     rig.datapath.dry_run(Direction::FromGuest, &frame(&tcp(5), SYN), 3000).unwrap();
-    let passed = rig.datapath.flow_starts.take().filter(|start| start.denied_by.is_none()).count();
+    let passed =
+        rig.datapath.flow_starts.take().filter(|start| start.verdict.denied_by().is_none()).count();
     assert!(passed > 2000 && passed as u64 + rig.datapath.counters().unwrap().lost_flows == 3000);
 }
 

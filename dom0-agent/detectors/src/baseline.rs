@@ -1,11 +1,11 @@
-//! What a guest's header fields usually hold. It is stored as it stands, so a new field needs a default.
+//! What a guest's header fields usually hold.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use xfilter_model::Field;
 
-use crate::{Field, Histogram};
+use crate::Histogram;
 
 /// Counts are halved at this many packets, so that old habits fade.
 const MAX_PACKETS: u64 = 1 << 32;
@@ -16,11 +16,11 @@ const UNUSUAL: u128 = 10;
 
 pub type Baselines = BTreeMap<Field, Baseline>;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Baseline {
     /// For how long the guest has been watched.
     pub millis: u64,
-    #[serde(flatten)]
+
     pub counts: Histogram,
 }
 

@@ -3,9 +3,10 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 
+use xfilter_model::detection::Threshold;
 use xfilter_rules::{Culprit, Sender, Target};
 
-use crate::{Outcome, Threshold};
+use crate::Outcome;
 
 /// What counts, such as a destination, and who sent it. The same item counts once for a sender.
 pub(crate) type Evidence<'a, Item> = (Item, &'a Sender);

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use xfilter_model::Field;
+use xfilter_model::detection::{Action, Key, Settings};
 use xfilter_rules::{Flow, Sender, Target};
 
 use crate::contacts::Contacts;
 use crate::inquiries::Inquiries;
-use crate::{
-    Action, Baselines, Field, GuestView, Histogram, Key, LogLine, Observation, Settings, Symptom,
-};
+use crate::{Baselines, GuestView, Histogram, LogLine, Observation, Symptom};
 
 /// All that the configuration, the datapath, reports and metrics know of a detector.
 pub struct Registration {
@@ -25,6 +25,14 @@ impl Registration {
     pub fn named(name: &str) -> Option<&'static Self> {
         crate::ALL.iter().copied().find(|detector| detector.name == name)
     }
+
+    pub fn action_in(&self, settings: &Settings) -> Action {
+        settings.action(self.name).unwrap_or(self.action)
+    }
+
+    pub(crate) fn enabled(settings: &Settings) -> impl Iterator<Item = &'static Self> {
+        crate::ALL.iter().copied().filter(|detector| detector.action_in(settings) != Action::Off)
+    }
 }
 
 pub struct Wording {
@@ -36,6 +44,20 @@ pub struct Wording {
     /// These follow the count of the first phase, and that of the second.
     pub suspicion: &'static str,
     pub confirmation: &'static str,
+}
+
+impl Wording {
+    /// A newer agent may have a detector that this program does not know.
+    pub fn of(detector: &str) -> &'static Self {
+        const PLAIN: Wording = Wording {
+            attack: "An attack",
+            deed: "showed",
+            symptom: |_| String::new(),
+            suspicion: "counted",
+            confirmation: "more counted",
+        };
+        Registration::named(detector).map_or(&PLAIN, |detector| &detector.wording)
+    }
 }
 
 /// What the datapath must always report, beyond attempts, their outcomes and volumes.
@@ -50,6 +72,14 @@ pub struct Needs {
     pub bins: u32,
     /// For how long a baseline is only learnt.
     pub learning: Duration,
+}
+
+impl Needs {
+    pub fn of(settings: &Settings) -> Self {
+        let mut needs = Self::default();
+        Registration::enabled(settings).for_each(|detector| (detector.needs)(settings, &mut needs));
+        needs
+    }
 }
 
 /// What the inquiries under way need of the datapath.

@@ -2,14 +2,16 @@
 
 use std::time::Duration;
 
+use xfilter_model::Field;
+use xfilter_model::detection::{Action, Settings};
 use xfilter_rules::{Flow, Sender};
 
 use crate::contacts::Contacts;
 use crate::detector::Detector;
 use crate::inquiries::Inquiries;
 use crate::{
-    Action, Baselines, Field, Finding, GuestView, Histogram, LogLine, Observation, Outcome,
-    Settings, Suspicion, Watch,
+    Baselines, Finding, GuestView, Histogram, LogLine, Observation, Outcome, Registration,
+    Suspicion, Watch,
 };
 
 /// With no rule to end it, an attack would be reported over and over.
@@ -36,8 +38,8 @@ impl Detectors {
     /// The inquiries of a detector that is switched off end without a finding.
     pub fn configure(&mut self, settings: &Settings) {
         let mut old = std::mem::take(&mut self.members);
-        for registration in settings.enabled() {
-            let action = settings.action(registration);
+        for registration in Registration::enabled(settings) {
+            let action = registration.action_in(settings);
             let kept =
                 old.extract_if(.., |it| it.inquiries.detector.name == registration.name).next();
             self.members.push(match kept {

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use xfilter_model::Field;
+use xfilter_packets::Packet;
 use xfilter_rules::Flow;
-
-use crate::Field;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Happening {
@@ -46,4 +46,19 @@ pub struct Observation {
     pub time: Duration,
     pub flow: Flow,
     pub happening: Happening,
+}
+
+impl Happening {
+    /// Whether it settles an attempt.
+    pub fn is_outcome(self) -> bool {
+        matches!(self, Self::Answered | Self::Refused)
+    }
+}
+
+/// A packet that has passed, and that an inquiry wants the sender of.
+pub struct Sample {
+    pub observation: Observation,
+    pub packet: Packet,
+    pub headers: Vec<u8>,
+    pub frame_bytes: usize,
 }

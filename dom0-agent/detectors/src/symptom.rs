@@ -2,9 +2,8 @@
 
 use std::net::IpAddr;
 
+use xfilter_model::Field;
 use xfilter_rules::{Flow, Proto, Target};
-
-use crate::Field;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Symptom {

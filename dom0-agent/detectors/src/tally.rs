@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use lru::LruCache;
+use xfilter_model::detection::Threshold;
 
 use crate::symptom::Destination;
-use crate::{Outcome, Symptom, Threshold};
+use crate::{Outcome, Symptom};
 
 /// With this many innocent items, and most of all, the guest is plainly a regular client.
 const REGULAR_AT: usize = 10;

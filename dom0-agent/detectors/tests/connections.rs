@@ -4,7 +4,7 @@ mod guest;
 
 use guest::*;
 use xfilter_detectors::Happening::{Answered, Closed, Established, Refused};
-use xfilter_detectors::{Settings, Value};
+use xfilter_model::detection::{Settings, Value};
 use xfilter_rules::{Culprit, Flow, Proto, Sender, parse_rule};
 
 #[test]

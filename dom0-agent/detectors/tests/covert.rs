@@ -3,7 +3,9 @@ mod guest;
 use std::time::Duration;
 
 use guest::*;
-use xfilter_detectors::{Field, Happening, Histogram, Outcome, Settings, Value};
+use xfilter_detectors::{Happening, Histogram, Outcome};
+use xfilter_model::Field;
+use xfilter_model::detection::{Settings, Value};
 use xfilter_rules::Sender;
 
 const FIELD: Field = Field::Ipv4Tos;

@@ -183,8 +183,8 @@ fn polling_the_same_closed_ports_is_no_slow_scan() {
 
 #[test]
 fn room_given_for_port_scans_holds_for_slow_ones_too() {
-    let mut settings = xfilter_detectors::Settings::default();
-    let raised = xfilter_detectors::Value::Threshold { suspect: Some(200), confirm: None };
+    let mut settings = xfilter_model::detection::Settings::default();
+    let raised = xfilter_model::detection::Value::Threshold { suspect: Some(200), confirm: None };
     settings.set("portscan.ports-on-a-host", raised);
     let mut guest = Guest::with(&settings);
     for port in 0..300 {

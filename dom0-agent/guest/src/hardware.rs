@@ -29,6 +29,11 @@ pub trait Hardware {
     /// The page tables of vCPUs that could be running a 64-bit kernel.
     fn page_tables(&mut self) -> Result<Vec<Paging>, Error>;
 
+    /// Fails while its memory is on its way here, or has left.
+    fn require_settled(&mut self) -> Result<(), Error> {
+        Ok(())
+    }
+
     /// `None` unless the hypervisor is Xen.
     fn hypercall(&self) -> Option<Result<Hypercall, Error>> {
         None

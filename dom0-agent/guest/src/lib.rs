@@ -1,12 +1,10 @@
 //! Access to a running guest: its machine, its memory and its kernel.
 
-mod domain;
 mod guest;
 mod hardware;
-mod library;
-pub mod libvirt;
+pub mod library;
 mod libvmi;
-mod monitor;
+pub mod monitor;
 mod qemu;
 mod qemu_ram;
 mod qmp;
@@ -16,7 +14,6 @@ pub mod xen;
 use std::io;
 use std::path::PathBuf;
 
-pub use domain::{Domain, Interface, OpenStack, State};
 pub use guest::{Guest, Kernel, Liveness};
 pub use hardware::{Hardware, Reader};
 pub use qemu::Qemu;

@@ -1,6 +1,7 @@
 //! Libraries that are loaded at run time, as a host may lack them.
 
 /// Declares `Api`, with a pointer to each of these C functions.
+#[macro_export]
 macro_rules! api {
     ($($name:ident($($argument:ty),*) -> $result:ty;)*) => {
         #[allow(non_snake_case)]
@@ -27,11 +28,11 @@ macro_rules! api {
         }
     };
 }
-pub(crate) use api;
 
 use parking_lot::Mutex;
 
-pub(crate) struct Loaded<T: 'static>(Mutex<Option<&'static T>>);
+#[derive(Default)]
+pub struct Loaded<T: 'static>(Mutex<Option<&'static T>>);
 
 impl<T> Loaded<T> {
     pub const fn new() -> Self {

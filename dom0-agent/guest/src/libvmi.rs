@@ -11,10 +11,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use xfilter_inspector::{GuestPhys, Memory, Window};
 
-use crate::Error;
 use crate::hardware::{Lease, Ram};
-use crate::library::{Loaded, api};
+use crate::library::Loaded;
 use crate::qemu_ram::QemuRam;
+use crate::{Error, api};
 
 const SUCCESS: c_int = 0;
 /// A driver, and how it is told the guest.

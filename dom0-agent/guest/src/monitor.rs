@@ -5,7 +5,7 @@ use xfilter_inspector::printable;
 
 use crate::Error;
 
-pub(crate) trait Monitor {
+pub trait Monitor {
     fn execute(&mut self, command: &str, arguments: &Value) -> Result<Value, Error>;
 
     /// QMP has no commands for the memory map and the registers; the human monitor does.
@@ -16,7 +16,7 @@ pub(crate) trait Monitor {
 }
 
 /// A command's result, unless the message is an event.
-pub(crate) fn outcome(mut message: Value, command: &str) -> Option<Result<Value, Error>> {
+pub fn outcome(mut message: Value, command: &str) -> Option<Result<Value, Error>> {
     if let Some(result) = message.get_mut("return") {
         return Some(Ok(result.take()));
     }

@@ -24,7 +24,7 @@ pub struct Qemu {
 }
 
 impl Qemu {
-    pub(crate) fn new(monitor: Box<dyn Monitor>, pid: i32) -> Self {
+    pub fn new(monitor: Box<dyn Monitor>, pid: i32) -> Self {
         Self { monitor, pid }
     }
 
@@ -39,24 +39,6 @@ impl Qemu {
             .as_str()
             .and_then(|text| Uuid::try_parse(text).ok())
             .filter(|uuid| !uuid.is_nil()))
-    }
-
-    /// Until a migration is complete, RAM is a mix of old pages and none. After a switch to post-copy
-    /// the guest runs before that, and touching a page that is missing could put zeroes in its place.
-    pub fn require_settled(&mut self) -> Result<(), Error> {
-        let mut status = |command| {
-            let reply = self.monitor.execute(command, &json!({}))?;
-            Ok::<_, Error>(reply["status"].as_str().unwrap_or_default().to_owned())
-        };
-        // In this order, so that the switch cannot fall between the two.
-        let (guest, migration) = (status("query-status")?, status("query-migrate")?);
-        let is_postcopy = migration.starts_with("postcopy");
-        match guest.as_str() {
-            "postmigrate" => Err(Error::Departed),
-            "finish-migrate" if is_postcopy => Err(Error::Departed),
-            _ if guest == "inmigrate" || is_postcopy => Err(Error::Arriving),
-            _ => Ok(()),
-        }
     }
 
     /// The taps that this QEMU has open.
@@ -74,6 +56,24 @@ impl Qemu {
 }
 
 impl Hardware for Qemu {
+    /// Until a migration is complete, RAM is a mix of old pages and none. After a switch to post-copy
+    /// the guest runs before that, and touching a page that is missing could put zeroes in its place.
+    fn require_settled(&mut self) -> Result<(), Error> {
+        let mut status = |command| {
+            let reply = self.monitor.execute(command, &json!({}))?;
+            Ok::<_, Error>(reply["status"].as_str().unwrap_or_default().to_owned())
+        };
+        // In this order, so that the switch cannot fall between the two.
+        let (guest, migration) = (status("query-status")?, status("query-migrate")?);
+        let is_postcopy = migration.starts_with("postcopy");
+        match guest.as_str() {
+            "postmigrate" => Err(Error::Departed),
+            "finish-migrate" if is_postcopy => Err(Error::Departed),
+            _ if guest == "inmigrate" || is_postcopy => Err(Error::Arriving),
+            _ => Ok(()),
+        }
+    }
+
     fn ram(&mut self, reader: Reader) -> Result<Arc<dyn Ram>, Error> {
         self.require_settled()?;
         let ranges = ram_ranges(&self.monitor.human("info mtree -f")?);

@@ -4,6 +4,8 @@
 //! outlives the processes at its ends, so this lets a new one take over in mid-message. Unknown
 //! members are ignored, so a helper may be ahead of its agent.
 
+mod agent_end;
+
 use std::io::{self, BufRead, Read, Write};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -11,6 +13,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use xfilter_inspector::{Block, Filter, Found, GuestVirt, Query};
 use xfilter_profiles::{Names, Profile};
+
+pub use self::agent_end::{Helper, Inspected};
 
 pub const PROTOCOL: u32 = 2;
 const MAX_LINE_BYTES: u64 = 4 << 20;

@@ -1,4 +1,5 @@
-//! The decisions of a shaped link, with no I/O and no clock: times are spans since its start.
+//! A shaped link. [`process`] has its sockets, threads and clock, and `settings` its table in the
+//! configuration. The rest only decides, and its times are spans since the start.
 //!
 //! It follows the covert-channel-resilient IPsec that docs/link.md describes.
 
@@ -12,10 +13,12 @@ mod mode;
 mod order;
 mod outbound;
 mod path;
+pub mod process;
 mod queue;
 mod red;
 mod schedule;
 mod session;
+mod settings;
 
 pub use budget::{Budget, SLOT};
 pub use cell::{HEADER_BYTES, MAX_PACKET_BYTES, MAX_WINDOW_CELLS};
@@ -28,3 +31,4 @@ pub use path::{Framing, MTU_HOLD, Path, PathMtu};
 pub use queue::{Inlet, Outlet, QueueSize, queue};
 pub use schedule::{Burst, MAX_LAG, Schedule, Timing};
 pub use session::Greeting;
+pub use settings::{Link, is_link_name};

@@ -4,11 +4,11 @@
 //! input is a recipe for a capture. Its first byte chooses the container, and the second the link.
 
 use std::io::Write;
-use std::time::Duration;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use xfilter_detectors::{Field, Settings, Value};
+use xfilter_model::detection::{Settings, Value};
+use xfilter_model::{Field, Mode, Policy};
 
 use crate::{Options, Source, replay};
 
@@ -196,7 +196,8 @@ pub unsafe extern "C" fn LLVMFuzzerTestOneInput(data: *const u8, size: usize) ->
         settings.set(key, Value::Threshold { suspect: Some(5), confirm: Some(3) });
     }
     let guests = if link & 8 == 0 { Vec::new() } else { vec![Source::Mac([1; 6])] };
-    let rule_idle = Duration::from_secs(60);
-    let _ = replay(&file[..], &Options { settings, ignored: Vec::new(), rule_idle, guests });
+    let mut policy = Policy { detection: settings, ..Policy::new(Mode::Enforce) };
+    policy.generation.idle_secs = 60;
+    let _ = replay(&file[..], &Options { policy: policy.into(), guests });
     0
 }

@@ -1,13 +1,18 @@
-//! Gives each guest in a capture its own detectors, and keeps the capture's clock for them.
+//! Gives each guest in a capture an engine of its own, and keeps the capture's clock for them.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io::Read;
+use std::sync::Arc;
 use std::time::Duration;
 
 use lru::LruCache;
-use xfilter_datapath::{Emulator, Frame, Parsed};
-use xfilter_detectors::{Action, Detectors, Finding, Needs, Outcome, PATIENCE, Settings, Watch};
-use xfilter_rules::{Sender, Target};
+use xfilter_datapath::{Emulator, Frame};
+use xfilter_detectors::{Finding, Needs, Outcome, PATIENCE, Watch};
+use xfilter_engine::{Books, Engine, Now, Ruleset};
+use xfilter_model::detection::Action;
+use xfilter_model::{Enforcement, Policy, Restraint};
+use xfilter_packets::Parsed;
+use xfilter_rules::{Sender, Target, VmId};
 
 use crate::capture::{self, Error, Record};
 use crate::{Source, link_layer};
@@ -29,11 +34,7 @@ const LONGEST_STEP: Duration = Duration::from_secs(30 * 24 * 3600);
 static SENDER: Sender = Sender::User { uid: 0, cgroup: None };
 
 pub struct Options {
-    pub settings: Settings,
-    /// Destinations that do not count.
-    pub ignored: Vec<Target>,
-    /// An attack is not found again until it has paused for this long, as its rule would hold.
-    pub rule_idle: Duration,
+    pub policy: Arc<Policy>,
     /// Empty for every address.
     pub guests: Vec<Source>,
 }
@@ -58,53 +59,66 @@ pub struct Report {
 #[derive(Default)]
 struct Guest {
     emulator: Emulator,
-    /// Only a guest that sends needs them.
-    detectors: Option<Detectors>,
+    /// Only a guest that sends needs one.
+    engine: Option<Engine>,
     watch: Watch,
     reviewed: Duration,
-    /// What would be blocked, and when it was last hit.
+    /// What would be blocked, and when it was last hit. An attack is not found again until it has
+    /// paused for as long as its rule would hold.
     rules: VecDeque<(Target, Duration)>,
     items: usize,
 }
 
+fn new_engine(policy: &Arc<Policy>) -> Engine {
+    let vm = VmId { name: "capture".into(), uuid: None };
+    // One sender's rules would soon merge into one that hides every later attack. So the engine
+    // gets none back, and `Guest::rules` keeps what each would have stopped.
+    let (enforcement, rules) =
+        (Enforcement::NoNewRules(Restraint::ObserveMode), Default::default());
+    let start = Now::simulated(Duration::ZERO).steady;
+    Engine::new(vm, Ruleset::new(Arc::clone(policy), enforcement, rules, false, start))
+}
+
 impl Guest {
-    fn observe(&mut self, options: &Options, now: Duration) {
-        self.rules.retain(|(_, hit)| now < *hit + options.rule_idle);
+    fn observe(&mut self, policy: &Arc<Policy>, now: Duration) {
+        let idle = Duration::from_secs(policy.generation.idle_secs.into());
+        self.rules.retain(|(_, hit)| now < *hit + idle);
         for observation in self.emulator.observations.drain(..) {
-            let flow = &observation.flow;
-            if let Some((_, hit)) = self.rules.iter_mut().find(|(target, _)| target.matches(flow)) {
-                *hit = now;
-            } else if !options.ignored.iter().any(|target| target.matches(flow)) {
-                let new = || Detectors::new(&options.settings);
-                self.detectors.get_or_insert_with(new).observe(&observation, Some(&SENDER));
+            match self.rules.iter_mut().find(|(target, _)| target.matches(&observation.flow)) {
+                Some((_, hit)) => *hit = now,
+                None => self
+                    .engine
+                    .get_or_insert_with(|| new_engine(policy))
+                    .observe_from(&observation, &SENDER),
             }
         }
     }
 
-    fn advance(&mut self, options: &Options, needs: &Needs, now: Duration) -> Vec<Finding> {
-        let Some(detectors) = &mut self.detectors else { return Vec::new() };
-        let is_due = now >= self.reviewed + REVIEW_EVERY;
+    fn advance(&mut self, policy: &Policy, needs: &Needs, now: Now) -> Vec<Finding> {
+        let Some(engine) = &mut self.engine else { return Vec::new() };
+        let is_due = now.monotonic >= self.reviewed + REVIEW_EVERY;
         if is_due {
-            self.reviewed = now;
-            detectors.review(&self.emulator.take_histograms(needs), now);
+            self.reviewed = now.monotonic;
+            engine.review(&self.emulator.take_histograms(needs), now);
         }
-        let found = detectors.advance(now);
-        if is_due || !found.is_empty() {
-            self.watch = detectors.watch();
+        let found = engine.advance(now, &mut Books::default());
+        engine.take_outputs();
+        if let Some(watch) = (is_due || !found.is_empty()).then(|| engine.new_watch()).flatten() {
+            self.watch.clone_from(watch);
         }
         for Finding { suspicion, outcome } in &found {
             if let Outcome::Confirmed { target, .. } = outcome
-                && options.settings.action(suspicion.detector) == Action::Block
+                && suspicion.detector.action_in(&policy.detection) == Action::Block
             {
                 self.rules.truncate(MAX_RULES - 1);
-                self.rules.push_front((*target, now));
+                self.rules.push_front((*target, now.monotonic));
             }
         }
         found
     }
 
     fn weight(&self) -> usize {
-        let sending = self.detectors.as_ref().map(|it| ITEMS_PER_SENDING_GUEST + it.remembered());
+        let sending = self.engine.as_ref().map(|it| ITEMS_PER_SENDING_GUEST + it.remembered());
         ITEMS_PER_GUEST + self.emulator.remembered() + sending.unwrap_or(0)
     }
 }
@@ -152,8 +166,8 @@ impl Run<'_> {
     fn visit(&mut self, source: Source, see: impl FnOnce(&mut Guest, &Needs)) {
         let guest = self.guests.get_or_insert_mut(source, Box::default);
         see(guest, &self.needs);
-        guest.observe(self.options, self.now);
-        for finding in guest.advance(self.options, &self.needs, self.now) {
+        guest.observe(&self.options.policy, self.now);
+        for finding in guest.advance(&self.options.policy, &self.needs, Now::simulated(self.now)) {
             match finding.outcome {
                 Outcome::Suspected { .. } | Outcome::Cleared(_) => {}
                 _ if self.report.found.len() == MAX_FINDINGS => self.unlisted += 1,
@@ -164,8 +178,7 @@ impl Run<'_> {
                 }),
             }
         }
-        if guest.detectors.as_ref().is_some_and(|detectors| detectors.suspicions().next().is_some())
-        {
+        if guest.engine.as_ref().is_some_and(Engine::is_inspecting) {
             self.inspected.insert(source);
         } else {
             self.inspected.remove(&source);
@@ -176,7 +189,7 @@ impl Run<'_> {
             && let Some((source, guest)) = self.guests.pop_lru()
         {
             self.items -= guest.items;
-            self.forgotten += u64::from(guest.detectors.is_some());
+            self.forgotten += u64::from(guest.engine.is_some());
             self.inspected.remove(&source);
         }
     }
@@ -201,7 +214,7 @@ impl Run<'_> {
             let options = self.options;
             self.visit(sender, |guest, needs| {
                 if !needs.fields.is_empty() {
-                    guest.detectors.get_or_insert_with(|| Detectors::new(&options.settings));
+                    guest.engine.get_or_insert_with(|| new_engine(&options.policy));
                 }
                 guest.emulator.sent(&frame, needs, &guest.watch);
             });
@@ -238,7 +251,7 @@ impl Run<'_> {
 pub fn replay(input: impl Read, options: &Options) -> Result<Report, Error> {
     let mut run = Run {
         options,
-        needs: options.settings.needs(),
+        needs: Needs::of(&options.policy.detection),
         guests: LruCache::unbounded(),
         inspected: BTreeSet::new(),
         items: 0,

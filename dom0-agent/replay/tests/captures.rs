@@ -10,7 +10,8 @@ use pcap_file::pcapng::blocks::interface_description::InterfaceDescriptionBlock;
 use pcap_file::{DataLink, Endianness};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use xfilter_detectors::{Field, Settings, Value};
+use xfilter_model::detection::{Settings, Value};
+use xfilter_model::{Field, Mode, Policy};
 use xfilter_replay::{Options, Report, replay};
 
 type Packets = Vec<(Duration, Vec<u8>)>;
@@ -65,12 +66,8 @@ fn files(packets: &Packets) -> Vec<Vec<u8>> {
 fn options() -> Options {
     let mut settings = Settings::default();
     settings.set("covert.fields", Value::Fields(Field::ALL.into()));
-    Options {
-        settings,
-        ignored: Vec::new(),
-        rule_idle: Duration::from_secs(1800),
-        guests: Vec::new(),
-    }
+    let policy = Policy { detection: settings, ..Policy::new(Mode::Enforce) };
+    Options { policy: policy.into(), guests: Vec::new() }
 }
 
 fn run(file: &[u8]) -> Report {

@@ -1,12 +1,11 @@
 //! Reads the header fields that `bpf/histogram.h` counts.
 
-use xfilter_detectors::Field;
+use xfilter_model::Field;
+use xfilter_packets::{Kind, Packet, bytes, end, network, word};
 use xfilter_rules::Proto;
 
 use super::Frame;
-use crate::packet::{bytes, end, network, word};
 use crate::shared::XF_TRACEROUTE_HOPS;
-use crate::{Kind, Packet};
 
 const TCP_OPTION_STEPS: usize = 8;
 

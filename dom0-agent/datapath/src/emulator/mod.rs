@@ -11,16 +11,16 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use lru::LruCache;
-use xfilter_detectors::{Field, Happening, Histogram, Needs, Observation, Watch};
+use xfilter_detectors::{Happening, Histogram, Needs, Observation, Watch};
+use xfilter_model::Field;
+use xfilter_packets::{Kind, Packet, Parsed, bytes, parse, word};
 use xfilter_rules::{Flow, Proto};
 
 use self::survey::Survey;
-use crate::packet::{bytes, word};
 use crate::shared::{
     XF_ATTEMPTS_PER_EPOCH, XF_FLOWS, XF_FRAGMENT_BYTES, XF_SIGNS_UNASKED, XF_VOLUME_EVERY_MS,
     XF_VOLUME_STEP,
 };
-use crate::{Kind, Packet, Parsed, parse};
 
 const MAX_DESTINATIONS: u32 = 1024;
 const MAX_PENDING: u32 = 2048;
@@ -57,7 +57,7 @@ impl<'a> Frame<'a> {
         {
             Some((bytes::<N>(frame, at)?.into(), bytes::<N>(frame, at + N)?.into()))
         }
-        match crate::packet::network(self.bytes)? {
+        match xfilter_packets::network(self.bytes)? {
             (0x0800, offset) => pair::<4>(self.bytes, offset + 12),
             (0x86dd, offset) => pair::<16>(self.bytes, offset + 8),
             _ => None,

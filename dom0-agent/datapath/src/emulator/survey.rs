@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use lru::LruCache;
-use xfilter_detectors::{Field, Happening, Histogram, Needs, Watch};
+use xfilter_detectors::{Happening, Histogram, Needs, Watch};
+use xfilter_model::Field;
+use xfilter_packets::Packet;
 use xfilter_rules::Flow;
 
 use super::fields::read;
 use super::{Frame, put};
-use crate::Packet;
 use crate::shared::XF_LAST_VALUES;
 
 pub struct Survey {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use lru::LruCache;
+use xfilter_model::detection::{Action, Key, Kind, Settings};
 use xfilter_rules::{Flow, Proto, Sender};
 
 use crate::contacts::Contacts;
@@ -10,7 +11,7 @@ use crate::detector::Detector;
 use crate::inquiries::Inquiries;
 use crate::successes::{Deed, Successes};
 use crate::tally::Bar;
-use crate::{Action, Happening, Key, Kind, Observation, Registration, Settings, Symptom, Wording};
+use crate::{Happening, Observation, Registration, Symptom, Wording};
 
 /// OpenSSH gives up after six passwords, with a pause of about three seconds after each.
 const SHORT: Duration = Duration::from_secs(30);

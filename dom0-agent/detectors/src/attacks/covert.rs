@@ -7,6 +7,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use lru::LruCache;
+use xfilter_model::detection::{Action, Key, Kind, Settings, Threshold};
+use xfilter_model::{Field, MAX_BINS};
 use xfilter_rules::{Culprit, Flow, Sender};
 
 use crate::blame::{Conviction, narrowest};
@@ -15,8 +17,8 @@ use crate::detector::Detector;
 use crate::inquiries::Inquiries;
 use crate::symptom::common_target;
 use crate::{
-    Action, Baseline, Baselines, Field, Happening, Histogram, Key, Kind, MAX_BINS, Observation,
-    Outcome, Registration, Settings, Symptom, Threshold, Watch, Wording,
+    Baseline, Baselines, Happening, Histogram, Observation, Outcome, Registration, Symptom, Watch,
+    Wording,
 };
 
 const SAMPLES_PER_REVIEW: u64 = 50;

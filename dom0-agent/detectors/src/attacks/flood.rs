@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use lru::LruCache;
+use xfilter_model::detection::{Action, Key, Kind, Settings, Threshold};
 use xfilter_rules::{Culprit, Flow, Proto, Sender};
 
 use crate::blame::{Conviction, largest, nameless, narrowest};
@@ -13,10 +14,7 @@ use crate::contacts::Contacts;
 use crate::detector::Detector;
 use crate::inquiries::Inquiries;
 use crate::symptom::{common_target, is_to_group};
-use crate::{
-    Action, Happening, Key, Kind, Observation, Outcome, Registration, Settings, Symptom, Threshold,
-    Watch, Wording,
-};
+use crate::{Happening, Observation, Outcome, Registration, Symptom, Watch, Wording};
 
 /// A rate is measured over at least this long, and starts anew after a longer gap than the next.
 const MEASURE: Duration = Duration::from_secs(1);

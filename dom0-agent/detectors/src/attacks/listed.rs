@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
 use ipnet::IpNet;
+use xfilter_model::detection::{Action, Key, Kind, Settings};
 use xfilter_rules::{Culprit, Flow, Sender, Target};
 
 use crate::blame::{Conviction, narrowest};
@@ -11,9 +12,7 @@ use crate::contacts::Contacts;
 use crate::detector::Detector;
 use crate::inquiries::Inquiries;
 use crate::symptom::common_target;
-use crate::{
-    Action, Happening, Key, Kind, Observation, Outcome, Registration, Settings, Symptom, Wording,
-};
+use crate::{Happening, Observation, Outcome, Registration, Symptom, Wording};
 
 /// A sender that no rule can be made against is not reported for each packet.
 const REPORT_EVERY: Duration = Duration::from_secs(10);
@@ -63,7 +62,7 @@ impl Listed {
 
 impl Detector for Listed {
     fn configure(&mut self, settings: &Settings) {
-        *self = Self { blocks: settings.action(&DETECTOR) == Action::Block, ..Self::default() };
+        *self = Self { blocks: DETECTOR.action_in(settings) == Action::Block, ..Self::default() };
         for target in settings.destinations(&DESTINATIONS) {
             self.by_network.entry(target.ip.map(|net| net.trunc())).or_default().push(*target);
             self.prefix_lengths.extend(target.ip.map(|net| net.prefix_len()));

@@ -7,16 +7,14 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use xfilter_model::detection::{Action, Key, Settings, Threshold};
 use xfilter_rules::{Flow, Proto, Sender, Target};
 
 use crate::blame::convict;
 use crate::contacts::Contacts;
 use crate::detector::Detector;
 use crate::inquiries::Inquiries;
-use crate::{
-    Action, GuestView, Happening, Key, LogLine, Observation, Outcome, Registration, Settings,
-    Symptom, Threshold, Wording,
-};
+use crate::{GuestView, Happening, LogLine, Observation, Outcome, Registration, Symptom, Wording};
 
 /// A line is taken to come no later than this after its packet.
 const LAG: Duration = Duration::from_secs(2);

@@ -1,11 +1,12 @@
 //! ICMP requests to many hosts that do not answer.
 
+use xfilter_model::detection::{Action, Key};
 use xfilter_rules::Proto;
 
 use super::portscan;
 use crate::failures::{Bars, Failures, Method};
 use crate::tally::Bar;
-use crate::{Action, Key, Registration, Wording};
+use crate::{Registration, Wording};
 
 const HOSTS: Key = Key::counts("pingsweep.hosts", 100, 30);
 

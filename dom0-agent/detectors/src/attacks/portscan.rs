@@ -3,11 +3,12 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use xfilter_model::detection::{Action, Key, Settings};
 use xfilter_rules::{Flow, Proto};
 
 use crate::failures::{Bars, Failures, Method};
 use crate::tally::Bar;
-use crate::{Action, Key, Registration, Settings, Wording};
+use crate::{Registration, Wording};
 
 pub const WINDOW: Duration = Duration::from_secs(60);
 /// traceroute sends each probe to the next of these UDP ports, and few are ever answered.

@@ -1,9 +1,11 @@
 //! A port scan that takes many minutes.
 
+use xfilter_model::detection::{Action, Key, Settings};
+
 use super::portscan;
 use crate::failures::{Bars, Failures, Method};
 use crate::tally::Bar;
-use crate::{Action, Key, Registration, Settings, Wording};
+use crate::{Registration, Wording};
 
 const PORTS_ON_A_HOST: Key = Key::counts("slowscan.ports-on-a-host", 40, 10);
 const HOSTS_ON_A_PORT: Key = Key::counts("slowscan.hosts-on-a-port", 400, 50);

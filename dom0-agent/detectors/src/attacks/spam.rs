@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use xfilter_model::detection::{Action, Key, Settings};
 use xfilter_rules::{Proto, Sender};
 
 use crate::contacts::Contacts;
@@ -10,7 +11,7 @@ use crate::inquiries::Inquiries;
 use crate::successes::{Deed, Successes};
 use crate::symptom::destination;
 use crate::tally::Bar;
-use crate::{Action, Happening, Key, Observation, Registration, Settings, Symptom, Wording};
+use crate::{Happening, Observation, Registration, Symptom, Wording};
 
 /// Port 25, on which a mail server delivers to each recipient's server.
 const DELIVERY: Key = Key::counts("spam.delivery", 150, 50);

@@ -4,6 +4,7 @@ mod inquiry;
 
 use std::time::Duration;
 
+use xfilter_model::detection::Settings;
 use xfilter_rules::{Flow, Sender, Target};
 
 use self::inquiry::Inquiry;
@@ -13,7 +14,7 @@ use crate::detector::Detector;
 use crate::inquiries::Inquiries;
 use crate::symptom::{destination, is_to_group};
 use crate::tally::{Bar, Tallies};
-use crate::{Happening, Observation, Outcome, Settings, Symptom};
+use crate::{Happening, Observation, Outcome, Symptom};
 
 const GIVES_WAY_AFTER: Duration = Duration::from_millis(100);
 const NOBODY_WENT_ON: &str = "no one sender went on";

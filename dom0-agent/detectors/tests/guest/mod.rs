@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use xfilter_detectors::*;
+use xfilter_model::detection::{Action, Settings};
 use xfilter_rules::{Culprit, Flow, Process, Proto, Sender};
 
 pub fn flow(host: u32, port: u16) -> Flow {
@@ -41,7 +42,9 @@ impl Guest {
 
     pub fn with_only(name: &str) -> Self {
         let mut settings = Settings::default();
-        ALL.iter().filter(|it| it.name != name).for_each(|it| settings.set_action(it, Action::Off));
+        ALL.iter()
+            .filter(|it| it.name != name)
+            .for_each(|it| settings.set_action(it.name, Action::Off));
         Self::with(&settings)
     }
 

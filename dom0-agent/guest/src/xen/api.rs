@@ -6,7 +6,7 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::fs;
 
-use crate::library::api;
+use crate::api;
 
 pub type Handle = *mut c_void;
 

@@ -8,11 +8,12 @@ use std::time::Duration;
 
 use uuid::Uuid;
 use xfilter_inspector::printable;
+use xfilter_model::{Domain, Interface, State};
 
 use super::Xen;
 use super::api::{DomainInfo, NO_SUCH_DOMAIN, SHUTDOWN_TO_SUSPEND};
 use super::xenstore::Xenstore;
-use crate::{Domain, Error, Interface, State};
+use crate::Error;
 
 /// What xl adds to a name during a migration.
 const PASSING_SUFFIXES: [&str; 2] = [INCOMING, "--migratedaway"];

@@ -1,0 +1,211 @@
+//! Connects a VM's engine to its datapath: what happens once a tick, and between ticks.
+
+mod held;
+mod observations;
+mod updates;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use xfilter_datapath::{Counters as KernelCounters, Datapath, now};
+use xfilter_engine::{Engine, Now, Overload};
+use xfilter_model::{Event, Lapse, Policy};
+use xfilter_state::clock;
+
+use self::held::Queues;
+use self::updates::Updates;
+use super::flow_starts::FlowStarts;
+use super::kernel::KernelTracker;
+use super::lookups::Lookups;
+use super::waker::Waker;
+use super::{Counters, Services};
+use crate::Vm;
+
+/// After this long the thread sees to its other duties, however slow the guest is to read.
+const SLICE: Duration = Duration::from_millis(5);
+/// Lapses into on-failure that follow sooner than this are reported together.
+const REPORT_LAPSES_EVERY: Duration = Duration::from_secs(10);
+const SAVE_BASELINES_EVERY: Duration = Duration::from_secs(60);
+
+fn read_clocks() -> Now {
+    Now { monotonic: now(), wall: Timestamp::now(), steady: clock::now() }
+}
+
+pub struct Driver {
+    pub engine: Engine,
+    pub datapath: Datapath,
+    vm: Arc<Vm>,
+    services: Services,
+    updates: Updates,
+    lookups: Lookups,
+    queues: Queues,
+    flow_starts: FlowStarts,
+    overload: Overload,
+    at_last_tick: Option<KernelCounters>,
+    has_recalled_addresses: bool,
+    next_lapse_report: Duration,
+    baselines_saved: Duration,
+}
+
+impl Driver {
+    /// No packet is held for it yet, so it can take its time over the first rules.
+    pub(super) fn new(
+        vm: Arc<Vm>,
+        services: Services,
+        waker: Arc<Waker>,
+        (policy, is_unreadable): (Arc<Policy>, bool),
+    ) -> Result<Self> {
+        let datapath = Datapath::load(Some(&vm.pins))?;
+        let first = services.rules.compile(&vm.id, policy, is_unreadable)?;
+        updates::install(&datapath, &first, None)?;
+        Ok(Self {
+            updates: Updates::new(&first, is_unreadable, waker),
+            engine: Engine::new(vm.id.clone(), first.ruleset),
+            datapath,
+            lookups: Lookups::new(
+                Arc::clone(&vm),
+                Arc::clone(&services.helper),
+                services.flags.lookup,
+            ),
+            vm,
+            services,
+            queues: Queues::default(),
+            flow_starts: FlowStarts::default(),
+            overload: Overload::default(),
+            at_last_tick: None,
+            has_recalled_addresses: false,
+            next_lapse_report: Duration::ZERO,
+            baselines_saved: Duration::ZERO,
+        })
+    }
+
+    pub fn is_idle(&self) -> bool {
+        !self.engine.is_inspecting()
+            && !self.engine.ruleset().names_senders()
+            && !self.flow_starts.is_busy()
+    }
+
+    fn is_observing(&self) -> bool {
+        !self.engine.ruleset().enforcement.drops()
+    }
+
+    pub fn next_timeout(&self) -> Option<Duration> {
+        if self.queues.pending.is_empty() {
+            self.engine.next_timeout()
+        } else {
+            Some(Duration::ZERO)
+        }
+    }
+
+    /// Deals with what the datapath has reported and held, for one batch or one slice of time.
+    pub fn serve(&mut self, kernel: &mut KernelTracker) -> Result<()> {
+        let (unanswered, deadline) = (self.datapath.control.unanswered(), now() + SLICE);
+        self.catch_up(kernel);
+        self.datapath.control.reviewed(unanswered);
+        self.inspect_samples(kernel, deadline);
+        self.decide_held(kernel, deadline)
+    }
+
+    pub fn tick(&mut self) -> Result<()> {
+        if self.queues.flooded_until.take_if(|until| now() >= *until).is_some() {
+            self.datapath.control.set_attacked(&[]);
+        }
+        self.review();
+        self.recall_addresses();
+        let counters = self.datapath.counters()?;
+        let before = self.at_last_tick.replace(counters);
+        let shed = |counters: KernelCounters| counters.shed.saturating_sub(counters.throttled);
+        let count = before.map_or(0, |before| shed(counters).saturating_sub(shed(before)));
+        let has_shed = count > 0 && !self.is_observing();
+        if self.overload.is_news(has_shed, self.queues.flooded_until.is_some(), now()) {
+            self.vm.emit(Event::Overloaded { count });
+        }
+        self.report_lapse(counters.unattended);
+        self.flow_starts.tick();
+        let reported = self.report_flows();
+        // Looking through the datapath's hits takes a while, even if there are none.
+        if before == Some(counters) {
+            self.services.rules.record_hits(self.engine.take_hits().into_iter());
+            return reported;
+        }
+        reported.and(self.report_hits())
+    }
+
+    /// Shows the engine the histograms.
+    pub fn review(&mut self) {
+        let needs = &self.engine.ruleset().needs;
+        let mut counts =
+            if needs.fields.is_empty() { Vec::new() } else { self.datapath.histograms.take(needs) };
+        let now = read_clocks();
+        self.engine.add_to_totals(&mut counts, now);
+        if !counts.is_empty() {
+            if let Some(baselines) = self.engine.baselines().filter(|all| all.is_empty()) {
+                *baselines = self.vm.baselines.get();
+            }
+            self.engine.review(&counts, now);
+            if now.monotonic >= self.baselines_saved + SAVE_BASELINES_EVERY {
+                self.save_baselines();
+            }
+        }
+        self.update_watch();
+    }
+
+    /// Hands them to the thread that stores them.
+    pub fn save_baselines(&mut self) {
+        self.baselines_saved = now();
+        if let Some(baselines) = self.engine.baselines().filter(|all| !all.is_empty()) {
+            self.vm.baselines.set(baselines);
+        }
+    }
+
+    /// The datapath's count outlives the agent, so a new one reports what happened without any.
+    fn report_lapse(&mut self, in_kernel: u64) {
+        if now() < self.next_lapse_report {
+            return;
+        }
+        let here = std::mem::take(&mut self.queues.unattended);
+        let count = self.datapath.control.take_unattended(in_kernel) + here;
+        if count > 0 && !self.is_observing() {
+            self.next_lapse_report = now() + REPORT_LAPSES_EVERY;
+            let on_failure = self.engine.ruleset().policy.on_failure;
+            self.vm.emit(Event::Unattended(Lapse::Packets { count, on_failure }));
+        }
+    }
+
+    pub fn report_flows(&mut self) -> Result<()> {
+        let log = self.engine.ruleset().policy.journal.then_some(&*self.vm.flows);
+        self.flow_starts.report(&self.datapath, log)
+    }
+
+    pub fn report_hits(&mut self) -> Result<()> {
+        let in_kernel = self.datapath.take_hits()?;
+        self.services.rules.record_hits(in_kernel.into_iter().chain(self.engine.take_hits()));
+        Ok(())
+    }
+
+    pub fn counters(&self) -> Result<Counters> {
+        let kernel = self.datapath.counters()?;
+        Ok(Counters {
+            packets: kernel.packets,
+            dropped: kernel.dropped + self.queues.dropped,
+            held: kernel.held,
+            released: self.queues.released,
+            overflowed: self.datapath.overflowed(),
+            cache_hits: kernel.cache_hits,
+            lookups: self.lookups.made,
+            hypervisor_lookups: self.lookups.in_hypervisor,
+            helper_lookups: self.lookups.in_helper,
+            unknown_senders: self.lookups.unknown,
+            malformed: kernel.malformed,
+            lost_observations: kernel.lost_observations,
+            unattended: kernel.unattended,
+            shed: kernel.shed,
+            would_drop: kernel.would_drop + self.queues.would_drop,
+            copied: kernel.copied,
+            passed: kernel.passed,
+            lost_flows: self.vm.flows.lost(),
+        })
+    }
+}

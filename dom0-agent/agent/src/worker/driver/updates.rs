@@ -1,0 +1,175 @@
+//! Keeps the rules current. They are compiled and installed in the background, and verdicts go on
+//! meanwhile.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
+use std::thread;
+
+use anyhow::{Result, anyhow};
+use xfilter_datapath::{Datapath, Flags, QUEUE_PACKETS, Table};
+use xfilter_engine::Ruleset;
+use xfilter_model::{OnFailure, Policy, Preset};
+use xfilter_state::clock;
+
+use super::Driver;
+use crate::worker::handle::FAULT;
+use crate::worker::rule_source::{Basis, Compiled};
+use crate::worker::waker::Waker;
+
+type Waiter = Sender<Result<()>>;
+
+struct Update {
+    result: Receiver<Result<Compiled, String>>,
+    /// Another thread has been given the table, to put it into the datapath.
+    is_placed: bool,
+    /// How many of the fresh rules were made before it began.
+    fresh: usize,
+    waiters: Vec<Waiter>,
+}
+
+pub(super) struct Updates {
+    /// What the rules in force were made from. Other VMs can share their table while it is kept here.
+    installed: (Basis, Arc<Table>),
+    policy: Arc<Policy>,
+    is_unreadable: bool,
+    running: Option<Update>,
+    /// They have asked since that began, so it may be too old for them.
+    waiters: Vec<Waiter>,
+    waker: Arc<Waker>,
+}
+
+impl Updates {
+    pub fn new(first: &Compiled, is_unreadable: bool, waker: Arc<Waker>) -> Self {
+        let (installed, policy) =
+            ((first.basis, first.table.clone()), first.ruleset.policy.clone());
+        Self { installed, policy, is_unreadable, running: None, waiters: Vec::new(), waker }
+    }
+}
+
+fn answer(waiters: Vec<Waiter>, outcome: &Result<()>) {
+    let copy = || outcome.as_ref().copied().map_err(|error| anyhow!("{error:#}"));
+    waiters.into_iter().for_each(|waiter| drop(waiter.send(copy())));
+}
+
+/// Gives the datapath a compiled set, in place of an old one. With that comes whether the new table is
+/// in its slot already.
+pub(super) fn install(
+    datapath: &Datapath,
+    Compiled { ruleset: new, table, .. }: &Compiled,
+    old: Option<(&Ruleset, bool)>,
+) -> Result<()> {
+    let (policy, observe) = (&new.policy, !new.enforcement.drops());
+    let flags = Flags {
+        journal: policy.journal,
+        observe,
+        fail_closed: policy.on_failure == OnFailure::Closed,
+        unbraked: policy.preset == Preset::Router,
+        scrub: if observe { &[] } else { &policy.scrub },
+    };
+    // A rule that is only observed must never be in a datapath that drops.
+    if observe {
+        datapath.control.set_flags(flags);
+    }
+    let alike = old.map(|(old, _)| old).filter(|old| Arc::ptr_eq(&old.lists, &new.lists));
+    if alike.is_none() && old.is_none_or(|(_, is_placed)| !is_placed) {
+        datapath.table_slot.install(table)?;
+    }
+    // A new policy may change verdicts that are cached, so it counts as new rules.
+    if alike.is_none_or(|old| {
+        (old.enforcement, &old.policy) != (new.enforcement, policy) || old.fresh_rules() > 0
+    }) {
+        datapath.renew(table, &new.needs);
+    }
+    datapath.control.set_flags(flags);
+    Ok(())
+}
+
+impl Driver {
+    pub fn sync(&mut self, policy: Arc<Policy>, is_unreadable: bool) {
+        (self.updates.policy, self.updates.is_unreadable) = (policy, is_unreadable);
+        self.begin_update();
+    }
+
+    pub fn reply_when_in_force(&mut self, waiter: Waiter) {
+        self.updates.waiters.push(waiter);
+        self.begin_update();
+    }
+
+    /// Unless one is under way, or none is needed.
+    pub(super) fn begin_update(&mut self) {
+        let Updates { installed, policy, is_unreadable, running: running @ None, waiters, waker } =
+            &mut self.updates
+        else {
+            return;
+        };
+        let (waiters, is_unreadable) = (std::mem::take(waiters), *is_unreadable);
+        let (source, ruleset) = (&self.services.rules, self.engine.ruleset());
+        if source.basis(&self.vm.id, policy, is_unreadable) == installed.0
+            && Arc::ptr_eq(policy, &ruleset.policy)
+            && clock::now() < ruleset.stale_at
+        {
+            return answer(waiters, &Ok(()));
+        }
+        let (its_source, vm, policy, waker) =
+            (source.clone(), self.vm.id.clone(), policy.clone(), waker.clone());
+        let compile =
+            move || its_source.compile(&vm, policy, is_unreadable).map_err(|e| format!("{e:#}"));
+        let result = source.compiler.run(compile, move |_| waker.wake());
+        *running = Some(Update { result, is_placed: false, fresh: ruleset.fresh_rules(), waiters });
+    }
+
+    /// Puts an update into force if it is ready. One that has failed is tried again at the next tick.
+    pub fn finish_update(&mut self) -> Result<()> {
+        let compiled = match self.updates.running.as_ref().map(|it| it.result.try_recv()) {
+            None | Some(Err(TryRecvError::Empty)) => return Ok(()),
+            Some(received) => received.unwrap_or_else(|_| Err(FAULT.into())),
+        };
+        let Some(update) = self.updates.running.take() else { return Ok(()) };
+        let outcome = match compiled {
+            Ok(new) if !update.is_placed && self.is_slow_to_install(&new.ruleset) => {
+                self.updates.running =
+                    Some(Update { result: self.place(new), is_placed: true, ..update });
+                return Ok(());
+            }
+            Ok(new) => self.adopt(new, &update),
+            Err(cause) => Err(anyhow!(cause)),
+        };
+        answer(update.waiters, &outcome);
+        outcome.inspect(|()| self.begin_update())
+    }
+
+    /// Whether putting its table into the slot would keep held packets waiting. None is held while observing.
+    fn is_slow_to_install(&self, new: &Ruleset) -> bool {
+        let old = self.engine.ruleset();
+        !Arc::ptr_eq(&old.lists, &new.lists) && old.enforcement.drops() && new.enforcement.drops()
+    }
+
+    /// It takes a thread of its own, so that all VMs wait for the kernel at once. If none can be had,
+    /// the channel closes.
+    fn place(&self, new: Compiled) -> Receiver<Result<Compiled, String>> {
+        let (slot, waker) =
+            (Arc::clone(&self.datapath.table_slot), Arc::clone(&self.updates.waker));
+        let (reply, result) = channel();
+        let _ = thread::Builder::new().name("install".into()).spawn(move || {
+            let placed = slot.install(&new.table).map_err(|error| error.to_string());
+            let _ = reply.send(placed.map(|()| new));
+            waker.wake();
+        });
+        result
+    }
+
+    fn adopt(&mut self, new: Compiled, update: &Update) -> Result<()> {
+        install(&self.datapath, &new, Some((self.engine.ruleset(), update.is_placed)))?;
+        let (was_observing, held_attempts) = (self.is_observing(), self.engine.holds_attempts());
+        self.updates.installed = (new.basis, new.table);
+        self.engine.adopt(new.ruleset, update.fresh);
+        if self.is_observing() && !was_observing {
+            self.queues.originals = usize::from(QUEUE_PACKETS) * self.datapath.queues().count();
+        }
+        if self.engine.holds_attempts() != held_attempts {
+            self.forget_evidence();
+        }
+        self.update_watch();
+        Ok(())
+    }
+}

@@ -1,0 +1,93 @@
+//! Makes each VM's rule set from the host's rules, and compiles it for the datapath.
+
+use std::io;
+use std::sync::Arc;
+
+use anyhow::Result;
+use xfilter_datapath::Table;
+use xfilter_engine::{Ruleset, table_of};
+use xfilter_model::{Enforcement, Policy, RuleTable};
+use xfilter_rules::{RuleId, VmId};
+use xfilter_rulestore::{Pauses, RuleTables};
+use xfilter_state::clock;
+
+use super::background::Background;
+use super::tables::Tables;
+
+/// What a rule set depends on, besides the policy and the time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Basis {
+    enforcement: Enforcement,
+    /// No sender can be named in the guest.
+    is_unreadable: bool,
+    /// Of the VM's rules in force, and of its observed ones.
+    versions: [u64; 2],
+}
+
+#[derive(Clone)]
+pub struct Compiled {
+    pub ruleset: Ruleset,
+    pub basis: Basis,
+    pub table: Arc<Table>,
+}
+
+pub struct RuleSource {
+    pub(super) rules: Arc<RuleTables>,
+    pub(super) pauses: Arc<Pauses>,
+    pub(super) compiler: Background,
+    tables: Tables,
+}
+
+impl RuleSource {
+    pub fn new(rules: Arc<RuleTables>, pauses: Arc<Pauses>) -> io::Result<Self> {
+        Ok(Self { rules, pauses, compiler: Background::spawn("rules")?, tables: Tables::default() })
+    }
+
+    pub(super) fn enforcement(&self, vm: &VmId, policy: &Policy) -> Enforcement {
+        policy.enforcement(self.pauses.until(Some(vm)).is_some())
+    }
+
+    /// It does not look at the rules themselves, so each VM can ask at every tick.
+    pub(super) fn basis(&self, vm: &VmId, policy: &Policy, is_unreadable: bool) -> Basis {
+        let enforcement = self.enforcement(vm, policy);
+        let observed = enforcement.restraint().map_or(0, |_| self.rules.observed.version_for(vm));
+        Basis {
+            enforcement,
+            is_unreadable,
+            versions: [self.rules.in_force.version_for(vm), observed],
+        }
+    }
+
+    pub fn ruleset(&self, vm: &VmId, policy: Arc<Policy>, is_unreadable: bool) -> Ruleset {
+        let basis = self.basis(vm, &policy, is_unreadable);
+        self.ruleset_on(basis, vm, policy)
+    }
+
+    fn ruleset_on(&self, basis: Basis, vm: &VmId, policy: Arc<Policy>) -> Ruleset {
+        let entries = self.rules.both().map(|rules| rules.entries_for(vm));
+        Ruleset::new(policy, basis.enforcement, entries, basis.is_unreadable, clock::now())
+    }
+
+    /// With many rules this takes seconds.
+    pub(super) fn compile(
+        &self,
+        vm: &VmId,
+        policy: Arc<Policy>,
+        is_unreadable: bool,
+    ) -> Result<Compiled> {
+        let basis = self.basis(vm, &policy, is_unreadable);
+        let mut ruleset = self.ruleset_on(basis, vm, policy);
+        let table;
+        (ruleset.lists, table) = self.tables.compile(ruleset.lists)?;
+        Ok(Compiled { ruleset, basis, table })
+    }
+
+    /// The ids are those of verdicts.
+    pub(super) fn record_hits(&self, hits: impl Iterator<Item = (RuleId, u64)>) {
+        let hits: Vec<_> = hits.filter_map(|(id, count)| Some((table_of(id)?, count))).collect();
+        for table in [RuleTable::InForce, RuleTable::Observed] {
+            let own = hits.iter().filter(|((its, _), _)| *its == table);
+            self.rules.get(table).record_hits(own.map(|((_, id), count)| (*id, *count)));
+        }
+    }
+}

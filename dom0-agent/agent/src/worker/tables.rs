@@ -1,0 +1,31 @@
+//! Compiled rules, shared by the VMs that have the same ones.
+
+use std::collections::HashMap;
+use std::hash::BuildHasher;
+use std::sync::{Arc, Weak};
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use xfilter_datapath::Table;
+use xfilter_engine::Lists;
+
+/// By a hash of their lists. One is compiled at a time, which bounds the memory that it takes.
+#[derive(Default)]
+pub struct Tables(Mutex<HashMap<u64, InUse>>);
+
+type InUse = (Weak<Lists>, Weak<Table>);
+
+impl Tables {
+    pub(super) fn compile(&self, lists: Arc<Lists>) -> Result<(Arc<Lists>, Arc<Table>)> {
+        let hash = foldhash::fast::FixedState::default().hash_one(&lists);
+        let mut known = self.0.lock();
+        let alike = known.get(&hash).and_then(|(its, table)| its.upgrade().zip(table.upgrade()));
+        if let Some(same) = alike.filter(|(its, _)| *its == lists) {
+            return Ok(same);
+        }
+        let table = Arc::new(Table::compile(&lists.rules, &lists.ignored, &lists.listed)?);
+        known.retain(|_, (_, table)| table.strong_count() > 0);
+        known.insert(hash, (Arc::downgrade(&lists), Arc::downgrade(&table)));
+        Ok((lists, table))
+    }
+}

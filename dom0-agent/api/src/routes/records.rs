@@ -1,0 +1,170 @@
+//! The routes about what has happened.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use axum::Json;
+use axum::extract::{Path, Query};
+use axum::response::{IntoResponse, Response};
+use serde::Deserialize;
+use utoipa::IntoParams;
+use utoipa_axum::routes;
+use xfilter_agent::Agent;
+use xfilter_model::{Incident, Refusal, Selection};
+use xfilter_records::history;
+
+use crate::Routes;
+use crate::call::Call;
+use crate::shapes::{self, all};
+
+const MAX_WAIT_SECS: u64 = 60;
+const DEFAULT_LIMIT: usize = 100;
+const MAX_LIMIT: usize = 10_000;
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(incidents))
+        .routes(routes!(incident))
+        .routes(routes!(capture))
+        .routes(routes!(report))
+        .routes(routes!(summary))
+        .routes(routes!(audit))
+        .routes(routes!(events))
+}
+
+impl shapes::Selection {
+    fn chosen(&self) -> Selection {
+        Selection { vm: self.vm.clone(), since: self.since, until: self.until }
+    }
+
+    fn limit(&self) -> Result<usize, Refusal> {
+        let limit = Some(self.limit.unwrap_or(DEFAULT_LIMIT)).filter(|limit| *limit <= MAX_LIMIT);
+        limit.ok_or_else(|| Refusal::Invalid(format!("the limit may be at most {MAX_LIMIT}")))
+    }
+}
+
+fn with_capture(agent: &Agent, id: u64) -> Result<(Incident, Vec<u8>)> {
+    agent.recorder.read_history(|db| {
+        let Some(incident) = db.incident(id)? else {
+            bail!(Refusal::NotFound(format!(
+                "there is no incident {id}; see xfilter incident list"
+            )));
+        };
+        let capture = history::pcapng(&incident, &db.packets(id)?)?;
+        Ok((incident, capture))
+    })
+}
+
+/// The latest incidents.
+#[utoipa::path(
+    get, path = "/v1/incidents",
+    params(shapes::Selection),
+    responses((status = 200, description = "Oldest first.", body = Vec<shapes::Incident>))
+)]
+async fn incidents(call: Call, Query(selection): Query<shapes::Selection>) -> Response {
+    call.json(move |agent| {
+        let (chosen, limit) = (selection.chosen(), selection.limit()?);
+        let found = match selection.fleet {
+            true => agent.stores.fleet.incidents(&chosen, limit),
+            false => agent.recorder.read_history(|db| db.incidents(&chosen, limit)),
+        };
+        found.map(all::<_, shapes::Incident>)
+    })
+    .await
+}
+
+/// One incident, with its timeline.
+#[utoipa::path(
+    get, path = "/v1/incidents/{id}",
+    params(("id" = u64, Path)),
+    responses((status = 200, description = "The incident.", body = shapes::Incident))
+)]
+async fn incident(call: Call, Path(id): Path<u64>) -> Response {
+    call.json(move |agent| Ok(shapes::Incident::from(with_capture(agent, id)?.0))).await
+}
+
+/// The headers of an incident's packets.
+#[utoipa::path(
+    get, path = "/v1/incidents/{id}/pcapng",
+    params(("id" = u64, Path)),
+    responses((status = 200, description = "A pcapng file.", body = String, content_type = "application/x-pcapng"))
+)]
+async fn capture(call: Call, Path(id): Path<u64>) -> Response {
+    call.file("application/x-pcapng", move |agent| Ok(with_capture(agent, id)?.1)).await
+}
+
+/// A page for the VM's owner.
+#[utoipa::path(
+    get, path = "/v1/incidents/{id}/report",
+    params(("id" = u64, Path)),
+    responses((status = 200, description = "It is self-contained.", body = String, content_type = "text/html"))
+)]
+async fn report(call: Call, Path(id): Path<u64>) -> Response {
+    call.file("text/html; charset=utf-8", move |agent| {
+        with_capture(agent, id).map(|(incident, capture)| history::report(&incident, &capture))
+    })
+    .await
+}
+
+/// Incidents, counted by VM and detector.
+#[utoipa::path(
+    get, path = "/v1/summary",
+    params(shapes::Selection),
+    responses((status = 200, description = "The most blocked first.", body = Vec<shapes::SummaryRow>))
+)]
+async fn summary(call: Call, Query(selection): Query<shapes::Selection>) -> Response {
+    call.json(move |agent| {
+        if selection.fleet {
+            bail!(Refusal::Invalid(
+                "a summary is of one host: the fleet has only the latest incidents".into()
+            ));
+        }
+        agent
+            .recorder
+            .read_history(|db| db.summary(&selection.chosen()))
+            .map(all::<_, shapes::SummaryRow>)
+    })
+    .await
+}
+
+/// Who changed what, and who looked into a guest.
+#[utoipa::path(
+    get, path = "/v1/audit",
+    params(shapes::Selection),
+    responses((status = 200, description = "Oldest first.", body = Vec<shapes::Act>))
+)]
+async fn audit(call: Call, Query(selection): Query<shapes::Selection>) -> Response {
+    call.json(move |agent| {
+        let (chosen, limit) = (selection.chosen(), selection.limit()?);
+        let found = match selection.fleet {
+            true => agent.stores.fleet.acts(&chosen, limit),
+            false => agent.recorder.history.with_db(|db| db.acts(&chosen, limit)),
+        };
+        found.map(all::<_, shapes::Act>)
+    })
+    .await
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Since {
+    /// The last `seq` that has been seen.
+    #[serde(default)]
+    after: u64,
+    /// How long to wait for news, up to 60.
+    #[serde(default)]
+    wait_secs: u64,
+}
+
+/// The latest events since the agent started.
+#[utoipa::path(
+    get, path = "/v1/events",
+    params(Since),
+    responses((status = 200, description = "Oldest first.", body = Vec<shapes::Event>))
+)]
+async fn events(call: Call, Query(since): Query<Since>) -> Response {
+    let patience = Duration::from_secs(since.wait_secs.min(MAX_WAIT_SECS));
+    let events = call.agent.recorder.events.after(since.after, patience).await;
+    Json(events.iter().map(|event| shapes::Event::from(&**event)).collect::<Vec<_>>())
+        .into_response()
+}

@@ -1,0 +1,308 @@
+//! Decides held packets, and feeds the detectors.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use lru::LruCache;
+use xfilter_detectors::{Detectors, Finding, Happening, Observation, Sample, Watch};
+use xfilter_inspector::{Filter, Task};
+use xfilter_model::{CapturedPacket, Event, Incident, Known, Lifetime, Preset, RuleTable, Ruling};
+use xfilter_packets::Packet;
+use xfilter_rules::{Entry, Flow, Proto, RuleId, Sender, Situation, Verdict, VmId};
+
+use crate::evidence::{Evidence, capture};
+use crate::histograms::Totals;
+use crate::{Attribution, Now, Ruleset, Surroundings, senders};
+
+const MAX_EARLY_OUTCOMES: usize = 2048;
+
+/// A packet that the datapath could not decide alone.
+#[derive(Clone, Copy)]
+pub struct Held<'a> {
+    pub frame: &'a [u8],
+    pub packet: &'a Packet,
+    pub known: &'a Known,
+    /// It is needed where [`Engine::needs_sender`] says so.
+    pub attribution: Option<&'a Attribution>,
+    /// The packet itself has passed, as all do while nothing is enforced.
+    pub is_copy: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Decision {
+    /// Its flow has been decided since it was held.
+    Cached(Verdict),
+    New(Ruling),
+    /// An inquiry wants earlier attempts settled first. Ask again after the next [`Engine::advance`].
+    Wait,
+}
+
+/// What the engine leaves for its caller to pass on, in this order.
+#[derive(Debug)]
+pub enum Output {
+    Event(Box<Event>),
+    /// It comes before its event, so that whoever hears of it can ask for it.
+    Incident(Box<Incident>, Vec<CapturedPacket>),
+    /// One that the rule of this incident has stopped.
+    Stopped {
+        incident: u64,
+        packet: CapturedPacket,
+    },
+    /// The rule of this incident has taken the place of an earlier one.
+    Merged {
+        incident: u64,
+        table: RuleTable,
+        earlier: Box<Entry>,
+    },
+    /// The evidence fits a fault in the network, which other VMs may see too.
+    Outage,
+}
+
+pub struct Engine {
+    pub(crate) vm: VmId,
+    pub(crate) ruleset: Ruleset,
+    pub(crate) detectors: Detectors,
+    pub(crate) evidence: Evidence,
+    pub(crate) totals: Totals,
+    /// They hold raw sockets that could have sent the latest packets.
+    pub(crate) candidates: Vec<Task>,
+    pub(crate) outputs: Vec<Output>,
+    /// Every answer that came before this moment has been observed.
+    pub(crate) advanced_to: Duration,
+    /// While nothing is enforced, an attempt's outcome can be here before its copy is.
+    early_outcomes: LruCache<Flow, Happening>,
+    hits: HashMap<RuleId, u64>,
+    watch: Watch,
+}
+
+impl Engine {
+    pub fn new(vm: VmId, ruleset: Ruleset) -> Self {
+        Self {
+            vm,
+            detectors: Detectors::new(&ruleset.policy.detection),
+            ruleset,
+            evidence: Evidence::default(),
+            totals: Totals::new(),
+            candidates: Vec::new(),
+            outputs: Vec::new(),
+            advanced_to: Duration::ZERO,
+            early_outcomes: LruCache::unbounded(),
+            hits: HashMap::new(),
+            watch: Watch::default(),
+        }
+    }
+
+    pub fn ruleset(&self) -> &Ruleset {
+        &self.ruleset
+    }
+
+    /// Takes a newer rule set, which has the first `included` of the [fresh](Ruleset::fresh_rules) rules.
+    pub fn adopt(&mut self, mut new: Ruleset, included: usize) {
+        let has_new_policy = !Arc::ptr_eq(&new.policy, &self.ruleset.policy);
+        if new.enforcement.table() == self.ruleset.enforcement.table()
+            && new.enforcement.drops() == self.ruleset.enforcement.drops()
+        {
+            new.fresh = self.ruleset.fresh.split_off(included);
+        }
+        self.ruleset = new;
+        if has_new_policy {
+            self.detectors.configure(&self.ruleset.policy.detection);
+            self.evidence.keep_only(&self.detectors.suspicions().collect::<Vec<_>>());
+        }
+    }
+
+    /// For when answers may have gone unseen.
+    pub fn forget_evidence(&mut self) {
+        self.detectors = Detectors::new(&self.ruleset.policy.detection);
+        self.evidence.keep_only(&[]);
+    }
+
+    pub fn is_inspecting(&self) -> bool {
+        self.detectors.suspicions().next().is_some()
+    }
+
+    /// A router's packets have no sender to look up, and must not wait.
+    pub fn holds_attempts(&self) -> bool {
+        self.ruleset.policy.preset != Preset::Router
+    }
+
+    /// When [`Self::advance`] has something to do that cannot wait a second.
+    pub fn next_timeout(&self) -> Option<Duration> {
+        self.detectors.next_timeout()
+    }
+
+    /// How many items the detectors hold.
+    pub fn remembered(&self) -> usize {
+        self.detectors.remembered()
+    }
+
+    pub fn take_outputs(&mut self) -> Vec<Output> {
+        std::mem::take(&mut self.outputs)
+    }
+
+    /// How many packets each rule has decided since the last call.
+    pub fn take_hits(&mut self) -> HashMap<RuleId, u64> {
+        std::mem::take(&mut self.hits)
+    }
+
+    /// What the datapath must hold and sample for the inquiries under way, if that has changed.
+    pub fn new_watch(&mut self) -> Option<&Watch> {
+        let mut watch = self.detectors.watch();
+        // Until the datapath has a new rule, the attempts that it is meant for must still be held.
+        if !self.ruleset.fresh.is_empty() {
+            let ended = self.watch.attempts.iter().filter(|it| !watch.attempts.contains(it));
+            watch.attempts.extend(ended.copied().collect::<Vec<_>>());
+        }
+        if !self.holds_attempts() {
+            watch.attempts.clear();
+        }
+        (std::mem::replace(&mut self.watch, watch) != self.watch).then_some(&self.watch)
+    }
+
+    /// Takes what the datapath reports of the packets that it has decided alone.
+    pub fn observe(&mut self, observation: &Observation) {
+        let Observation { flow, happening, .. } = *observation;
+        if matches!(happening, Happening::Volume { .. }) && self.ruleset.exempts(&flow) {
+            return;
+        }
+        let sender = (!self.holds_attempts()).then_some(&Sender::Unknown);
+        self.detectors.observe(observation, sender);
+        if !self.ruleset.enforcement.drops() && happening.is_outcome() {
+            self.early_outcomes.put(flow, happening);
+            if self.early_outcomes.len() > MAX_EARLY_OUTCOMES {
+                self.early_outcomes.pop_lru();
+            }
+        }
+    }
+
+    /// Takes an observation whose sender is known without a lookup, and whose packet is not at hand.
+    pub fn observe_from(&mut self, observation: &Observation, sender: &Sender) {
+        if !self.ruleset.exempts(&observation.flow) {
+            self.detectors.observe(observation, Some(sender));
+        }
+    }
+
+    /// Takes a packet that was picked at random, and stands for `weight` such packets.
+    pub fn observe_sample(
+        &mut self,
+        sample: &Sample,
+        (known, attribution): (&Known, &Attribution),
+        weight: f64,
+        now: Now,
+    ) {
+        let Sample { mut observation, ref packet, ref headers, frame_bytes } = *sample;
+        if let Happening::Sample { one_in } = &mut observation.happening {
+            #[expect(clippy::cast_possible_truncation, reason = "the cast saturates")]
+            let weighted = (f64::from(*one_in) * weight) as u32;
+            *one_in = weighted;
+        }
+        self.note_candidates(attribution);
+        let is_covered = self.ruleset.ignores(&packet.flow)
+            || self.ruleset.verdict(packet, known, Some(attribution)) != Verdict::Pass;
+        let sender = if is_covered { Some(&Sender::Kernel) } else { attribution.looked_up() };
+        let suspicions = self.detectors.observe(&observation, sender);
+        if let Some(sender) = sender {
+            self.evidence.note(&suspicions, (headers, frame_bytes), (packet, sender), now);
+        }
+    }
+
+    /// Lets time pass, and acts on what the detectors have found, which is returned too. Every answer
+    /// that came before `now` must have been observed.
+    pub fn advance(&mut self, now: Now, around: &mut impl Surroundings) -> Vec<Finding> {
+        self.advanced_to = now.monotonic;
+        self.conclude_inquiries(now, around)
+    }
+
+    pub fn needs_sender(&self, packet: &Packet, known: &Known) -> bool {
+        let question = self.ruleset.question(packet, known, Situation::Initiated);
+        let is_ruled =
+            || self.ruleset.rules().any(|(_, it)| it.names_sender() && question.concerns(it));
+        // The kernel answers pings itself.
+        let is_icmp_reply =
+            packet.flow.proto == Proto::ICMP && known.situation == Some(Situation::Accepted);
+        known.verdict.is_none()
+            && !is_icmp_reply
+            && (known.situation.is_none()
+                || is_ruled()
+                || (known.opens && self.detectors.wants_sender(&packet.flow)))
+    }
+
+    /// The only processes whose sockets can change these packets' verdicts, if that can be said.
+    pub fn relevant_processes(&self, packets: &[(Packet, Known)]) -> Option<Filter> {
+        let question = |(packet, known): &(Packet, Known)| {
+            let situation = known.situation.filter(|_| !self.detectors.wants_sender(&packet.flow));
+            Some(self.ruleset.question(packet, known, situation?))
+        };
+        let questions: Vec<_> = packets.iter().map(question).collect::<Option<_>>()?;
+        senders::filter(&questions, self.ruleset.rules().map(|(_, rule)| rule))
+    }
+
+    pub fn decide(&mut self, held: Held<'_>, now: Now, around: &mut impl Surroundings) -> Decision {
+        let Held { frame, packet, known, attribution, is_copy } = held;
+        if let Some(verdict) = known.verdict {
+            self.count_hit(verdict);
+            return Decision::Cached(verdict);
+        }
+        attribution.into_iter().for_each(|it| self.note_candidates(it));
+        let drops = self.ruleset.enforcement.drops();
+        let mut verdict = self.ruleset.verdict(packet, known, attribution);
+        let mut await_answer =
+            known.opens && verdict == Verdict::Pass && !self.ruleset.ignores(&packet.flow);
+        if await_answer {
+            let sender = attribution.and_then(Attribution::looked_up);
+            if drops && self.detectors.should_wait(&packet.flow, sender) {
+                return Decision::Wait;
+            }
+            await_answer = self.observe_attempt(held, now);
+            // One packet can convict its sender, and is then the first that the rule stops.
+            if self.detectors.has_findings() {
+                self.conclude_inquiries(now, around);
+                verdict = self.ruleset.verdict(packet, known, attribution);
+            }
+        }
+        self.count_hit(verdict);
+        if let Some(incident) = verdict.denied_by().and_then(|it| self.evidence.wants_packet(it)) {
+            let sender = attribution.map_or(&Sender::Unknown, Attribution::named);
+            let fate = if drops && !is_copy { "dropped" } else { "would have been dropped" };
+            let packet = capture((frame, frame.len()), (packet, sender), fate, now);
+            self.outputs.push(Output::Stopped { incident, packet });
+        }
+        Decision::New(Ruling {
+            verdict,
+            accepted: attribution.is_some_and(|attribution| attribution.accepted),
+            lifetime: attribution.map_or(Lifetime::Flow, |attribution| attribution.lifetime),
+            await_answer,
+        })
+    }
+
+    /// Returns whether its answer is yet to come.
+    fn observe_attempt(&mut self, held: Held<'_>, now: Now) -> bool {
+        let Held { frame, packet, attribution, is_copy, .. } = held;
+        let outcome = self.early_outcomes.pop(&packet.flow).filter(|_| is_copy);
+        // A socket that the answer has closed would have been found, had the packet been held.
+        let is_too_late = |found: &&Attribution| {
+            outcome.is_some() && found.sender == Sender::Unknown && found.blindness().is_none()
+        };
+        let sender =
+            attribution.filter(|found| !is_too_late(found)).and_then(Attribution::looked_up);
+        for happening in [Some(Happening::Attempt), outcome].into_iter().flatten() {
+            let observation = Observation { time: now.monotonic, flow: packet.flow, happening };
+            let suspicions = self.detectors.observe(&observation, sender);
+            if let Some(sender) = sender {
+                self.evidence.note(&suspicions, (frame, frame.len()), (packet, sender), now);
+            }
+        }
+        outcome.is_none()
+    }
+
+    fn count_hit(&mut self, verdict: Verdict) {
+        verdict.rule().into_iter().for_each(|id| *self.hits.entry(id).or_default() += 1);
+    }
+
+    pub(crate) fn note_candidates(&mut self, attribution: &Attribution) {
+        if !attribution.candidates.is_empty() {
+            self.candidates.clone_from(&attribution.candidates);
+        }
+    }
+}

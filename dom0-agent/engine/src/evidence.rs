@@ -1,0 +1,124 @@
+//! What is kept about the inquiries under way, for the incidents that they may end in.
+
+use std::collections::VecDeque;
+
+use jiff::Timestamp;
+use xfilter_detectors::Suspicion;
+use xfilter_model::{CapturedPacket, Count, Incident, process_name};
+use xfilter_packets::Packet;
+use xfilter_rules::{Culprit, Process, RuleId, Sender};
+
+use crate::Now;
+
+const MAX_ATTEMPTS: usize = 512;
+/// Of an incident's packets, this many are for those that its rule stops.
+const STOPPED_PACKETS: usize = 32;
+const MAX_FOLLOWED: usize = 64;
+const MAX_HEADER_BYTES: usize = 256;
+
+pub struct InquiryEvidence {
+    about: Suspicion,
+    pub suspected: Timestamp,
+    pub suspicion: Count,
+    /// What a sender has to reach.
+    pub confirm: usize,
+    /// The packets that raised it. They never left the kernel, so only their times are known.
+    pub earlier: Vec<Timestamp>,
+    attempts: VecDeque<(CapturedPacket, Sender)>,
+}
+
+impl InquiryEvidence {
+    /// The times of the culprit's attempts, and the first of its packets. A bystander's are left out.
+    pub fn against(&self, culprit: Option<&Culprit>) -> (Vec<Timestamp>, Vec<CapturedPacket>) {
+        let own =
+            self.attempts.iter().filter(|(_, sender)| culprit.is_none_or(|it| it.includes(sender)));
+        let times = self.earlier.iter().copied().chain(own.clone().map(|(packet, _)| packet.time));
+        let packets = own.take(Incident::MAX_PACKETS - STOPPED_PACKETS);
+        (times.collect(), packets.map(|(packet, _)| packet.clone()).collect())
+    }
+}
+
+#[derive(Default)]
+pub struct Evidence {
+    inquiries: Vec<InquiryEvidence>,
+    /// A rule by its id in verdicts, its incident, and how many more of its packets are wanted.
+    followed: VecDeque<(RuleId, u64, usize)>,
+}
+
+/// The frame may end after its headers.
+pub fn capture(
+    (frame, frame_bytes): (&[u8], usize),
+    (packet, sender): (&Packet, &Sender),
+    fate: &str,
+    now: Now,
+) -> CapturedPacket {
+    let who = match sender {
+        Sender::Process(Process { pid, uid, comm, .. }) => process_name(comm, *pid, *uid),
+        Sender::User { uid, .. } => format!("uid {uid}"),
+        Sender::Kernel => "the kernel".into(),
+        Sender::Unknown => "an unknown sender".into(),
+    };
+    CapturedPacket {
+        time: now.wall,
+        frame_bytes: frame_bytes.try_into().unwrap_or(u32::MAX),
+        headers: frame.iter().take(packet.header_bytes.min(MAX_HEADER_BYTES)).copied().collect(),
+        comment: format!("sent by {who}; {fate}"),
+    }
+}
+
+impl Evidence {
+    /// The packet that raises a suspicion may be noted before that is.
+    pub fn of(&mut self, suspicion: &Suspicion, now: Now) -> &mut InquiryEvidence {
+        let index = self.inquiries.iter().position(|it| it.about == *suspicion);
+        let index = index.unwrap_or_else(|| {
+            self.inquiries.push(InquiryEvidence {
+                about: *suspicion,
+                suspected: now.wall,
+                suspicion: Count::default(),
+                confirm: 0,
+                earlier: Vec::new(),
+                attempts: VecDeque::new(),
+            });
+            self.inquiries.len() - 1
+        });
+        &mut self.inquiries[index]
+    }
+
+    pub fn close(&mut self, suspicion: &Suspicion) {
+        self.inquiries.retain(|inquiry| inquiry.about != *suspicion);
+    }
+
+    pub fn keep_only(&mut self, suspicions: &[Suspicion]) {
+        self.inquiries.retain(|inquiry| suspicions.contains(&inquiry.about));
+    }
+
+    pub fn note(
+        &mut self,
+        suspicions: &[Suspicion],
+        frame: (&[u8], usize),
+        (packet, sender): (&Packet, &Sender),
+        now: Now,
+    ) {
+        for suspicion in suspicions {
+            let attempts = &mut self.of(suspicion, now).attempts;
+            if attempts.len() == MAX_ATTEMPTS {
+                attempts.pop_front();
+            }
+            attempts.push_back((capture(frame, (packet, sender), "passed", now), sender.clone()));
+        }
+    }
+
+    pub fn follow(&mut self, rule: RuleId, incident: u64) {
+        self.followed.truncate(MAX_FOLLOWED - 1);
+        self.followed.push_front((rule, incident, STOPPED_PACKETS));
+    }
+
+    /// The incident that has room for a packet which this rule has stopped.
+    pub fn wants_packet(&mut self, rule: RuleId) -> Option<u64> {
+        let (_, incident, wanted) = self.followed.iter_mut().find(|(its, ..)| *its == rule)?;
+        *wanted -= 1;
+        let incident = *incident;
+        self.followed.retain(|(.., wanted)| *wanted > 0);
+        Some(incident)
+    }
+}

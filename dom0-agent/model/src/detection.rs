@@ -1,0 +1,149 @@
+//! The detectors' settings. Each declares its own keys, and the configuration reads them by kind.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use strum::{Display, EnumString, VariantNames};
+use xfilter_rules::Target;
+
+use crate::Field;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantNames)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Action {
+    Block,
+    Alert,
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Threshold {
+    /// By the whole guest.
+    pub suspect: usize,
+    /// Since then, by one sender.
+    pub confirm: usize,
+}
+
+pub struct Key {
+    /// It begins with the detector's name and a dot.
+    pub name: &'static str,
+    pub kind: Kind,
+}
+
+/// With the default, and then the bounds.
+pub enum Kind {
+    Threshold { default: Threshold, suspect: RangeInclusive<u32>, confirm: RangeInclusive<u32> },
+    Number(u32, RangeInclusive<u32>),
+    Span(Duration),
+    Ports(&'static [u16]),
+    Destinations,
+    Fields,
+}
+
+impl Key {
+    /// For counts of which the detector remembers each item, which sets the upper bounds.
+    pub const fn counts(name: &'static str, suspect: usize, confirm: usize) -> Self {
+        let default = Threshold { suspect, confirm };
+        Self { name, kind: Kind::Threshold { default, suspect: 5..=1500, confirm: 3..=150 } }
+    }
+
+    pub const fn secs(name: &'static str, default: u64) -> Self {
+        Self { name, kind: Kind::Span(Duration::from_secs(default)) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Value {
+    Threshold { suspect: Option<usize>, confirm: Option<usize> },
+    Number(u32),
+    Span(Duration),
+    Ports(Vec<u16>),
+    Destinations(Vec<Target>),
+    Fields(Vec<Field>),
+}
+
+/// What differs from the defaults.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Settings {
+    actions: BTreeMap<&'static str, Action>,
+    values: BTreeMap<&'static str, Value>,
+}
+
+impl Settings {
+    pub fn set_action(&mut self, detector: &'static str, action: Action) {
+        self.actions.insert(detector, action);
+    }
+
+    /// Destinations add up, and one half of a threshold leaves the other as it was.
+    pub fn set(&mut self, name: &'static str, value: Value) {
+        match (self.values.get_mut(name), value) {
+            (Some(Value::Destinations(old)), Value::Destinations(new)) => old.extend(new),
+            (
+                Some(Value::Threshold { suspect, confirm }),
+                Value::Threshold { suspect: new_suspect, confirm: new_confirm },
+            ) => (*suspect, *confirm) = (new_suspect.or(*suspect), new_confirm.or(*confirm)),
+            (_, value) => _ = self.values.insert(name, value),
+        }
+    }
+
+    pub fn override_with(&mut self, other: &Self) {
+        self.actions.extend(&other.actions);
+        other.values.iter().for_each(|(name, value)| self.set(name, value.clone()));
+    }
+
+    /// `None` for the detector's default.
+    pub fn action(&self, detector: &str) -> Option<Action> {
+        self.actions.get(detector).copied()
+    }
+}
+
+/// Each of these panics on a key of another kind, which any use of its detector shows.
+impl Settings {
+    pub fn threshold(&self, key: &Key) -> Threshold {
+        let Kind::Threshold { default, .. } = key.kind else { panic!("{}", key.name) };
+        let Some(Value::Threshold { suspect, confirm }) = self.values.get(key.name) else {
+            return default;
+        };
+        let suspect = suspect.unwrap_or(default.suspect);
+        Threshold { suspect, confirm: confirm.unwrap_or(default.confirm).min(suspect) }
+    }
+
+    pub fn number(&self, key: &Key) -> u32 {
+        match (self.values.get(key.name), &key.kind) {
+            (Some(Value::Number(number)), _) | (_, Kind::Number(number, _)) => *number,
+            _ => panic!("{}", key.name),
+        }
+    }
+
+    pub fn span(&self, key: &Key) -> Duration {
+        match (self.values.get(key.name), &key.kind) {
+            (Some(Value::Span(span)), _) | (_, Kind::Span(span)) => *span,
+            _ => panic!("{}", key.name),
+        }
+    }
+
+    pub fn ports(&self, key: &Key) -> &[u16] {
+        match (self.values.get(key.name), &key.kind) {
+            (Some(Value::Ports(ports)), _) => ports,
+            (_, Kind::Ports(ports)) => ports,
+            _ => panic!("{}", key.name),
+        }
+    }
+
+    pub fn destinations(&self, key: &Key) -> &[Target] {
+        match (self.values.get(key.name), &key.kind) {
+            (Some(Value::Destinations(targets)), _) => targets,
+            (_, Kind::Destinations) => &[],
+            _ => panic!("{}", key.name),
+        }
+    }
+
+    pub fn fields(&self, key: &Key) -> &[Field] {
+        match (self.values.get(key.name), &key.kind) {
+            (Some(Value::Fields(fields)), _) => fields,
+            (_, Kind::Fields) => &[],
+            _ => panic!("{}", key.name),
+        }
+    }
+}

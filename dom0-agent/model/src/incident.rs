@@ -1,0 +1,215 @@
+//! The record of one inspection, from its first symptom to the end of its rule.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+use strum::{Display, VariantArray};
+use uuid::Uuid;
+use xfilter_rules::Entry;
+
+use crate::OpenStack;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Outcome {
+    Blocked,
+    /// The rule was only recorded.
+    WouldBlock,
+    /// The attack was confirmed, but no rule could be made, or the detector only alerts.
+    Withheld,
+    Unconfirmed,
+}
+
+#[derive(Clone, Debug)]
+pub struct Incident {
+    pub id: u64,
+    /// When it was decided.
+    pub time: Timestamp,
+    pub vm: String,
+    pub uuid: Option<Uuid>,
+    pub openstack: Option<OpenStack>,
+    /// Another host of the fleet may have a detector, or a field, that this release does not know.
+    pub detector: String,
+    pub field: Option<String>,
+    pub symptom: String,
+    /// These three are what all the attempts had in common.
+    pub proto: String,
+    pub ip: Option<IpAddr>,
+    pub port: Option<u16>,
+    /// The first attempt that counted.
+    pub started: Timestamp,
+    pub suspected: Timestamp,
+    /// What the whole VM did, in the detector's unit.
+    pub suspicion: Count,
+    /// What the sender did after that.
+    pub confirmation: Count,
+    pub sender: Option<Attacker>,
+    /// Holders of raw sockets that could have sent it.
+    pub candidates: Vec<Process>,
+    pub outcome: Outcome,
+    /// Why nothing was blocked.
+    pub reason: Option<String>,
+    /// As it was made, and with the VM's name.
+    pub rule: Option<Entry>,
+    /// Packets that the rule has stopped, or would have.
+    pub hits: u64,
+    pub last_hit: Option<Timestamp>,
+    pub rule_ended: Option<Ending>,
+    /// How many packets its capture holds.
+    pub packets: usize,
+    /// Set in what is listed for the whole fleet.
+    pub host: Option<String>,
+    /// Left out of lists.
+    pub timeline: Option<Timeline>,
+}
+
+impl Incident {
+    pub const MAX_PACKETS: usize = 160;
+
+    pub fn who(&self) -> String {
+        self.sender.as_ref().map_or("no sender that can be named".into(), ToString::to_string)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Count {
+    /// `None` if no sender reached the threshold.
+    pub count: Option<usize>,
+    pub threshold: usize,
+}
+
+/// The process that an attack was traced to, or the user if it was several.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Attacker {
+    pub pid: Option<u32>,
+    pub uid: u32,
+    pub comm: Option<String>,
+    pub cgroup: Option<String>,
+    /// Nearest first.
+    pub parents: Vec<Parent>,
+    pub executable: Option<String>,
+    pub command_line: Option<Vec<String>>,
+}
+
+pub fn process_name(comm: &str, pid: u32, uid: u32) -> String {
+    format!("\"{comm}\" (pid {pid}, uid {uid})")
+}
+
+impl fmt::Display for Attacker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.pid, &self.comm, &self.cgroup, self.uid) {
+            (Some(pid), Some(comm), _, uid) => f.write_str(&process_name(comm, pid, uid)),
+            (.., Some(cgroup), uid) => write!(f, "processes of uid {uid} in \"{cgroup}\""),
+            (.., uid) => write!(f, "processes of uid {uid}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Parent {
+    pub pid: u32,
+    pub comm: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Process {
+    pub pid: u32,
+    pub uid: u32,
+    pub comm: String,
+}
+
+impl From<xfilter_inspector::Task> for Process {
+    fn from(xfilter_inspector::Task { pid, uid, comm, .. }: xfilter_inspector::Task) -> Self {
+        Self { pid, uid, comm }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Ending {
+    pub time: Timestamp,
+    pub how: RuleEnd,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::Display)]
+pub enum RuleEnd {
+    #[display("expired")]
+    Expired,
+    #[display("deleted")]
+    Deleted,
+    /// By a new rule that allows all that it denied.
+    #[display("lifted")]
+    Lifted,
+    #[display("lifted by the owner")]
+    LiftedByOwner,
+    #[display("merged into that of incident {incident}")]
+    Merged { incident: u64 },
+    /// It has gone, and nothing has said why.
+    #[display("removed")]
+    Removed,
+}
+
+/// The headers of one packet. No payload is ever kept.
+#[derive(Clone, Debug)]
+pub struct CapturedPacket {
+    pub time: Timestamp,
+    pub frame_bytes: u32,
+    pub headers: Vec<u8>,
+    /// Its sender and its fate.
+    pub comment: String,
+}
+
+/// Running totals, with few enough points to keep.
+#[derive(Clone, Debug, Default)]
+pub struct Timeline {
+    /// Attempts that left the VM until it was decided, as far as they were kept.
+    pub attempts: Vec<Point>,
+    pub hits: Vec<Point>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Point {
+    pub time: Timestamp,
+    pub total: u64,
+}
+
+impl Timeline {
+    pub fn of_attempts(mut times: Vec<Timestamp>) -> Self {
+        const MAX_POINTS: usize = 64;
+        times.sort();
+        let (count, step) = (times.len(), times.len().div_ceil(MAX_POINTS));
+        let all = times.into_iter().enumerate();
+        let kept = all.filter(|(at, _)| at % step == 0 || at + 1 == count);
+        let attempts = kept.map(|(at, time)| Point { time, total: at as u64 + 1 }).collect();
+        Self { attempts, hits: Vec::new() }
+    }
+
+    /// Points stay a sixteenth of the rule's age apart, so their number grows with its logarithm.
+    pub fn note_hits(&mut self, since: Timestamp, time: Timestamp, total: u64) {
+        if let [.., before, last] = self.hits[..]
+            && last.time.duration_since(before.time) * 16 < last.time.duration_since(since).abs()
+        {
+            self.hits.pop();
+        }
+        self.hits.push(Point { time, total });
+    }
+}
+
+/// Which incidents, or entries of the audit log, are wanted.
+#[derive(Clone, Debug, Default)]
+pub struct Selection {
+    /// A name or a UUID.
+    pub vm: Option<String>,
+    pub since: Option<Timestamp>,
+    pub until: Option<Timestamp>,
+}
+
+#[test]
+fn a_day_of_hits_takes_few_points_and_keeps_the_total() {
+    let at = |secs| Timestamp::from_second(secs).unwrap();
+    let mut timeline = Timeline::of_attempts((0..1000).map(|_| at(0)).collect());
+    (1..=86_400).for_each(|secs| timeline.note_hits(at(0), at(secs), secs.unsigned_abs()));
+    assert!(timeline.attempts.len() <= 65 && (50..200).contains(&timeline.hits.len()));
+    let totals = [&timeline.attempts, &timeline.hits].map(|points| points.last().unwrap().total);
+    assert_eq!(totals, [1000, 86_400]);
+}

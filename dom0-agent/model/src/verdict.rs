@@ -1,0 +1,55 @@
+//! What the datapath and the engine tell each other about a flow.
+
+use std::time::Duration;
+
+use xfilter_rules::{Flow, RuleId, Situation, Verdict};
+
+/// Stands for a rule's id where `on-failure` denies a flow.
+pub const FAILED_CLOSED: RuleId = 1 << 50;
+
+/// What the datapath knows about a held packet's flow.
+#[derive(Clone, Copy, Debug)]
+pub struct Known {
+    /// `None` for a TCP flow whose opening was not seen.
+    pub situation: Option<Situation>,
+    /// The packet starts a new flow.
+    pub opens: bool,
+    /// The guest opened the flow, and has had no answer.
+    pub unanswered: bool,
+    /// The flow has an entry, so it was seen before this packet.
+    pub seen: bool,
+    /// One that was reached since the packet was held. The cache has `Pass` for `Allow`.
+    pub verdict: Option<Verdict>,
+    /// The flow's last one, however stale.
+    pub last_verdict: Option<Verdict>,
+}
+
+/// How long a verdict is cached, unless the rules change first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lifetime {
+    Flow,
+    Epochs(u32),
+    Packet,
+}
+
+/// A verdict on a held packet, with what the datapath should remember of it.
+#[derive(Clone, Copy, Debug)]
+pub struct Ruling {
+    pub verdict: Verdict,
+    /// The guest's own socket shows that the flow was opened from outside.
+    pub accepted: bool,
+    pub lifetime: Lifetime,
+    /// Report the peer's answer to this opening packet as an observation.
+    pub await_answer: bool,
+}
+
+/// The first packet of a flow that the guest opens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FlowStart {
+    /// On the datapath's monotonic clock.
+    pub time: Duration,
+    pub flow: Flow,
+    pub verdict: Verdict,
+    /// It passed whatever the verdict.
+    pub is_observed: bool,
+}

@@ -1,0 +1,183 @@
+//! `xfilter incident`
+
+use std::io::{IsTerminal, stdout};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use clap::Subcommand;
+use serde_json::json;
+use xfilter_api::shapes::{Count, Incident, Outcome};
+use xfilter_detectors::Wording;
+use xfilter_model::Attacker;
+
+use crate::client;
+use crate::history::Latest;
+use crate::output::{Output, or_dash, save, table, titled};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List the attacks that were blocked, would have been, or were not confirmed
+    List(Latest),
+    /// Show an incident's evidence, sender and rule
+    Show {
+        id: u64,
+        /// Also write its packets' headers as pcapng; with -, only that, to standard output
+        #[arg(long, visible_alias = "pcapng", value_name = "FILE")]
+        pcap: Option<PathBuf>,
+    },
+    /// Write a self-contained HTML page for the VM's owner
+    Report {
+        id: u64,
+        /// [default: incident-ID.html, or standard output if that is redirected]
+        #[arg(long, short, value_name = "FILE")]
+        output: Option<PathBuf>,
+    },
+}
+
+impl Command {
+    pub fn run(self, output: Output) -> Result<()> {
+        match self {
+            Self::List(latest) => {
+                output.show(&latest.get("/v1/incidents")?, |all: &Vec<_>| table_of(all))
+            }
+            Self::Show { id, pcap } => {
+                if let Some(path) = &pcap {
+                    let is_piped = path == Path::new("-");
+                    ensure!(
+                        !is_piped || !stdout().is_terminal(),
+                        "a capture is not text; give a file, or a pipe"
+                    );
+                    download(&format!("/v1/incidents/{id}/pcapng"), path)?;
+                    if is_piped {
+                        return Ok(());
+                    }
+                }
+                let incident = client::get(&format!("/v1/incidents/{id}"))?;
+                output.show(&incident, |incident| describe(incident, pcap.as_deref()))
+            }
+            Self::Report { id, output: path } => {
+                let is_piped = !stdout().is_terminal() && !output.json;
+                let path = path.unwrap_or(if is_piped {
+                    "-".into()
+                } else {
+                    format!("incident-{id}.html").into()
+                });
+                download(&format!("/v1/incidents/{id}/report"), &path)?;
+                if path == Path::new("-") {
+                    return Ok(());
+                }
+                output.show(&json!({"path": path.to_string_lossy()}), |_| format!("wrote {path:?}"))
+            }
+        }
+    }
+}
+
+fn download(route: &str, path: &Path) -> Result<()> {
+    save(path, &client::get_bytes(route)?)
+}
+
+pub fn table_of(incidents: &[Incident]) -> String {
+    let row = |incident: &Incident| {
+        [
+            incident
+                .host
+                .iter()
+                .fold(incident.id.to_string(), |id, host| format!("{id} on {host}")),
+            format!("{:.0}", incident.time),
+            incident.vm.clone(),
+            incident.detector.clone(),
+            incident.outcome.to_string(),
+            or_dash(incident.pid),
+            or_dash(incident.uid),
+            or_dash(incident.comm.as_ref()),
+        ]
+    };
+    titled(
+        ["ID", "TIME", "VM", "DETECTOR", "OUTCOME", "PID", "UID", "COMM"],
+        incidents.iter().map(row),
+    )
+}
+
+fn describe(incident: &Incident, pcap: Option<&Path>) -> String {
+    let Incident { id, outcome, reason, hits, packets, openstack, .. } = incident;
+    let sender = incident.sender.clone().unwrap_or_default();
+    let count = |Count { count, threshold }: Count, what: &str| match count {
+        Some(count) => format!("{count} {what} (threshold {threshold})"),
+        None => format!("no (threshold {threshold})"),
+    };
+    let named = |comm: &str, pid| format!("\"{comm}\" (pid {pid})");
+    let list = |names: Vec<String>| (!names.is_empty()).then(|| names.join(", "));
+    let is_blocked = *outcome == Outcome::Blocked;
+    let rule = incident.rule.as_ref();
+    let facts = [
+        ("incident", Some(id.to_string())),
+        ("time", Some(format!("{:.3}", incident.time))),
+        (
+            "vm",
+            Some(
+                incident
+                    .uuid
+                    .map_or(incident.vm.clone(), |uuid| format!("{} ({uuid})", incident.vm)),
+            ),
+        ),
+        ("instance", openstack.as_ref().and_then(|openstack| openstack.instance.clone())),
+        ("project", openstack.as_ref().and_then(|openstack| openstack.project.clone())),
+        ("detector", Some(format!("{}: {}", incident.detector, incident.symptom))),
+        ("started", Some(format!("{:.3}", incident.started))),
+        ("suspected", Some(count(incident.suspicion, Wording::of(&incident.detector).suspicion))),
+        (
+            "confirmed",
+            Some(count(incident.confirmation, Wording::of(&incident.detector).confirmation)),
+        ),
+        (
+            "sender",
+            Some(
+                incident
+                    .sender
+                    .clone()
+                    .map_or("not named".into(), |it| Into::<Attacker>::into(it).to_string()),
+            ),
+        ),
+        ("executable", sender.executable),
+        ("command line", sender.command_line.map(|words| words.join(" "))),
+        ("cgroup", sender.cgroup),
+        ("parents", list(sender.parents.iter().map(|up| named(&up.comm, up.pid)).collect())),
+        (
+            "raw sockets",
+            list(incident.candidates.iter().map(|one| named(&one.comm, one.pid)).collect()),
+        ),
+        (
+            "outcome",
+            Some(reason.as_ref().map_or(outcome.to_string(), |why| format!("{outcome}: {why}"))),
+        ),
+        (
+            "rule",
+            rule.map(|rule| {
+                if is_blocked { format!("{}: {}", rule.id, rule.text) } else { rule.text.clone() }
+            }),
+        ),
+        (
+            "rule state",
+            rule.map(|_| match &incident.rule_ended {
+                Some(ending) => format!("{} at {:.0}", ending.how, ending.time),
+                None => if is_blocked { "in force" } else { "observed" }.into(),
+            }),
+        ),
+        (
+            "hits",
+            rule.map(|_| {
+                incident
+                    .last_hit
+                    .map_or(hits.to_string(), |last| format!("{hits}, the last at {last:.0}"))
+            }),
+        ),
+        (
+            "packets",
+            Some(match pcap {
+                Some(path) => format!("{packets}, written to {path:?}"),
+                None => format!("{packets}; save them with --pcap FILE"),
+            }),
+        ),
+    ];
+    table(facts.into_iter().filter_map(|(name, value)| Some([name.into(), value?])))
+}

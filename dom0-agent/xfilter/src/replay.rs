@@ -1,0 +1,175 @@
+//! `xfilter replay`
+
+use std::fs::File;
+use std::io::{Read, Write, stderr, stdin};
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressStyle};
+use jiff::Timestamp;
+use serde::{Serialize, Serializer};
+use xfilter_config::{Config, Overrides};
+use xfilter_detectors::{Finding, Outcome, Symptom};
+use xfilter_inspector::printable;
+use xfilter_model::Mode;
+use xfilter_model::detection::Action;
+use xfilter_replay::{Found, Options, Report, Source, replay};
+
+use crate::output::{Output, titled};
+
+#[derive(clap::Args)]
+pub struct Command {
+    /// A pcap or pcapng file, plain or gzipped; - is standard input
+    capture: PathBuf,
+    /// Judge only this IP address, the addresses of this network, or all that this MAC address sends
+    /// [default: each address by itself]
+    #[arg(long, value_name = "ADDRESS")]
+    guest: Vec<Source>,
+    /// Take the thresholds from this file [default: /etc/xfilter/xfilter.toml, if it exists]
+    #[arg(long, env = "XFILTER_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Use the policy of the VM with this name or UUID
+    #[arg(long)]
+    vm: Option<String>,
+    /// Change a setting, such as flood.packets-per-second.suspect=5000
+    #[arg(long, value_name = "KEY=VALUE", value_parser = assignment)]
+    set: Vec<Overrides>,
+}
+
+fn assignment(text: &str) -> Result<Overrides, String> {
+    let shown =
+        |error: anyhow::Error| printable(error.to_string().as_bytes()).replace("\\x22", "\"");
+    Overrides::from_assignment(text).map_err(shown)
+}
+
+#[derive(Serialize)]
+struct Replayed {
+    packets: u64,
+    seconds: f64,
+    findings: Vec<Row>,
+    /// They would have raised an alert, and made no rule.
+    unconfirmed: Vec<Row>,
+    warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    time: Timestamp,
+    detector: &'static str,
+    source: String,
+    symptom: String,
+    field: Option<String>,
+    proto: String,
+    ip: Option<IpAddr>,
+    port: Option<u16>,
+    #[serde(serialize_with = "by_name")]
+    action: Action,
+    count: Option<usize>,
+    threshold: Option<usize>,
+}
+
+fn by_name<S: Serializer>(action: &Action, to: S) -> Result<S::Ok, S::Error> {
+    to.collect_str(action)
+}
+
+impl Replayed {
+    fn new(Report { packets, span, found, warnings }: Report, options: &Options) -> Self {
+        let row = |Found { time, source, finding: Finding { suspicion, outcome } }| {
+            let (aim, counts, action) = match outcome {
+                Outcome::Confirmed { target, count, needed, .. } => (
+                    Symptom::from(target),
+                    Some((count, needed)),
+                    suspicion.detector.action_in(&options.policy.detection),
+                ),
+                _ => (suspicion.symptom, None, Action::Alert),
+            };
+            Row {
+                time: Timestamp::UNIX_EPOCH.checked_add(time).unwrap_or(Timestamp::MAX),
+                detector: suspicion.detector.name,
+                source: Source::to_string(&source),
+                symptom: suspicion.to_string(),
+                field: suspicion.symptom.field.map(|field| field.to_string()),
+                proto: aim.proto_name(),
+                ip: aim.ip(),
+                port: aim.port(),
+                action,
+                count: counts.map(|(count, _)| count),
+                threshold: counts.map(|(_, needed)| needed),
+            }
+        };
+        let (findings, unconfirmed) =
+            found.into_iter().map(row).partition(|row| row.count.is_some());
+        Self { packets, seconds: span.as_secs_f64(), findings, unconfirmed, warnings }
+    }
+
+    fn describe(&self) -> String {
+        let Self { packets, seconds, findings, unconfirmed, .. } = self;
+        let mut rows: Vec<_> = findings.iter().chain(unconfirmed).collect();
+        rows.sort_by_key(|row| row.time);
+        let cells = |row: &&Row| {
+            let result = match (row.count, row.action) {
+                (None, _) => "unconfirmed",
+                (_, Action::Block) => "block",
+                _ => "alert",
+            };
+            [
+                format!("{:.3}", row.time),
+                row.source.clone(),
+                row.detector.into(),
+                result.into(),
+                row.symptom.clone(),
+            ]
+        };
+        let header = ["TIME", "SOURCE", "DETECTOR", "RESULT", "SYMPTOM"];
+        let table = if rows.is_empty() {
+            String::new()
+        } else {
+            titled(header, rows.iter().map(cells)) + "\n"
+        };
+        let plural = |count| if count == 1 { "" } else { "s" };
+        let found = findings.len() as u64;
+        format!(
+            "{table}{packets} packet{} in {seconds:.1} s, {found} finding{}",
+            plural(*packets),
+            plural(found)
+        )
+    }
+}
+
+impl Command {
+    pub fn run(self, output: Output) -> Result<()> {
+        let config = Config::find(self.config.as_deref())?;
+        let mut policy = match &self.vm {
+            Some(vm) => config.policy(vm, vm.parse().ok(), Mode::Enforce),
+            None => config.host_policy(),
+        };
+        self.set.iter().for_each(|setting| setting.apply(&mut policy));
+        let options = Options { policy: policy.into(), guests: self.guest };
+        let report =
+            read(&self.capture, &options).with_context(|| format!("{:?}", self.capture))?;
+        for warning in &report.warnings {
+            let _ = writeln!(stderr(), "xfilter: warning: {:?}: {warning}", self.capture);
+        }
+        output.show(&Replayed::new(report, &options), Replayed::describe)
+    }
+}
+
+fn read(path: &Path, options: &Options) -> Result<Report> {
+    let (input, size): (Box<dyn Read>, _) = if path == Path::new("-") {
+        (Box::new(stdin().lock()), 0)
+    } else {
+        let file = File::open(path)?;
+        let size = file.metadata()?.len();
+        (Box::new(file), size)
+    };
+    // It is drawn only on a terminal.
+    let template = match size {
+        0 => "{spinner} {bytes} ({bytes_per_sec})",
+        _ => "{wide_bar} {bytes}/{total_bytes}, {eta} left",
+    };
+    let progress = ProgressBar::new(size).with_style(ProgressStyle::with_template(template)?);
+    let report = replay(progress.wrap_read(input), options);
+    progress.finish_and_clear();
+    Ok(report?)
+}

@@ -1,0 +1,246 @@
+//! `xfilter rule`
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, Subcommand};
+use jiff::Timestamp;
+use xfilter_api::shapes::{AddRule, Added, Adding, Export, Placement, Reach, Rule, RuleChoice};
+use xfilter_rules::{Full, MAX_FILE_BYTES, RuleId, decode, parse_file, parse_rule};
+
+use crate::output::{Output, titled, warn};
+use crate::{client, duration};
+
+#[derive(Args, Clone, Copy)]
+pub struct How {
+    /// On every host of the fleet; a rule that names a protected VM follows it anyway
+    #[arg(long)]
+    fleet: bool,
+    /// Change nothing, and say how many VMs it would reach and which rules it would lift
+    #[arg(long)]
+    dry_run: bool,
+    /// Accept a rule that takes every VM off the network
+    #[arg(long)]
+    force: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Add a rule, such as: deny port 25 vm web uid 33
+    Add {
+        /// The rule, as one argument or several; quote any * for the shell
+        #[arg(required = true)]
+        rule: Vec<String>,
+        /// Remove it after this long
+        #[arg(long, value_name = "DURATION", value_parser = duration)]
+        ttl: Option<Duration>,
+        #[command(flatten)]
+        how: How,
+    },
+    /// Delete a rule
+    Del { id: RuleId },
+    /// List the rules in force
+    List {
+        /// List those that would have been made, but were not enforced
+        #[arg(long)]
+        observed: bool,
+        /// Only those that apply to this VM
+        #[arg(long)]
+        vm: Option<String>,
+        /// In a fleet, only those in force on this host
+        #[arg(long)]
+        here: bool,
+    },
+    /// Print a file's rules in canonical form, without an agent
+    Check {
+        /// A file, or - for standard input
+        file: PathBuf,
+    },
+    /// Add all of a file's rules, or none
+    Import {
+        /// A file, or - for standard input
+        file: PathBuf,
+        #[command(flatten)]
+        how: How,
+    },
+    /// Print the rules of this host and its VMs, in the form that import reads
+    Export {
+        /// Only those that name this VM
+        #[arg(long)]
+        vm: Option<String>,
+        /// Those for the whole fleet instead
+        #[arg(long)]
+        fleet: bool,
+    },
+}
+
+impl Command {
+    pub fn run(self, output: Output) -> Result<()> {
+        let lines = |lines: &Vec<String>| lines.join("\n");
+        match self {
+            Self::Add { rule, ttl, how: How { fleet, dry_run, force } } => {
+                let (rule, ttl_secs) = (join(&rule), ttl.map(|ttl| ttl.as_secs()));
+                parse_rule(&rule)?;
+                let added =
+                    client::post("/v1/rules", &AddRule { rule, ttl_secs, fleet, dry_run, force })?;
+                if dry_run {
+                    return foretell(&added, output);
+                }
+                output.show(accept(added).first().context("nothing was added")?, |rule| {
+                    format!("added rule {}: {}", rule.id, text(rule))
+                })
+            }
+            Self::Del { id } => {
+                let rule: Rule = client::delete(&format!("/v1/rules/{id}"))?;
+                if rule.fleet.as_ref().is_some_and(|place| place.unsent) {
+                    warn(&[xfilter_rulestore::fleet::UNSENT.into()]);
+                }
+                output.show(&rule, |rule| format!("deleted rule {id}: {}", rule.text))
+            }
+            Self::List { observed: true, vm, here } => {
+                let route = client::with_query("/v1/rules/observed", &RuleChoice { vm, here })?;
+                output.show(&client::get(&route)?, |rules: &Vec<Rule>| {
+                    let row = |rule: &Rule| {
+                        let last = rule.last_hit.unwrap_or(rule.created);
+                        [
+                            format!("{:.0}", rule.created),
+                            format!("{last:.0}"),
+                            rule.hits.to_string(),
+                            text(rule),
+                        ]
+                    };
+                    titled(["FIRST", "LAST", "HITS", "RULE"], rules.iter().map(row))
+                })
+            }
+            Self::List { observed: false, vm, here } => {
+                let route = client::with_query("/v1/rules", &RuleChoice { vm, here })?;
+                output.show(&client::get(&route)?, |rules: &Vec<Rule>| {
+                    titled(["ID", "ORIGIN", "HITS", "EXPIRES", "RULE"], rules.iter().map(row))
+                })
+            }
+            Self::Check { file } => {
+                let rules = parse_file(&decode(&read(&file)?)).with_context(|| label(&file))?;
+                output.show(&rules.iter().map(|(_, rule)| Full(rule).to_string()).collect(), lines)
+            }
+            Self::Import { file, how: How { fleet, dry_run, force } } => {
+                let route =
+                    client::with_query("/v1/rules/import", &Adding { fleet, dry_run, force })?;
+                // An older agent would overlook the flags, and add the rules.
+                if fleet || dry_run {
+                    let host: serde_json::Value = client::get("/v1/host")?;
+                    ensure!(
+                        host.get("fleet").is_some(),
+                        "the agent is older than this command; restart it"
+                    );
+                }
+                let added =
+                    client::post_text(&route, read(&file)?).with_context(|| label(&file))?;
+                if dry_run {
+                    return foretell(&added, output);
+                }
+                output.show(&accept(added), |rules| format!("imported {} rules", rules.len()))
+            }
+            Self::Export { vm, fleet } => {
+                let file = client::get_bytes(&client::with_query(
+                    "/v1/rules/export",
+                    &Export { vm, fleet },
+                )?)?;
+                output.show(&str::from_utf8(&file)?.lines().map(str::to_owned).collect(), lines)
+            }
+        }
+    }
+}
+
+/// Puts back the quotes that the shell took off a name with spaces.
+fn join(words: &[String]) -> String {
+    let previous = [""].into_iter().chain(words.iter().map(String::as_str));
+    let requote = |(word, previous): (&String, &str)| {
+        let is_text =
+            previous.eq_ignore_ascii_case("comm") || previous.eq_ignore_ascii_case("cgroup");
+        if is_text && word.contains([' ', '#']) && !word.contains('"') {
+            format!("\"{word}\"")
+        } else {
+            word.clone()
+        }
+    };
+    words.iter().zip(previous).map(requote).collect::<Vec<_>>().join(" ")
+}
+
+fn foretell(added: &Added, output: Output) -> Result<()> {
+    warn(&added.warnings);
+    output.show(added, |Added { rules, lifted, reach, .. }| {
+        let adds = rules.iter().map(|rule| format!("would add: {}", text(rule)));
+        let lifts = lifted.iter().map(|rule| format!("would lift rule {}: {}", rule.id, rule.text));
+        let reach = reach.iter().map(|Reach { vms, hosts }| {
+            format!("VMs that it would reach: {vms}; their hosts: {hosts}; nothing has changed")
+        });
+        adds.chain(lifts).chain(reach).collect::<Vec<_>>().join("\n")
+    })
+}
+
+fn accept(added: Added) -> Vec<Rule> {
+    warn(&added.warnings);
+    added
+        .lifted
+        .iter()
+        .for_each(|rule| eprintln!("xfilter: lifted rule {}: {}", rule.id, rule.text));
+    added.rules
+}
+
+fn label(file: &Path) -> String {
+    if file == Path::new("-") {
+        "standard input".into()
+    } else {
+        file.to_string_lossy().escape_debug().to_string()
+    }
+}
+
+fn read(file: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let source: io::Result<Box<dyn Read>> = if file == Path::new("-") {
+        Ok(Box::new(io::stdin()))
+    } else {
+        File::open(file).map(|file| Box::new(file) as _)
+    };
+    source
+        .and_then(|source| source.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {}", label(file)))?;
+    ensure!(
+        bytes.len() <= MAX_FILE_BYTES,
+        "{}: a rule file may have at most {} MiB",
+        label(file),
+        MAX_FILE_BYTES >> 20
+    );
+    Ok(bytes)
+}
+
+fn row(rule: &Rule) -> [String; 5] {
+    let expires = rule.expires.map_or("never".into(), |time| {
+        match time.duration_since(Timestamp::now()).as_secs().max(0) {
+            secs @ ..120 => format!("in {secs}s"),
+            secs @ ..7200 => format!("in {}m", (secs + 30) / 60),
+            secs => format!("in {}h", (secs + 1800) / 3600),
+        }
+    });
+    [rule.id.to_string(), rule.origin.clone(), rule.hits.to_string(), expires, text(rule)]
+}
+
+fn text(rule: &Rule) -> String {
+    let mut notes = Vec::from_iter(rule.unattributed.then(|| "unattributed".to_owned()));
+    if let Some(Placement { scope, host, unsent, .. }) = &rule.fleet {
+        notes.extend(match (scope.as_str(), host) {
+            ("fleet", _) => Some("on every host".into()),
+            ("host", Some(host)) => Some(format!("on {host} alone")),
+            _ => None,
+        });
+        notes.extend(unsent.then(|| "not in etcd yet".into()));
+    }
+    if notes.is_empty() {
+        rule.text.clone()
+    } else {
+        format!("{} ({})", rule.text, notes.join(", "))
+    }
+}
