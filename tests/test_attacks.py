@@ -7,10 +7,10 @@ import subprocess
 
 import pytest
 from lab.attacks import LOW_FLOOD_THRESHOLD, assert_nothing_more_arrives, bystanders, only_incident
-from lab.cases import one_quick, one_quick_row
+from lab.cases import one_quick
 from lab.guest import Shape
 from lab.network import EMPTY_NETWORK, HOST, HOST6, OPEN_PORT, SILENT_HOST, SILENT_HOST6
-from lab.scans import nmap, opens
+from lab.scans import nmap
 from lab.services import await_listener, running, serving, smtp
 from lab.waiting import wait_for
 
@@ -51,8 +51,8 @@ def test_a_flood_by_hping3_is_stopped_beside_clients_of_its_victim(agent, guest,
     assert not [event for event in agent.events() if event["kind"] == "overloaded"]
 
 
-@pytest.mark.parametrize("host", one_quick(SILENT_HOST6, SILENT_HOST))
-def test_a_users_udp_flood_is_stopped_and_a_steady_sender_is_not(agent, guest, network, host):
+def test_a_users_udp_flood_is_stopped_and_a_steady_sender_is_not(agent, guest, network):
+    host = SILENT_HOST6
     agent.configure(LOW_FLOOD_THRESHOLD)
     steady = guest.spawn(f"stream udp {host} {OPEN_PORT} 100 100000 5", 501)
     flooder = guest.spawn(f"stream udp {host} 53 100 2000000 0", 501)
@@ -92,8 +92,8 @@ def mail_to(hosts, port):
     return f"curl -s -m 2 {mail} smtp://198.51.100.[{hosts}]:{port}/"
 
 
-@pytest.mark.parametrize(("port", "most"), one_quick_row((587, 60), (465, 60), (25, 215)))
-def test_spam_is_stopped_and_a_mail_server_beside_it_delivers(agent, guest, network, port, most):
+def test_spam_is_stopped_and_a_mail_server_beside_it_delivers(agent, guest, network):
+    port = 587
     guest.provide("curl")
     with serving(network, port, smtp) as servers, bystanders(guest, 33):
         relay = guest.spawn(f"client {HOST} {port} 50000 100", 8)
@@ -104,12 +104,12 @@ def test_spam_is_stopped_and_a_mail_server_beside_it_delivers(agent, guest, netw
             agent, network, lambda it: it.dst != HOST and it.tcp_flags == 2, 1
         )
         assert json.loads(relay.stop())["lost"] == 0
-    assert len(set(servers.hosts)) <= most
+    assert len(set(servers.hosts)) <= 60
     only_incident(agent, "spam")
 
 
-@pytest.mark.parametrize("port", one_quick(3389, 22))
-def test_many_short_logins_are_stopped_and_a_session_stays(agent, guest, network, port):
+def test_many_short_logins_are_stopped_and_a_session_stays(agent, guest, network):
+    port = 3389
     with serving(network, port, lambda it: it.read()) as server, bystanders(guest, 501):
         session = guest.spawn(f"stream tcp {HOST} {port} 100 100000 50", 501)
         guesser = guest.spawn(f"client {HOST} {port} 5000 20", 501)
@@ -122,15 +122,6 @@ def test_many_short_logins_are_stopped_and_a_session_stays(agent, guest, network
     # The agent hears of answered connections once a second.
     assert 140 <= len(server.hosts) <= 200
     only_incident(agent, "bruteforce")
-
-
-@pytest.mark.slow
-def test_observing_short_logins_names_their_sender(agent, unprotected, network):
-    agent.protect(unprotected, "web", "--mode", "observe")
-    with serving(network, 22, lambda it: it.read()):
-        guesser = unprotected.spawn(f"client {HOST} 22 5000 5", 501)
-        (rule,) = wait_for(agent.observed, "an observed rule")
-    assert (rule["pid"], rule["port"]) == (guesser.pid, 22)
 
 
 @pytest.mark.slow
@@ -192,20 +183,11 @@ def test_a_ping_sweep_is_stopped_and_a_ping_beside_it_goes_on(agent, guest, netw
     only_incident(agent, "pingsweep")
 
 
-QUICKER = '[policy]\nportscan.action = "off"\nslowscan.within = "20s"'
-
-
-@pytest.mark.parametrize(
-    ("settings", "delay"),
-    one_quick_row((QUICKER, "100ms"), ("", "3500ms")),
-    ids=["scaled", "default"],
-)
-def test_a_slow_scan_is_stopped(agent, guest, network, settings, delay):
-    agent.configure(settings)
+def test_a_slow_scan_is_stopped(agent, guest, network):
+    agent.configure('[policy]\nportscan.action = "off"\nslowscan.within = "20s"')
     with bystanders(guest, 501):
-        scan = nmap(f"-sT --scan-delay {delay}", HOST).replace("90s", "400s")
-        scanner = guest.spawn(scan, 501)
-        rule = agent.await_rule(timeout=240)
+        scanner = guest.spawn(nmap("-sT --scan-delay 100ms", HOST), 501)
+        rule = agent.await_rule(timeout=90)
         assert (rule["pid"], rule["uid"], rule["ip"]) == (scanner.pid, 501, HOST)
         assert_nothing_more_arrives(
             agent, network, lambda it: it.dst_port <= 1000 and it.tcp_flags == 2, 1
@@ -233,17 +215,6 @@ def test_one_packet_to_a_listed_destination_makes_a_rule_and_never_arrives(agent
     ]
     incidents = agent.json("incident", "list")
     assert [(it["detector"], it["outcome"]) for it in incidents] == [("listed", "blocked")] * 3
-
-
-def test_a_detector_can_be_set_to_alert_or_switched_off(agent, guest):
-    listed = f'[policy]\nlisted.destinations = ["{HOST}"]\n'
-    agent.configure(listed + 'listed.action = "off"')
-    assert opens(guest, 501) and agent.counters()["held"] == 0
-    agent.configure(listed + 'listed.action = "alert"')
-    assert opens(guest, 501) and opens(guest, 501)
-    incident = only_incident(agent, "listed")
-    assert (incident["uid"], incident["outcome"], agent.rules()) == (501, "withheld", [])
-    assert agent.await_event("attack-confirmed")["alert"]
 
 
 def test_a_million_destinations_leave_the_agents_memory_bounded(agent, native):

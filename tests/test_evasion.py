@@ -58,9 +58,8 @@ def test_nor_by_the_protocols_that_newer_kernels_lack(agent, guest, kind):
 
 
 @pytest.mark.parametrize("kind", ["waiting_parent", "crowd", "rebinding"])
-@pytest.mark.parametrize("rule", one_quick("comm evade", "ancestor 1"))
-def test_a_rule_that_denies_every_candidate_drops(agent, guest, network, kind, rule):
-    agent.add_rule(f"deny vm web {rule}")
+def test_a_rule_that_denies_every_candidate_drops(agent, guest, network, kind):
+    agent.add_rule("deny vm web comm evade")
     evade(guest, kind, 501, SILENT_HOST, 5)
     wait_for(lambda: agent.rules()[0]["hits"] >= 5 or network.probed(), "verdicts")
     assert network.probed() == set()

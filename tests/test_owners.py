@@ -18,7 +18,7 @@ from lab.scans import nmap, scan_until_blocked
 from lab.waiting import wait_for
 
 
-class Desk:
+class OwnersListener:
     """An agent's listener for owners."""
 
     def __init__(self, agent):
@@ -57,16 +57,16 @@ def issue(agent, vm, *flags):
 def test_an_owner_lifts_a_rule_on_another_host_and_it_returns(member, own_guest, kernel):
     guest = own_guest(Shape(kernel, memory_mib=256, more=("-uuid", str(uuid.uuid4()))))
     host, front = member("host"), member("front")
-    desk = Desk(front)
+    listener = OwnersListener(front)
     host.protect(guest.await_shell())
     token, token_id = issue(host, "web", "--label", "ticket 7")
     scanner, rule = scan_until_blocked(host, guest, nmap("-sT --min-rate 50", HOST, "1-60000"), 501)
 
-    (incident,) = wait_for(lambda: desk.get(token, "/v1/incidents"), "the incident")
+    (incident,) = wait_for(lambda: listener.get(token, "/v1/incidents"), "the incident")
     assert (incident["sender"]["pid"], incident["outcome"]) == (scanner.pid, "blocked")
-    assert [it["id"] for it in desk.get(token, "/v1/rules")] == [rule["id"]]
+    assert [it["id"] for it in listener.get(token, "/v1/rules")] == [rule["id"]]
     guest.network.forget()
-    assert desk.ask(token, "DELETE", f"/v1/rules/{rule['id']}")[0] == 200
+    assert listener.ask(token, "DELETE", f"/v1/rules/{rule['id']}")[0] == 200
     again = host.await_rule(lambda later: later["id"] != rule["id"])
     assert again["text"] == rule["text"] and 0 < len(guest.network.probed()) <= 100
 
@@ -76,7 +76,7 @@ def test_an_owner_lifts_a_rule_on_another_host_and_it_returns(member, own_guest,
     assert act["owner"] == {"token": token_id, "label": "ticket 7", "address": "127.0.0.1"}
     assert (act["action"], act["vm"], act["host"]) == ("rule lift", "web", "front")
     host("token", "revoke", token_id)
-    wait_for(lambda: desk.ask(token, "GET", "/v1/rules")[0] == 401, "the revocation")
+    wait_for(lambda: listener.ask(token, "GET", "/v1/rules")[0] == 401, "the revocation")
 
 
 @pytest.fixture(params=["alone", "in a fleet"])
@@ -87,7 +87,7 @@ def any_agent(request):
 
 
 def test_a_token_reaches_nothing_but_its_vms_generated_rules(any_agent, native_vm):
-    agent, desk = any_agent, Desk(any_agent)
+    agent, listener = any_agent, OwnersListener(any_agent)
     web, mail = native_vm(agent, "web"), native_vm(agent, "mail")
     agent.add_rule("allow vm web ip 198.51.100.99 port 4321")
     own, theirs = web.scan(agent, "198.51.100.7"), mail.scan(agent, "198.51.100.8")
@@ -115,17 +115,17 @@ def test_a_token_reaches_nothing_but_its_vms_generated_rules(any_agent, native_v
         )
         requests |= {(method.upper(), f"{filled}?vm={mail.uuid}&fleet=true") for method in methods}
     for method, path in sorted(requests):
-        status, reply = desk.ask(token, method, path)
+        status, reply = listener.ask(token, method, path)
         is_theirs = (method, path.split("?")[0]) in [("GET", "/v1/rules"), ("GET", "/v1/incidents")]
         assert status == (200 if is_theirs else 404), (method, path, reply)
-        assert desk.ask(None, method, path)[0] == 401
+        assert listener.ask(None, method, path)[0] == 401
         replies.append(reply)
     assert state() == before
     everything = json.dumps(replies)
     assert "198.51.100.7" in everything
     for secret in ["mail", mail.uuid, "198.51.100.8", "198.51.100.99", "port 432"]:
         assert secret not in everything
-    assert [rule["id"] for rule in desk.get(token, "/v1/rules")] == [own["id"]]
+    assert [rule["id"] for rule in listener.get(token, "/v1/rules")] == [own["id"]]
 
     _, vm, digits = token.split("_")
     brief, _ = issue(agent, "web", "--ttl", "1s")
@@ -136,12 +136,12 @@ def test_a_token_reaches_nothing_but_its_vms_generated_rules(any_agent, native_v
         token_id,
         "é",
     ]:
-        assert desk.ask(forged, "GET", "/v1/rules")[0] == 401
+        assert listener.ask(forged, "GET", "/v1/rules")[0] == 401
     wait_for(
-        lambda: desk.ask(brief, "GET", "/v1/rules")[0] == 401, "the token to expire", every=0.3
+        lambda: listener.ask(brief, "GET", "/v1/rules")[0] == 401, "the token to expire", every=0.3
     )
-    assert desk.ask(other_token, "DELETE", f"/v1/rules/{own['id']}")[0] == 404
-    assert desk.ask(token, "DELETE", f"/v1/rules/{own['id']}")[0] == 200
+    assert listener.ask(other_token, "DELETE", f"/v1/rules/{own['id']}")[0] == 404
+    assert listener.ask(token, "DELETE", f"/v1/rules/{own['id']}")[0] == 200
     assert set(before[0]) - set(state()[0]) == {own["id"]}
 
     assert "not a token's id" in agent.attempt("token", "revoke", token).stderr
@@ -157,11 +157,11 @@ def test_a_token_reaches_nothing_but_its_vms_generated_rules(any_agent, native_v
 
 
 def test_the_listener_takes_only_tls_and_rations_its_clients(agent, native_vm):
-    desk = Desk(agent)
+    listener = OwnersListener(agent)
     native_vm(agent, "web"), native_vm(agent, "mail")
     (token, _), (other_token, _) = issue(agent, "web"), issue(agent, "mail")
     with (
-        socket.create_connection(("127.0.0.1", desk.port)) as plain,
+        socket.create_connection(("127.0.0.1", listener.port)) as plain,
         contextlib.suppress(ConnectionError),
     ):
         plain.sendall(f"GET /v1/rules HTTP/1.0\r\nAuthorization: Bearer {token}\r\n\r\n".encode())
@@ -170,18 +170,20 @@ def test_the_listener_takes_only_tls_and_rations_its_clients(agent, native_vm):
     with contextlib.ExitStack() as idle:
         for _ in range(300):
             idle.enter_context(
-                socket.create_connection(("127.0.0.1", desk.port), 10, ("127.0.0.2", 0))
+                socket.create_connection(("127.0.0.1", listener.port), 10, ("127.0.0.2", 0))
             )
         statuses = [
-            desk.ask(token, "DELETE", f"/v1/rules/{agent.add_rule('deny vm web origin auto')}")[0]
+            listener.ask(token, "DELETE", f"/v1/rules/{agent.add_rule('deny vm web origin auto')}")[
+                0
+            ]
             for _ in range(21)
         ]
     assert statuses == [200] * 20 + [429]
-    assert [desk.ask(token, "GET", "/v1/rules")[0] for _ in range(100)] == [200] * 99 + [429]
-    assert desk.get(other_token, "/v1/rules") == []
+    assert [listener.ask(token, "GET", "/v1/rules")[0] for _ in range(100)] == [200] * 99 + [429]
+    assert listener.get(other_token, "/v1/rules") == []
 
     agent.configure(
-        f'[owners]\nlisten = "127.0.0.1:{desk.port}"\ncertificate = "/none"\nkey = "/none"'
+        f'[owners]\nlisten = "127.0.0.1:{listener.port}"\ncertificate = "/none"\nkey = "/none"'
     )
     assert 'cannot read "/none"' in agent.await_event("output-failed")["message"]
-    assert desk.get(other_token, "/v1/rules") == []
+    assert listener.get(other_token, "/v1/rules") == []

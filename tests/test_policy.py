@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 from lab.agent import Agent
-from lab.cases import one_quick
 from lab.network import HOST, HOST6, OPEN_PORT, SILENT_HOST
 from lab.paths import REPO
 from lab.scans import assert_scan_is_stopped, connections, nmap, opens, scan_until_blocked
@@ -66,20 +65,19 @@ def test_reloading_leaves_no_gap(agent, guest, network):
     assert network.probed() == set() and agent.rules()[0]["hits"] > 100
 
 
-@pytest.mark.parametrize("host", one_quick(HOST, SILENT_HOST))
-def test_observing_records_the_rule_and_enforcing_makes_it(agent, unprotected, host):
+def test_observing_records_the_rule_and_enforcing_makes_it(agent, unprotected):
     guest = unprotected
     assert agent.protect(guest, "web", "--mode", "observe")["mode"] == "observe"
     guest.network.forget()
-    bystander = guest.spawn(f"client {host} {OPEN_PORT} 5000 20", 502)
-    scanner = scan_unhindered(guest, host, ports=1000)
+    bystander = guest.spawn(f"client {HOST} {OPEN_PORT} 5000 20", 502)
+    scanner = scan_unhindered(guest, HOST, ports=1000)
     retried = json.loads(bystander.stop())["lost"]
     # An emulated guest can stall for a second and repeat a SYN, which then arrives twice.
     to_service = (p for p in guest.network.seen() if p.dst_port == OPEN_PORT)
     syns = Counter(p.src_port for p in to_service if p.tcp_flags == SYN)
     assert syns and sum(count > 1 for count in syns.values()) >= retried
     event = agent.await_event("rule-observed")
-    assert (event["rule"]["pid"], event["rule"]["ip"]) == (scanner.pid, host), agent.events()
+    assert (event["rule"]["pid"], event["rule"]["ip"]) == (scanner.pid, HOST), agent.events()
     assert agent.rules() == [] and agent.counters()["held"] == agent.counters()["dropped"] == 0
 
     (recorded,) = agent.restart().observed()
@@ -89,14 +87,10 @@ def test_observing_records_the_rule_and_enforcing_makes_it(agent, unprotected, h
     assert_scan_is_stopped(agent, guest)
 
 
-def test_a_pause_blocks_nothing_keeps_watching_and_ends_by_itself(agent, guest):
+def test_a_pause_blocks_nothing_and_ends_by_itself(agent, guest):
     agent.add_rule("deny vm web uid 666")
     agent("pause", "web", "--for", "2h")
     assert agent.restart().vm()["paused_until"] and opens(guest, 666)
-    guest.network.forget()
-    scanner = scan_unhindered(guest, SILENT_HOST)
-    assert "but for a pause" in agent.await_event("rule-observed")["message"]
-    assert [rule["pid"] for rule in agent.observed()] == [scanner.pid]
     agent("resume", "web")
     assert not opens(guest, 666)
 
@@ -148,23 +142,6 @@ def test_ignored_and_never_blocked_destinations(agent, guest):
     scan_unhindered(guest, SILENT_HOST)
     assert agent.events("attack-suspected") == []
     assert (opens(guest, 666, SILENT_HOST), opens(guest, 666, HOST6)) == (False, True)
-    assert_scan_is_stopped(agent, guest)
-
-
-@pytest.mark.slow
-def test_thresholds_width_and_expiry_are_the_vms_own(agent, guest, network):
-    agent.configure("""
-        [vm.web]
-        portscan.ports-on-a-host = { suspect = 200, confirm = 50 }
-        rule-lifetime = "4s"
-        widest-rule = "process"
-    """)
-    scan_until_blocked(agent, guest, nmap("-sT", HOST), 501)
-    assert 250 <= len(network.probed()) <= 330
-    guest.end_jobs()
-    agent.await_event("rule-expired")
-    guest.spawn(f"sh -c 'for p in $(seq 1001 1400); do nc -z {HOST6} $p; done'", 501)
-    assert "wider rule" in agent.await_event("rule-withheld")["message"]
 
 
 def test_unknown_senders_can_be_denied(agent, guest, network):

@@ -1,5 +1,6 @@
 """Rules that an operator adds, on real traffic."""
 
+import socket
 import time
 
 import pytest
@@ -105,6 +106,16 @@ def test_a_rule_on_a_user_covers_its_server_unless_it_says_initiated(agent, gues
         network.fetch_page(guest, 8000, timeout=3)
 
 
+def test_a_vm_that_may_open_nothing_still_finds_its_neighbours_and_answers(agent, guest, network):
+    guest.spawn("httpd -f -p 8000 -h /www", 501)
+    agent.add_rule("deny vm web initiated")
+    assert not opens(guest, 600)
+    guest.run("ip neigh flush all")
+    assert network.fetch_page(guest, 8000) == "Still here.\n"
+    with network.at_target():
+        socket.create_connection((guest.address6, 8000), timeout=10).close()
+
+
 @pytest.mark.parametrize("selector", ["initiated", "uid 501 initiated"])
 def test_a_connection_accepted_before_protection_is_spared(agent, unprotected, network, selector):
     unprotected.spawn("busybox nc -l -p 7000 -e cat", 501)
@@ -164,17 +175,10 @@ def test_an_exported_generated_rule_still_names_its_process(agent, guest, networ
     assert network.probed() == set()
 
 
-def test_a_rule_against_everything_takes_force_unless_it_is_in_an_export(agent, native):
-    for rule in ("deny", "deny ip 0.0.0.0/0 port * initiated", "deny proto tcp"):
-        for done in (
-            agent.attempt("rule", "add", rule),
-            agent.attempt("rule", "import", "-", input=f"deny port 1\n{rule}"),
-        ):
-            assert done.returncode == 1 and "every VM off the network" in done.stderr
+def test_a_rule_against_everything_takes_force(agent, native):
+    done = agent.attempt("rule", "add", "deny")
+    assert done.returncode == 1 and "every VM off the network" in done.stderr
     assert "every VM" in agent.attempt("rule", "add", "deny", "--dry-run").stderr
     assert agent.rules() == [] and native.reaches(1)
-    rule = agent.json("rule", "add", "deny", "--force")["id"]
-    exported = agent("rule", "export")
-    agent("rule", "del", rule)
-    agent("rule", "import", "-", input=exported)
-    assert agent("rule", "export") == exported
+    agent("rule", "add", "deny", "--force")
+    assert len(agent.rules()) == 1

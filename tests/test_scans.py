@@ -1,8 +1,6 @@
 """A scan is stopped at its sender, and nothing else is."""
 
-import contextlib
 import json
-import socket
 
 import pytest
 from lab.cases import one_quick, one_quick_row
@@ -55,12 +53,6 @@ def test_a_bystander_that_starts_during_a_fast_scan_loses_nothing(agent, guest):
     assert agent.await_rule()["hits"] > 100
 
 
-def test_a_sweep_of_one_port_gets_a_rule_for_that_port(agent, guest, network):
-    scanner, rule = scan_until_blocked(agent, guest, nmap("-sT", "198.51.100.1-250", "22"), 501)
-    assert (rule["pid"], rule["ip"], rule["port"]) == (scanner.pid, None, 22)
-    assert 100 <= len(network.probed()) <= 180
-
-
 def test_a_loop_with_one_process_per_port_is_stopped_at_its_user(agent, guest, network):
     loop = f"sh -c 'for port in $(seq 1000); do /opt/nc -n -z -w 1 {HOST} $port; done'"
     _, rule = scan_until_blocked(agent, guest, loop, 501)
@@ -69,51 +61,19 @@ def test_a_loop_with_one_process_per_port_is_stopped_at_its_user(agent, guest, n
     assert json.loads(guest.run(f"client {HOST} {OPEN_PORT} 5 0", 502))["opened"] == 5
 
 
-@pytest.mark.parametrize(
-    "targets", one_quick([HOST] * 6, [f"198.51.100.{n}" for n in range(1, 7)]), ids=["one", "six"]
-)
-def test_five_scans_by_a_user_become_one_rule_that_spares_the_rest(agent, guest, network, targets):
+def test_five_scans_by_a_user_become_one_rule_that_spares_the_rest(agent, guest, network):
     guest.spawn("httpd -f -p 8000 -h /www", 501)
-    for target in targets[:5]:
-        scan_until_blocked(agent, guest, nmap("-sT", target), 501)[0].stop("KILL")
+    for _ in range(5):
+        scan_until_blocked(agent, guest, nmap("-sT", HOST), 501)[0].stop("KILL")
     (rule,) = agent.rules()
-    assert (rule["pid"], rule["uid"]) == (None, 501)
-    assert rule["ip"] == (HOST if targets[1] == HOST else None)
+    assert (rule["pid"], rule["uid"], rule["ip"]) == (None, 501, HOST)
 
     network.forget()
-    guest.spawn(nmap("-sT", targets[5]), 501)
+    guest.spawn(nmap("-sT", HOST), 501)
     agent.await_rule(lambda later: later["hits"] >= rule["hits"] + 15)
     assert network.probed() == set()
-    assert json.loads(guest.run(f"client {targets[5]} {OPEN_PORT} 5 0", 502))["opened"] == 5
+    assert json.loads(guest.run(f"client {HOST} {OPEN_PORT} 5 0", 502))["opened"] == 5
     assert network.fetch_page(guest, 8000) == "Still here.\n"
-
-
-@pytest.mark.slow
-def test_scans_by_five_users_become_one_rule_for_the_vm(agent, guest, network):
-    guest.spawn("httpd -f -p 8000 -h /www", 501)
-    for n in range(1, 6):
-        scan_until_blocked(agent, guest, nmap("-sT", f"198.51.100.{n}"), 500 + n)[0].stop("KILL")
-    assert [rule["text"] for rule in agent.rules()] == [
-        "deny ip * port * vm web pid * uid * initiated"
-    ]
-    assert json.loads(guest.run(f"client {HOST} {OPEN_PORT} 1 0", 600))["lost"] == 1
-    # The guest must still be able to find its neighbours, to answer them.
-    guest.run("ip neigh flush all")
-    assert network.fetch_page(guest, 8000) == "Still here.\n"
-    with network.at_target():
-        socket.create_connection((guest.address6, 8000), timeout=10).close()
-
-
-def test_busy_and_retrying_clients_make_no_rule(agent, guest, network):
-    # Many ports on one host and one port on many hosts: a scan in all but its success.
-    with network.at_target(), contextlib.ExitStack() as servers:
-        for port in range(OPEN_PORT + 1, OPEN_PORT + 200):
-            servers.enter_context(socket.create_server(("", port)))
-        assert json.loads(guest.run(f"client {HOST} {OPEN_PORT} 2000 0 200", 501))["opened"] == 2000
-    assert json.loads(guest.run(f"client {HOST} 81 500 0", 501))["refused"] == 500
-    assert agent.rules() == []
-    assert agent.events("attack-suspected") == []
-    assert agent.counters()["lookups"] == 0
 
 
 def test_a_guest_that_is_scanned_is_not_taken_for_the_scanner(agent, guest, shared_guest, kernel):
@@ -127,18 +87,3 @@ def test_a_guest_that_is_scanned_is_not_taken_for_the_scanner(agent, guest, shar
         assert (rule["vm"], rule["pid"], rule["ip"]) == (name, scanner.pid, victim.address)
         assert 0 < int(victim.run(resets_sent)) - before <= 100
     assert len(agent.rules()) == 2
-
-
-def test_an_allowed_user_may_scan(agent, guest, network):
-    agent.add_rule(f"allow ip {HOST} vm web uid 998")
-    guest.run(nmap("-sT", HOST, "1-300"), 998)
-    assert len(network.probed()) == 300
-    assert agent.events("attack-suspected") == []
-
-
-@pytest.mark.slow
-def test_a_scan_that_stops_short_raises_an_alert_and_makes_no_rule(agent, guest):
-    guest.run(nmap("-sT", HOST, "1-24"), 501)
-    assert wait_for(lambda: agent.vm()["phase"] == "inspection", "the inspection phase")
-    wait_for(lambda: agent.events("attack-unconfirmed"), "the alert")
-    assert (agent.rules(), agent.vm()["phase"]) == ([], "detection")

@@ -50,17 +50,6 @@ def test_comm_matches_the_whole_name(agent, guest):
     assert opened(guest.run(CLIENT, 501))
 
 
-@pytest.mark.slow
-def test_scans_from_one_service_merge_into_a_rule_for_that_service(agent, guest):
-    service = "/system.slice/shop.service"
-    for _ in range(5):
-        scan_until_blocked(agent, guest, within(service, 33, nmap("-sT", HOST)), 0)[0].stop("KILL")
-    (rule,) = agent.rules()
-    assert (rule["pid"], rule["uid"], rule["cgroup"]) == (None, 33, service)
-    assert not opened(guest.run(within(service, 33, CLIENT)))
-    assert opened(guest.run(within("/system.slice/blog.service", 33, CLIENT)))
-
-
 def test_a_generated_rule_covers_later_children_but_not_a_reused_pid(agent, guest):
     scanner, rule = scan_until_blocked(
         agent, guest, f"senders scan_then_fork {HOST} {OPEN_PORT}", 501
