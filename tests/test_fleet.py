@@ -425,12 +425,12 @@ def test_bad_settings_are_refused_with_their_cause(agent, native, native_vm):
     assert not mail.reaches(1)
 
 
-def test_a_ledger_of_the_first_format_opens_whole(agent):
+def test_a_released_fleet_db_opens_whole(agent):
     agent.stop()
     shutil.rmtree(agent.state_dir)
     agent.state_dir.mkdir()
-    with contextlib.closing(sqlite3.connect(agent.state_dir / "fleet.db")) as ledger:
-        ledger.executescript((REPO / "tests/fixtures/ledger-1.sql").read_text())
+    with contextlib.closing(sqlite3.connect(agent.state_dir / "fleet.db")) as db:
+        db.executescript((REPO / "tests/fixtures/fleet-1.sql").read_text())
     assert [
         (it["port"], it["vm"], it["hits"], *it["fleet"].values()) for it in agent.start().rules()
     ] == [

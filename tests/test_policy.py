@@ -6,7 +6,6 @@ import signal
 from collections import Counter
 from pathlib import Path
 
-import pytest
 from lab.agent import Agent
 from lab.network import HOST, HOST6, OPEN_PORT, SILENT_HOST
 from lab.paths import REPO

@@ -1,5 +1,19 @@
 /* SPDX-License-Identifier: MIT */
-/* The order of a sender lookup: search, undo NAT if need be, conclude, and retry if overtaken. */
+/* The order of a sender lookup: search, undo NAT if need be, conclude, and retry if overtaken.
+ *
+ * By default the socket is found in the guest's own hash tables, and then its holder, among recent
+ * senders and the youngest processes first. The traversal instead visits every socket of every
+ * process, once for a whole batch of packets. These checks keep either from naming the wrong one:
+ *
+ * - A SYN must carry its socket's sequence number. So it is never taken for a listener's, nor for
+ *   that of a later socket with the same addresses and ports.
+ * - A UDP or ping socket fits only if its network namespace has the packet's source address, and
+ *   its holder is active.
+ * - A packet whose checksum was left to the device cannot be from a raw socket.
+ * - A packet socket with a filter or a receive ring is taken for a sniffer. Its holder is named
+ *   only for TCP that Linux would not send, or if it also has a raw socket that can only send.
+ * - After naming a sender, the socket and the process are read again. If the guest has changed
+ *   them the lookup starts over, the last time by traversal. */
 #include "socket.h"
 
 static void forget_fits(struct xf_lookup *lookup)

@@ -1,5 +1,7 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Searches the table that src/classifier compiles from a guest's rules. */
+/* Searches the table that src/classifier compiles from a guest's rules: sorted lists of addresses,
+ * and then of ports. A list of more than 16 has a guide that goes straight to the right stretch, so
+ * a search grows little with the rules. */
 #pragma once
 
 #include <stdbool.h>

@@ -1,5 +1,9 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Decides a packet from the guest, by its flow's cached verdict or by the rules. */
+/* Decides a packet from the guest, by its flow's cached verdict or by the rules.
+ *
+ * A SYN always gets a fresh verdict, and a closed flow leaves the cache. A verdict on datagrams is
+ * rechecked after about a second, because ports are reused. Later fragments share the first one's
+ * verdict. In observe mode a packet that would be held passes, and the agent gets a copy. */
 #pragma once
 
 #include "classify.h"
@@ -253,11 +257,11 @@ static __always_inline int judge(const struct port *port, const struct packet *p
                                  enum kind kind, bool released, bool *unasked)
 {
     const struct xf_key *key = &packet->key;
-    struct express express = express_of(port->control, key);
+    struct shortcut_slot slot = shortcut_slot_of(port->control, key);
     struct xf_flow *flow;
     int action = PASS;
 
-    void_ticket(express);
+    clear_shortcut(slot);
     if (kind == STREAM && !packet->fin && !port->control->has_deny)
         return PASS;
     if (released && (kind == OPENING || kind == DATAGRAM))
@@ -272,7 +276,7 @@ static __always_inline int judge(const struct port *port, const struct packet *p
         if (flow && action == PASS)
             note_sent(packet, flow);
         if (flow && action == PASS && !packet->fin && is_steady(port, kind, flow))
-            give_ticket(express, key, *unasked);
+            set_shortcut(slot, key, *unasked);
         return action;
     }
     if (released || kind == NOT_IP)

@@ -34,18 +34,18 @@ struct {
     __type(value, struct xf_flow);
 } xf_flows SEC(".maps");
 
-#define TICKETS 256
+#define SHORTCUTS 256
 
-struct xf_ticket {
+struct xf_shortcut {
     _Alignas(__u64) struct xf_key key;
     __u64 stamp;
     __u32 packets_left;
     __u32 is_unasked;
 };
 
-/* For express.h. A newer one takes an older one's place. */
-struct xf_tickets {
-    struct xf_ticket of[TICKETS];
+/* For shortcut.h. A newer one takes an older one's place. */
+struct xf_shortcuts {
+    struct xf_shortcut of[SHORTCUTS];
     __u32 new_flows;
 };
 
@@ -53,8 +53,8 @@ struct {
     __uint(type, BPF_MAP_TYPE_ARRAY);
     __uint(max_entries, 1);
     __type(key, __u32);
-    __type(value, struct xf_tickets);
-} tickets SEC(".maps");
+    __type(value, struct xf_shortcuts);
+} shortcuts SEC(".maps");
 
 #define RECENT_BUCKETS 1024
 #define RECENT_WAYS 4

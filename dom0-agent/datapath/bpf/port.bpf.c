@@ -60,17 +60,17 @@ static __always_inline void count_sent(const struct port *port, const struct pac
 static __always_inline bool passes_at_once(const struct port *port, const struct packet *packet,
                                            enum kind kind)
 {
-    const struct xf_ticket *ticket;
+    const struct xf_shortcut *shortcut;
 
     if ((kind != STREAM && kind != DATAGRAM) || packet->fin || packet->fragmented)
         return false;
     if (kind == STREAM && !port->control->has_deny)
         return true;
-    ticket = use_ticket(express_of(port->control, &packet->key), &packet->key);
-    if (!ticket)
+    shortcut = use_shortcut(shortcut_slot_of(port->control, &packet->key), &packet->key);
+    if (!shortcut)
         return false;
     port->counters->cache_hits++;
-    if (ticket->is_unasked)
+    if (shortcut->is_unasked)
         count_sent(port, packet, PASS);
     return true;
 }

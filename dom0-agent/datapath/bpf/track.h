@@ -2,7 +2,7 @@
 /* Follows flows as they open, are answered and end, and tells the detectors. */
 #pragma once
 
-#include "express.h"
+#include "shortcut.h"
 #include "port.h"
 #include "recent.h"
 #include "shed.h"
@@ -119,7 +119,7 @@ static __always_inline void note_received(const struct port *port, const struct 
     struct xf_flow accepted = {.opener = XF_OPENER_PEER};
 
     if (kind != DATAGRAM || !flow || flow->awaits_answer)
-        void_ticket(express_of(port->control, key));
+        clear_shortcut(shortcut_slot_of(port->control, key));
     /* A stream that has been answered counts in no volume, and so speaks for none. */
     if (fin || (kind == DATAGRAM && is_udp(key->proto) &&
                 (!flow || flow->opener != XF_OPENER_GUEST || flow->awaits_answer)))

@@ -1,4 +1,19 @@
 //! The eBPF programs on a guest's ports, and the agent's side of their maps.
+//!
+//! One program sees what the guest sends, and another watches the replies. They attach with tcx, or with
+//! clsact before Linux 6.6, and pass packets on to the host's other filters. A VM's ports share one set
+//! of maps, because an answer may come in by another NIC. Programs and maps are pinned, so they outlive
+//! the agent, and the next one replaces the programs in place and keeps the flows.
+//!
+//! Nothing that the programs report grows with the rate of packets to one destination:
+//!
+//! | report | is made |
+//! |---|---|
+//! | a flow's first packet, and its answer or reset | for the first 64 flows to an address and port in each of the agent's ticks, of which there are 1 to 4 a second |
+//! | the beginning and end of such a connection | for login ports |
+//! | how much went to an address unasked | at most ten times a second. 256 addresses are counted, and of two that share a slot the busier wins |
+//! | the headers of a packet picked at random | while a flood or a covert channel is inspected |
+//! | histograms | in shared memory, which is read each tick |
 
 mod attach;
 mod bans;

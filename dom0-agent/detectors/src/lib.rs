@@ -2,6 +2,9 @@
 //!
 //! Detection sees headers only. When it finds a [`Symptom`] it opens an inquiry, and from then on the
 //! caller supplies the sender of each packet that fits, until the inquiry ends in a [`Finding`].
+//!
+//! Together the detectors keep under 20,000 destinations and connections for a VM, and forget those
+//! tried least lately.
 
 mod attacks;
 mod baseline;

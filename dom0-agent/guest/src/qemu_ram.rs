@@ -1,4 +1,7 @@
 //! Guest RAM in a QEMU process: mapped read-only where that is safe, and read from the process where not.
+//!
+//! The guest is never paused. Only a sealed memfd is mapped: with a shared file or huge pages, a read
+//! through a mapping could kill the agent if the file shrank or the pages ran out.
 
 use std::fs::{self, File};
 use std::io;

@@ -215,11 +215,11 @@ impl Etcd {
 
     /// Returns only when that fails.
     pub async fn renew(&self, lease: i64) -> Result<()> {
-        let (mut keeper, mut replies) =
+        let (mut renewals, mut replies) =
             within(PATIENCE, self.0.lease_client().keep_alive(lease)).await?;
         loop {
             sleep(RENEW_EVERY).await;
-            within(PATIENCE, keeper.keep_alive()).await?;
+            within(PATIENCE, renewals.keep_alive()).await?;
             let reply = within(PATIENCE, replies.message()).await?;
             reply.filter(|reply| reply.ttl() > 0).context("this host's lease has run out")?;
         }

@@ -2,6 +2,17 @@
 //!
 //! Changes go to the replica on this host's disk, and a `session` exchanges them with etcd when it can.
 //! `apply` puts what concerns this host into force. VMs' threads touch none of it.
+//!
+//! ```text
+//! a command, or a generated rule ──> outbox ── transactions ──> etcd
+//!                                      │ laid over                │ one watch
+//! rules in force <──── this host's ── copy <──────────────────────┘
+//! ```
+//!
+//! Each host has every VM's rules on its disk, so that a VM can arrive while etcd is away, and only its
+//! own in memory. A rule never changes under its id, so hosts have nothing to merge. Each transaction
+//! also writes the host's receipt, on condition that the last one is in place. When the receipt comes
+//! back through the watch, those changes leave the outbox.
 
 mod apply;
 mod claims;
