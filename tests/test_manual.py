@@ -33,3 +33,14 @@ def test_every_link_has_its_file_and_heading():
 
 def test_the_readme_lists_every_page():
     assert set(PAGES[1:]) <= {file for file, _ in links(PAGES[0])}
+
+
+def test_the_developers_pages_name_only_source_files_that_exist():
+    def exists(path):
+        crate, _, rest = path.partition("/")
+        places = [path, f"dom0-agent/{path}", f"dom0-agent/{crate}/src/{rest}"]
+        return any((REPO / place).exists() for place in places)
+
+    text = "".join(prose(REPO / f"docs/{page}.md") for page in ("architecture", "development"))
+    paths = re.findall(r"`([\w-]+/[\w/.-]*(?:/|\.rs|\.c|\.h))`", text)
+    assert len(paths) > 40 and [path for path in paths if not exists(path)] == []
