@@ -110,13 +110,16 @@ def test_the_agent_needs_no_configuration_file():
     agent.close()
 
 
-def test_a_store_from_a_newer_release_is_refused():
+@pytest.mark.parametrize(
+    ("version", "cause"), [(99, "from a newer xFilter"), (3, "which no release has written")]
+)
+def test_a_store_of_another_format_is_refused(version, cause):
     agent = Agent()
     agent.state_dir.mkdir()
-    sqlite3.connect(agent.state_dir / "xfilter.db").execute("PRAGMA user_version = 99")
+    sqlite3.connect(agent.state_dir / "xfilter.db").execute(f"PRAGMA user_version = {version}")
     done = agent.attempt("agent")
     assert done.returncode == 1
-    assert "format 99, from a newer xFilter" in done.stderr
+    assert f"format {version}, {cause}" in done.stderr
 
 
 def test_exit_status_tells_usage_errors_from_failures(agent):

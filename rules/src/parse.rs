@@ -31,7 +31,8 @@ pub fn parse_file(text: &str) -> Result<Vec<(usize, Rule)>, ParseError> {
     for (line, text) in
         (1..).zip(text.lines().flat_map(|line| line.trim_end_matches('\r').split('\r')))
     {
-        let format = text.strip_prefix(FORMAT_PREFIX).map(str::trim);
+        // Files that have been joined have a byte order mark each.
+        let format = text.trim_start_matches('\u{feff}').strip_prefix(FORMAT_PREFIX).map(str::trim);
         if let Some(format) = format.filter(|format| *format != "1") {
             let (expected, found) =
                 ("format 1; upgrade xFilter".to_owned(), format!("{format:.20?}"));

@@ -60,6 +60,7 @@ fn mistakes_are_located_and_explained() {
         ("deny idle 5m", 6, "origin auto"),
         ("allow vm a origin auto", 12, "deny rule"),
         ("# xfilter rules, format 2", 25, "upgrade"),
+        ("\u{feff}# xfilter rules, format 2", 25, "upgrade"),
     ] {
         let error = parse_file(&format!("allow uid 0\n\n{text}\n")).unwrap_err();
         assert_eq!((error.line, error.column), (3, column), "{text}");

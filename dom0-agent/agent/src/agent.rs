@@ -181,16 +181,16 @@ impl Agent {
     /// Pauses a VM or else the host, or with no end, resumes it. A host's pause suspends its bans too,
     /// and its resume releases the brake.
     pub fn pause(&self, vm: Option<&str>, until: Option<Timestamp>, by: &str) -> Result<Paused> {
-        if vm.is_none() && until.is_none() {
-            let released =
-                self.brake.lock().dismiss(self.config.get().brake.settings(), clock::now());
-            released.into_iter().for_each(|event| self.events.of_host(event));
-        }
         let store = self.stores.current();
         let paused = match until {
             Some(until) => store.pause(vm, until, by),
             None => store.resume(vm, by),
         };
+        if vm.is_none() && until.is_none() {
+            let released =
+                self.brake.lock().dismiss(self.config.get().brake.settings(), clock::now());
+            released.into_iter().for_each(|event| self.events.of_host(event));
+        }
         self.jails.bans.follow_pause().and(paused)
     }
 }

@@ -41,7 +41,7 @@ impl Agent {
             Phase::Detection | Phase::Inspection => None,
         });
         let is_readable = status.kernel.is_ok() && policy.reads_memory();
-        let mut guest = is_readable.then_some(Live { vms: &self.vms, name });
+        let mut guest = is_readable.then_some(GuestProcesses { vms: &self.vms, name });
         let given = given.filter(|_| !status.is_unreadable());
         let mut explanation = explain(&ruleset, flow, given, guest.as_mut())?;
         if (explanation.fate, status.phase) == (Fate::Drop, Phase::Unfiltered) {
@@ -52,12 +52,12 @@ impl Agent {
     }
 }
 
-struct Live<'a> {
+struct GuestProcesses<'a> {
     vms: &'a Vms,
     name: &'a str,
 }
 
-impl Processes for Live<'_> {
+impl Processes for GuestProcesses<'_> {
     type Error = anyhow::Error;
 
     fn with_pid(&mut self, pid: u32) -> Result<Option<Process>> {

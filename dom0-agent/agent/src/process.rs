@@ -13,7 +13,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use xfilter_config::{Current, paths};
 use xfilter_datapath::Hook;
 use xfilter_model::Event;
-use xfilter_records::{Alerts, EventLog, Log, Recorded};
+use xfilter_records::{AlertJson, Alerts, EventLog, Log};
 use xfilter_rulestore::fleet::follow_etcd;
 use xfilter_state::claim;
 
@@ -28,7 +28,7 @@ const FAREWELL: Duration = Duration::from_secs(2);
 /// alert its shape.
 pub fn run<Server: Future<Output = Result<()>>>(
     flags: Flags,
-    to_json: fn(&Recorded) -> serde_json::Value,
+    to_json: AlertJson,
     serve: impl FnOnce(Arc<Agent>) -> Result<Server>,
 ) -> Result<()> {
     if !nix::unistd::geteuid().is_root() {
@@ -91,7 +91,7 @@ fn start_threads(agent: &Arc<Agent>) -> Result<()> {
     }
     agent.recorder.collect_flows();
     spawn("records", Box::new(Agent::keep_records))?;
-    if agent.flags.hook() == Hook::Clsact {
+    if agent.roster.services.ports.hook == Hook::Clsact {
         spawn("Open vSwitch", Box::new(|agent| open_vswitch::follow(&agent.vms)))?;
     }
     Ok(())

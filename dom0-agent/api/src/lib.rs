@@ -24,7 +24,7 @@ use xfilter_agent::{Agent, spawn_async};
 use xfilter_config::paths;
 
 use self::call::Peer;
-pub use self::shapes::event_json;
+pub use self::shapes::alert_json;
 
 const MAX_JSON_BYTES: usize = 2 << 20;
 pub const MAX_XML_BYTES: usize = 10 << 20;

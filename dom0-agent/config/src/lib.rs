@@ -1,5 +1,6 @@
 //! The configuration file and its checks, and where the agent keeps things.
 
+mod brake;
 mod detection;
 pub mod document;
 mod domains;
@@ -20,12 +21,13 @@ use uuid::Uuid;
 use xfilter_inspector::printable;
 use xfilter_model::{Backend, Mode, Policy};
 
+pub use self::brake::Brake;
 use self::document::{fold, fold_keys, in_file, section};
 use self::domains::Selector;
 pub use self::domains::{Libvirt, Xen};
 pub use self::fleet::{Endpoint, FilePath, Fleet, HostName, Owners, is_host_name};
 use self::policy::overrides;
-pub use self::policy::{Brake, Overrides, describe};
+pub use self::policy::{Overrides, describe};
 pub use self::records::{Alerts, History, Journal, Metrics, Webhook};
 
 pub const DEFAULT_PATH: &str = "/etc/xfilter/xfilter.toml";

@@ -7,9 +7,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use toml::Table;
 use xfilter_model::detection::Settings;
-use xfilter_model::{
-    Backend, BrakeSettings, Mode, OnFailure, Policy, Preset, Scrub, UnknownSenders,
-};
+use xfilter_model::{Backend, Mode, OnFailure, Policy, Preset, Scrub, UnknownSenders};
 use xfilter_rules::{Target, Width};
 
 use crate::detection;
@@ -142,30 +140,5 @@ pub(crate) fn overrides(key: &str, value: toml::Value) -> Result<Overrides> {
     match overrides.contradiction() {
         Some((inner, cause)) => bail!("{key}.{inner}: {cause}"),
         None => Ok(overrides),
-    }
-}
-
-#[derive(Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "a table")]
-pub struct Brake {
-    vms: Within<0, 100_000>,
-    within: Span,
-    hold: Span,
-}
-
-impl Default for Brake {
-    fn default() -> Self {
-        Self {
-            vms: Within(5),
-            within: Span(Duration::from_secs(60)),
-            hold: Span(Duration::from_secs(600)),
-        }
-    }
-}
-
-impl Brake {
-    pub fn settings(&self) -> BrakeSettings {
-        let vms = Some(self.vms.0 as usize).filter(|vms| *vms != 0);
-        BrakeSettings { vms, within: self.within.0, hold: self.hold.0 }
     }
 }

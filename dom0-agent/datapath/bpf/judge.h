@@ -73,7 +73,7 @@ static __always_inline bool is_wanted(const struct port *port, const struct xf_k
                                       __u64 outcome, bool is_quiet)
 {
     if (outcome & XF_ALLOW_BY_SENDER ||
-        (outcome & XF_LISTED && !(port->control->flags & XF_UNBRAKED)))
+        (outcome & XF_LISTED && !(port->control->flags & XF_HOLD_NO_ATTEMPTS)))
         return true;
     return !is_quiet && (must_await_review(port) || fit(WATCHED, key, 0));
 }

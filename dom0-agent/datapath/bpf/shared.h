@@ -98,7 +98,7 @@ struct xf_patterns {
 /* Without the agent, what needs a sender is dropped. */
 #define XF_FAIL_CLOSED 2
 /* No attempt waits for the agent to review those before it. */
-#define XF_UNBRAKED 4
+#define XF_HOLD_NO_ATTEMPTS 4
 /* The start of each flow is reported. */
 #define XF_JOURNAL 8
 /* These fields are reset in what passes. */

@@ -47,7 +47,8 @@ static __noinline void observe(const struct port *port, const struct xf_key *key
 
 static __always_inline bool must_await_review(const struct port *port)
 {
-    return !(port->control->flags & (XF_OBSERVE | XF_UNBRAKED)) && unreviewed(port) >= HOLD_AT;
+    return !(port->control->flags & (XF_OBSERVE | XF_HOLD_NO_ATTEMPTS)) &&
+           unreviewed(port) >= HOLD_AT;
 }
 
 static __always_inline void note_attempt(const struct xf_key *key)

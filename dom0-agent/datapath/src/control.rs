@@ -33,7 +33,7 @@ pub struct Flags<'a> {
     /// Without the agent, what needs a sender is dropped.
     pub fail_closed: bool,
     /// No attempt waits for the agent to review those before it.
-    pub unbraked: bool,
+    pub holds_no_attempts: bool,
     /// The start of each flow is reported.
     pub journal: bool,
     pub scrub: &'a [Scrub],
@@ -127,11 +127,14 @@ impl Control {
         (total as u32).wrapping_sub(taken).into()
     }
 
-    pub fn set_flags(&self, Flags { observe, fail_closed, unbraked, journal, scrub }: Flags<'_>) {
+    pub fn set_flags(
+        &self,
+        Flags { observe, fail_closed, holds_no_attempts, journal, scrub }: Flags<'_>,
+    ) {
         let switches = [
             (observe, XF_OBSERVE),
             (fail_closed, XF_FAIL_CLOSED),
-            (unbraked, XF_UNBRAKED),
+            (holds_no_attempts, XF_HOLD_NO_ATTEMPTS),
             (journal, XF_JOURNAL),
         ];
         let bits = switches.into_iter().filter_map(|(is_set, bit)| is_set.then_some(bit));

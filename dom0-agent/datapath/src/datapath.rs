@@ -19,8 +19,8 @@ use crate::shared::{XF_FLOWS, xf_flow_start, xf_observation, xf_sample};
 use crate::skeleton::PortSkelBuilder;
 use crate::table::TableSlot;
 use crate::{
-    Control, Doing, Error, Flows, GuestPins, Held, Histograms, Hook, Placement, PortCheck, Ring,
-    Table, takeover,
+    Control, Doing, Error, Flows, GuestPins, HeldFrame, Histograms, Hook, Placement, PortCheck,
+    Ring, Table, takeover,
 };
 
 const ONLY_KEY: &[u8] = &0u32.to_ne_bytes();
@@ -190,7 +190,7 @@ impl Datapath {
     }
 
     /// The next held packet. Ports take turns.
-    pub fn receive(&mut self) -> io::Result<Option<Held>> {
+    pub fn receive(&mut self) -> io::Result<Option<HeldFrame>> {
         let queued = self.control.queued();
         for _ in 0..self.ports.len() {
             self.ports.rotate_left(1);
@@ -204,7 +204,7 @@ impl Datapath {
     }
 
     /// Sends the packet on from the port that it came from. To drop a packet, do not release it.
-    pub fn release(&self, held: &Held) -> io::Result<()> {
+    pub fn release(&self, held: &HeldFrame) -> io::Result<()> {
         let port = self.ports.iter().find(|port| port.hold.ifindex == held.device);
         port.ok_or(io::ErrorKind::NotFound)?.hold.release(held)
     }

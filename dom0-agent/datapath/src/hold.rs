@@ -20,13 +20,13 @@ const VIRTIO_NEEDS_CHECKSUM: u8 = 1;
 const MAX_FRAME_BYTES: usize = 9 << 16;
 
 /// A frame with its virtio header, which carries its offload state through the agent.
-pub struct Held {
+pub struct HeldFrame {
     bytes: Box<[u8]>,
     /// The hold device that it came through.
     pub(crate) device: u32,
 }
 
-impl Held {
+impl HeldFrame {
     pub fn frame(&self) -> &[u8] {
         self.bytes.get(VIRTIO_HEADER_BYTES..).unwrap_or_default()
     }
@@ -98,9 +98,9 @@ impl HoldDevice {
     }
 
     /// The next held packet, if one is waiting.
-    pub fn receive(&mut self) -> io::Result<Option<Held>> {
+    pub fn receive(&mut self) -> io::Result<Option<HeldFrame>> {
         match self.tap.read(&mut self.buffer) {
-            Ok(size) => Ok(Some(Held {
+            Ok(size) => Ok(Some(HeldFrame {
                 bytes: self.buffer[..size.min(MAX_FRAME_BYTES)].into(),
                 device: self.ifindex,
             })),
@@ -109,7 +109,7 @@ impl HoldDevice {
         }
     }
 
-    pub fn release(&self, held: &Held) -> io::Result<()> {
+    pub fn release(&self, held: &HeldFrame) -> io::Result<()> {
         (&self.tap).write(&held.bytes).map(drop)
     }
 }

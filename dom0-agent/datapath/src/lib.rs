@@ -52,7 +52,7 @@ pub use datapath::{Counters, Datapath, Direction};
 pub use emulator::{Emulator, Frame};
 pub use flows::Flows;
 pub use histograms::Histograms;
-pub use hold::{Held, QUEUE_PACKETS};
+pub use hold::{HeldFrame, QUEUE_PACKETS};
 pub use interfaces::Interfaces;
 pub use netlink::ask_netlink;
 pub use pattern::{Denials, Pattern};

@@ -6,7 +6,7 @@ use xfilter_detectors::{GuestView, LogLine};
 use xfilter_model::Event;
 use xfilter_rules::{Flow, Question, Sender, Situation, Target, Verdict, decide_among};
 
-use crate::{Attribution, Engine, Now, Ruleset};
+use crate::{Attribution, Blindness, Engine, Now, Ruleset};
 
 /// A line is written after its packets have left, so these are looked for afterwards.
 pub trait PastFlows {
@@ -51,6 +51,10 @@ impl<P: PastFlows> GuestView for UnderRules<'_, P> {
 
     fn sender(&mut self, flow: &Flow, held_for: Duration) -> Option<Sender> {
         let found = self.past.holder(flow, held_for)?;
+        // Nobody has looked, so no rule can be said to cover it.
+        if found.blindness() == Some(Blindness::Awaited) {
+            return Some(Sender::Unknown);
+        }
         let question = Question {
             flow: *flow,
             situation: Situation::Initiated,

@@ -10,6 +10,6 @@ pub mod journal;
 mod log;
 pub mod times;
 
-pub use self::alerts::Alerts;
+pub use self::alerts::{AlertJson, Alerts};
 pub use self::events::{EventLog, Recorded};
 pub use self::log::Log;

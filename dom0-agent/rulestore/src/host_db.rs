@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::{IpAddr, Ipv6Addr};
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -59,7 +60,7 @@ const MIGRATIONS: [&str; 4] = [
 ",
 ];
 
-pub const FORMAT: usize = MIGRATIONS.len();
+pub const FORMATS: RangeInclusive<usize> = 4..=MIGRATIONS.len();
 
 fn name_of(table: RuleTable) -> &'static str {
     match table {

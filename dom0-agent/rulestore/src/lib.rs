@@ -19,7 +19,7 @@ mod tokens;
 pub use self::changes::{Added, Adding, Reach, export};
 pub use self::directory::Directory;
 pub use self::fleet::Fleet;
-pub use self::host_db::{FORMAT as HOST_DB_FORMAT, HostDb, StoredBans};
+pub use self::host_db::{FORMATS as HOST_DB_FORMATS, HostDb, StoredBans};
 pub use self::in_force::{InForce, LocalVm, LocalVms, RuleHistory};
 pub use self::pauses::{Paused, Pauses};
 pub use self::replica::{Edit, FORMAT as FLEET_DB_FORMAT, Replica};

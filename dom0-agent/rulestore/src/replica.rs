@@ -391,10 +391,11 @@ impl Replica {
             if is_wiped {
                 db.execute(&format!("DELETE FROM copy WHERE {UNDER}"), [RECORDS])?;
                 let mut offer = db.prepare(
-                    "INSERT INTO outbox (key, value) VALUES (?, ?) ON CONFLICT (key) DO UPDATE SET is_update = 0",
+                    "INSERT INTO outbox (key, value) VALUES (?, ?)
+                     ON CONFLICT (key) DO UPDATE SET is_update = 0",
                 )?;
                 let own = old.values().filter(|it| it.key != receipt && is_own(&it.key));
-for Update { key, value, .. } in own {
+                for Update { key, value, .. } in own {
                     offer.execute(params![key, value])?;
                 }
             }

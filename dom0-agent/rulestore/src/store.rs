@@ -85,6 +85,8 @@ impl Stores {
 
     /// A host can join a fleet, and leave it, while the agent runs.
     pub fn current(&self) -> &(dyn RuleStore + 'static) {
-        if self.fleet.host().is_some() { &*self.fleet } else { &self.lone }
+        // Joining shares the rules before the host has its name, and no change may slip in between.
+        let is_member = self.fleet.host().is_some() || self.in_force.rules.in_force.is_shared();
+        if is_member { &*self.fleet } else { &self.lone }
     }
 }

@@ -27,7 +27,8 @@ pub fn format_of(db: &Connection) -> rusqlite::Result<usize> {
     db.pragma_query_value(None, "user_version", |row| row.get(0))
 }
 
-/// The format's version is how many of the migrations have been applied.
+/// The format's version is how many of the migrations have been applied. An empty one stands for a
+/// format that was never released.
 pub fn open_database(path: &Path, pragmas: &str, migrations: &[&str]) -> Result<Connection> {
     let open = |mut db: Connection| {
         let version = format_of(&db)?;
@@ -37,6 +38,10 @@ pub fn open_database(path: &Path, pragmas: &str, migrations: &[&str]) -> Result<
                 migrations.len()
             );
         }
+        ensure!(
+            version == 0 || !migrations[version - 1].is_empty(),
+            "it has format {version}, which no release has written"
+        );
         db.execute_batch(pragmas)?;
         db.pragma_update(None, "journal_mode", "WAL")?;
         let all = Migrations::new(migrations.iter().copied().map(M::up).collect());

@@ -1,8 +1,8 @@
 //! The `xfilter` program: its command line. Each command has a file of its own.
 
-mod brakes;
 mod client;
 mod config;
+mod detach;
 mod doctor;
 mod events;
 mod explain;
@@ -15,6 +15,7 @@ mod jail;
 mod link;
 mod lookup;
 mod output;
+mod pause;
 mod profile;
 mod replay;
 mod ring;
@@ -156,7 +157,7 @@ impl Cli {
         let output = Output { json: self.json };
         match self.command {
             Command::Agent(flags) => {
-                xfilter_agent::run(flags, xfilter_api::event_json, xfilter_api::serve)
+                xfilter_agent::run(flags, xfilter_api::alert_json, xfilter_api::serve)
             }
             Command::Vm(command) => command.run(output),
             Command::Ps { name } => vm::processes(&name, output),
@@ -181,11 +182,11 @@ impl Cli {
             }
             Command::Config(command) => command.run(output),
             Command::State(command) => command.run(output),
-            Command::Pause { vm, time, fleet } => brakes::pause(vm, time, fleet, output),
-            Command::Resume { vm, fleet } => brakes::resume(vm, fleet, output),
+            Command::Pause { vm, time, fleet } => pause::pause(vm, time, fleet, output),
+            Command::Resume { vm, fleet } => pause::resume(vm, fleet, output),
             Command::Fleet(command) => command.run(output),
             Command::Token(command) => command.run(output),
-            Command::Detach => brakes::detach(output),
+            Command::Detach => detach::run(output),
             Command::Doctor => doctor::run(output),
             Command::Completions { shell } => {
                 // The generator panics if it cannot write.

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use rusqlite::{Connection, OpenFlags};
 use xfilter_config::paths;
 use xfilter_records::history;
-use xfilter_rulestore::{FLEET_DB_FORMAT, HOST_DB_FORMAT};
+use xfilter_rulestore::{FLEET_DB_FORMAT, HOST_DB_FORMATS};
 use xfilter_state::{ChangeCount, WAY_OUT, beside, count_of, format_of, inspect, is_whole};
 
 use super::loss::{check_for_loss, folder_for_replaced, set_aside, vouch_for_stores};
@@ -80,7 +80,7 @@ pub fn back_up(folder: &Path) -> Result<()> {
 }
 
 fn verify(staged: &Path) -> Result<()> {
-    let known = [HOST_DB_FORMAT, FLEET_DB_FORMAT, history::FORMAT];
+    let known = [HOST_DB_FORMATS, 1..=FLEET_DB_FORMAT, 1..=history::FORMAT];
     for (path, known) in databases().iter().zip(known) {
         let (copy, name) = (within(staged, path), path.file_name().unwrap_or_default());
         ensure!(copy.exists() || *path != paths::host_db(), "it has no {name:?}");
@@ -88,7 +88,8 @@ fn verify(staged: &Path) -> Result<()> {
             let format =
                 inspect(&copy, format_of)?.with_context(|| format!("{name:?} is damaged"))?;
             ensure!(format > 0, "{name:?} holds nothing");
-            ensure!(format <= known, "{name:?} is from a newer xFilter");
+            ensure!(format <= *known.end(), "{name:?} is from a newer xFilter");
+            ensure!(known.contains(&format), "{name:?} has a format that no release has written");
         }
     }
     Ok(())

@@ -15,7 +15,7 @@ use xfilter_model::Event;
 use xfilter_profiles::{Names, Profile};
 use xfilter_rules::{Flow, Process, Proto, Sender};
 
-use super::kernel::KernelTracker;
+use super::guest_kernel::KernelTracker;
 use crate::Vm;
 use crate::flags::Lookup;
 
@@ -33,18 +33,16 @@ pub struct Lookups {
 
 impl Lookups {
     pub fn new(vm: Arc<Vm>, helper: Arc<Helper>, way: Lookup) -> Self {
-        let (port_reuse, made, in_hypervisor, in_helper, unknown, has_lost_helper) =
-            Default::default();
         Self {
             vm,
             helper,
             way,
-            port_reuse,
-            made,
-            in_hypervisor,
-            in_helper,
-            unknown,
-            has_lost_helper,
+            port_reuse: PortReuse::default(),
+            made: 0,
+            in_hypervisor: 0,
+            in_helper: 0,
+            unknown: 0,
+            has_lost_helper: false,
         }
     }
 

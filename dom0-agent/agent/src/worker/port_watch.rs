@@ -28,7 +28,7 @@ pub struct Watched {
 }
 
 pub struct PortWatch {
-    pub(super) hook: Hook,
+    pub hook: Hook,
     /// For looks that are not routine.
     pub(super) background: Background,
     ports: Arc<Mutex<Vec<Weak<Watched>>>>,
@@ -58,25 +58,21 @@ impl PortWatch {
 fn watch(all: &Mutex<Vec<Weak<Watched>>>) {
     let mut next_round_of_all = Duration::ZERO;
     loop {
-        let ports = {
+        let ports: Vec<_> = {
             let mut all = all.lock();
             all.retain(|port| port.strong_count() > 0);
             all.clone()
         };
-        let (is_for_all, mut period) = (now() >= next_round_of_all, IDLE_TICK);
+        let is_for_all = now() >= next_round_of_all;
         if is_for_all {
             next_round_of_all = next_multiple(now(), IDLE_TICK);
         }
         for port in ports.iter().filter_map(Weak::upgrade) {
-            let is_busy = port.is_busy.load(Relaxed);
-            if is_busy {
-                period = BUSY_TICK;
-            }
-            if (is_busy || is_for_all) && !port.check.is_attached() {
+            if (is_for_all || port.is_busy.load(Relaxed)) && !port.check.is_attached() {
                 port.is_lost.store(true, Relaxed);
                 port.waker.wake_for_tick();
             }
         }
-        thread::sleep(next_multiple(now(), period).saturating_sub(now()));
+        thread::sleep(next_multiple(now(), BUSY_TICK).saturating_sub(now()));
     }
 }

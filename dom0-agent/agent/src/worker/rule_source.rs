@@ -64,7 +64,8 @@ impl RuleSource {
     }
 
     fn ruleset_on(&self, basis: Basis, vm: &VmId, policy: Arc<Policy>) -> Ruleset {
-        let entries = self.rules.both().map(|rules| rules.entries_for(vm));
+        let observed = basis.enforcement.restraint().map(|_| self.rules.observed.entries_for(vm));
+        let entries = [self.rules.in_force.entries_for(vm), observed.unwrap_or_default()];
         Ruleset::new(policy, basis.enforcement, entries, basis.is_unreadable, clock::now())
     }
 

@@ -33,11 +33,12 @@ pub fn routes() -> Routes {
 
 pub fn status_of(agent: &Agent) -> shapes::Host {
     let (libvirt, xen) = (&agent.toolstacks.libvirt, &agent.toolstacks.xen);
+    let braked_until = agent.brake.lock().engaged_until();
     shapes::Host {
         version: env!("CARGO_PKG_VERSION").into(),
         config: agent.flags.config_path().into(),
         paused_until: agent.stores.in_force.pauses.until(None),
-        braked_until: agent.brake.lock().engaged_until(),
+        braked_until,
         libvirt: libvirt
             .is_needed(&agent.roster)
             .then(|| shapes::Libvirt { uri: libvirt.uri(), problem: libvirt.problem() }),

@@ -43,8 +43,10 @@ impl From<&Recorded> for Event {
     }
 }
 
-pub fn event_json(event: &Recorded) -> Value {
-    json!(Event::from(event))
+pub fn alert_json(event: &Recorded, id: &str, host: &str) -> String {
+    let mut alert = Event::from(event);
+    alert.details.extend([("id".into(), id.into()), ("host".into(), host.into())]);
+    serde_json::to_string(&alert).expect("its keys are strings")
 }
 
 fn members(object: Value) -> serde_json::Map<String, Value> {

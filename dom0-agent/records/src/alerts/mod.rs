@@ -1,7 +1,6 @@
 //! Where alerts go. Each receiver has a queue and a thread, so that none can delay a verdict or another.
 
 mod file;
-
 mod queue;
 mod webhook;
 
@@ -12,13 +11,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use serde_json::Value;
+
 use xfilter_config::{Current, paths};
 use xfilter_model::Health;
 use xfilter_rules::VmId;
 
 use self::queue::Queue;
 use crate::Recorded;
+
+/// Takes an event, the alert's id and the host's name. An alert has the shape that the API gives an event.
+pub type AlertJson = fn(&Recorded, &str, &str) -> String;
 
 const QUEUED: usize = 4096;
 
@@ -32,7 +34,7 @@ struct Alert {
 pub struct Alerts {
     config: Current,
     host: String,
-    to_json: fn(&Recorded) -> Value,
+    to_json: AlertJson,
     file: Queue<Arc<Alert>>,
     /// Held by whoever changes the file.
     writing: Arc<Mutex<()>>,
@@ -40,8 +42,7 @@ pub struct Alerts {
 }
 
 impl Alerts {
-    /// An alert has the shape that the API gives an event, which `to_json` knows.
-    pub fn start(config: &Current, to_json: fn(&Recorded) -> Value) -> Result<Self> {
+    pub fn start(config: &Current, to_json: AlertJson) -> Result<Self> {
         let writing = Arc::new(Mutex::new(()));
         let (its_config, its_turn) = (config.clone(), Arc::clone(&writing));
         let file = Queue::spawn("alert file", QUEUED, move |alert: Arc<Alert>, health| {
@@ -60,9 +61,8 @@ impl Alerts {
 
     pub(crate) fn send(&self, event: &Recorded) {
         let id = format!("{}-{}", event.time.as_microsecond(), event.seq);
-        let mut json = (self.to_json)(event);
-        (json["id"], json["host"]) = (id.as_str().into(), self.host.as_str().into());
-        let alert = Arc::new(Alert { time: event.time, id, json: json.to_string() });
+        let json = (self.to_json)(event, &id, &self.host);
+        let alert = Arc::new(Alert { time: event.time, id, json });
         self.file.send(Arc::clone(&alert));
         self.webhook.send(alert);
     }

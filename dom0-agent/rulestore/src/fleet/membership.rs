@@ -115,6 +115,7 @@ impl Fleet {
             return Ok(());
         };
         let setting = Setting { value: mode.to_string(), by_protect: true, by: self.sign(by) };
+        let _turn = self.turn();
         self.edit(&[Edit::put(settings::key(uuid, "mode"), encode(&setting))])?;
         self.here.give_settings()?;
         self.here.vms.drop_own_mode(&vm.id)
@@ -122,6 +123,7 @@ impl Fleet {
 
     /// A VM that is on its way from another host keeps its mode.
     fn forget_mode(&self, vm: &VmId) -> Result<()> {
+        let _turn = self.turn();
         let Some(uuid) = vm.uuid.filter(|uuid| !self.is_elsewhere(*uuid)) else { return Ok(()) };
         let key = settings::key(uuid, "mode");
         if self.here.replica.decoded(&key)?.is_some_and(|setting: Setting| setting.by_protect) {

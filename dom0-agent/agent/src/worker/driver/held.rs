@@ -4,17 +4,17 @@ use std::collections::{HashSet, VecDeque};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use xfilter_datapath::{Denials, Held as Frame, now};
+use xfilter_datapath::{Denials, HeldFrame, now};
 use xfilter_engine::{Attribution, Blindness, Decision, Held, Now, query};
 use xfilter_model::{FlowStart, Known, Lifetime};
 use xfilter_packets::{Kind, Packet, Parsed};
 use xfilter_rules::{Sender, Situation, Verdict};
 
-use super::observations::Live;
+use super::observations::LiveSurroundings;
 use super::{Driver, read_clocks};
 use crate::flags::{Lookup, Optimization};
 use crate::worker::flow_starts;
-use crate::worker::kernel::KernelTracker;
+use crate::worker::guest_kernel::KernelTracker;
 
 const BATCH: usize = 64;
 /// Attempts beyond these, and larger ones, are dropped instead of kept waiting.
@@ -24,7 +24,7 @@ const MAX_WAITING_FRAME_BYTES: usize = 9216;
 const FLOOD_MEMORY: Duration = Duration::from_secs(5);
 
 pub(super) struct Undecided {
-    frame: Frame,
+    frame: HeldFrame,
     /// The packet itself has passed.
     is_copy: bool,
     /// `None` for a later fragment, which the datapath judges by its first.
@@ -194,7 +194,8 @@ impl Driver {
             attribution: held.attribution.as_ref(),
             is_copy: held.is_copy,
         };
-        match engine.decide(question, now, &mut Live { vm, services, datapath, kernel }) {
+        match engine.decide(question, now, &mut LiveSurroundings { vm, services, datapath, kernel })
+        {
             Decision::Wait => self.queues.keep_waiting(held),
             Decision::Cached(verdict) => self.carry_out(&held, verdict),
             Decision::New(mut ruling) => {
@@ -203,7 +204,8 @@ impl Driver {
                 }
                 let recorded = self.datapath.flows.record(&packet, &ruling, &self.datapath.control);
                 self.carry_out(&held, ruling.verdict);
-                if known.opens && ruling.verdict == Verdict::Pass {
+                let is_evidence = !self.engine.ruleset().ignores(&packet.flow);
+                if known.opens && ruling.verdict == Verdict::Pass && is_evidence {
                     self.vm.addresses.note(packet.flow.src, false);
                 }
                 self.journal(&held, (&packet, &known), ruling.verdict, now);

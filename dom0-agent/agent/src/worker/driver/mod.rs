@@ -17,7 +17,7 @@ use xfilter_state::clock;
 use self::held::Queues;
 use self::updates::Updates;
 use super::flow_starts::FlowStarts;
-use super::kernel::KernelTracker;
+use super::guest_kernel::KernelTracker;
 use super::lookups::Lookups;
 use super::waker::Waker;
 use super::{Counters, Services};

@@ -12,7 +12,7 @@ use xfilter_rules::{Change, Flow, GenerateError, Process, Rulebook};
 use super::{Driver, SLICE, read_clocks};
 use crate::Vm;
 use crate::worker::Services;
-use crate::worker::kernel::KernelTracker;
+use crate::worker::guest_kernel::KernelTracker;
 use crate::worker::lookups::Lookups;
 
 const SAMPLE_BATCH: usize = 8;
@@ -44,7 +44,7 @@ impl Driver {
             }
         }
         let Self { engine, vm, services, datapath, .. } = self;
-        engine.advance(now, &mut Live { vm, services, datapath, kernel });
+        engine.advance(now, &mut LiveSurroundings { vm, services, datapath, kernel });
 
         let mut has_news = false;
         for output in self.engine.take_outputs() {
@@ -115,14 +115,14 @@ impl Driver {
     }
 }
 
-pub(super) struct Live<'a> {
+pub(super) struct LiveSurroundings<'a> {
     pub vm: &'a Vm,
     pub services: &'a Services,
     pub datapath: &'a Datapath,
     pub kernel: &'a mut KernelTracker,
 }
 
-impl Surroundings for Live<'_> {
+impl Surroundings for LiveSurroundings<'_> {
     fn has_filters(&mut self) -> bool {
         self.datapath.checks(&self.vm.pins).is_some_and(|all| self.services.ports.are_attached(all))
     }

@@ -63,7 +63,7 @@ pub(super) fn install(
         journal: policy.journal,
         observe,
         fail_closed: policy.on_failure == OnFailure::Closed,
-        unbraked: policy.preset == Preset::Router,
+        holds_no_attempts: policy.preset == Preset::Router,
         scrub: if observe { &[] } else { &policy.scrub },
     };
     // A rule that is only observed must never be in a datapath that drops.
@@ -107,6 +107,7 @@ impl Driver {
         if source.basis(&self.vm.id, policy, is_unreadable) == installed.0
             && Arc::ptr_eq(policy, &ruleset.policy)
             && clock::now() < ruleset.stale_at
+            && ruleset.fresh_rules() == 0
         {
             return answer(waiters, &Ok(()));
         }

@@ -1,4 +1,4 @@
-//! `xfilter pause`, `resume` and `detach`
+//! `xfilter detach`
 
 use std::fs::File;
 use std::time::Duration;
@@ -6,35 +6,13 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use serde::de::IgnoredAny;
 use serde_json::json;
-use xfilter_api::shapes::{Pause, Paused, Resume};
 use xfilter_config::paths;
 use xfilter_datapath::{BanPins, GuestPins, Pins};
 
-use crate::output::{Output, warn};
+use crate::output::Output;
 use crate::{client, history};
 
-pub fn pause(vm: Option<String>, time: Duration, fleet: bool, output: Output) -> Result<()> {
-    show(&client::post("/v1/pause", &Pause { vm, for_secs: time.as_secs(), fleet })?, fleet, output)
-}
-
-pub fn resume(vm: Option<String>, fleet: bool, output: Output) -> Result<()> {
-    show(&client::post("/v1/resume", &Resume { vm, fleet })?, fleet, output)
-}
-
-fn show(paused: &Paused, fleet: bool, output: Output) -> Result<()> {
-    warn(&paused.warnings);
-    output.show(paused, |Paused { vm, until, .. }| {
-        let subject = vm.as_deref().unwrap_or(if fleet { "the fleet" } else { "the host" });
-        match until {
-            Some(until) => format!(
-                "{subject} is paused until {until:.0}: attacks are reported, and nothing is blocked"
-            ),
-            None => format!("{subject} is not paused"),
-        }
-    })
-}
-
-pub fn detach(output: Output) -> Result<()> {
+pub fn run(output: Output) -> Result<()> {
     ensure!(nix::unistd::geteuid().is_root(), "only root can take the filters off");
     // Held to the end, so that no agent starts halfway through.
     let lock = File::open(paths::run_lock());
