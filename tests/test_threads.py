@@ -100,4 +100,4 @@ def test_ports_are_checked_off_the_vms_thread(agent, native_vm, hook):
     subprocess.run(["timeout", "2.5", *command], check=False)
     # Each of these waits for the kernel's lock on the network's configuration.
     locking = re.findall(r"(?m)^(\d+) .*(?:BPF_PROG_QUERY|TUNGETIFF|AF_NETLINK)", trace.read_text())
-    assert set(locking) == {thread_named(agent, "ports").name}
+    assert set(locking) == {thread_named(agent, "port watch").name}
