@@ -5,6 +5,7 @@ import socket
 import subprocess
 
 import pytest
+from lab.cases import one_quick
 from lab.network import HOST, OPEN_PORT, SILENT_HOST, ip
 from lab.scans import nmap
 from lab.services import running
@@ -25,7 +26,7 @@ def vms(agent, native_vm):
     return [native_vm(agent, f"vm{number}") for number in range(7)]
 
 
-@pytest.mark.parametrize("host", [HOST, SILENT_HOST])
+@pytest.mark.parametrize("host", one_quick(HOST, SILENT_HOST))
 def test_vms_that_scan_at_once_each_get_a_rule_and_so_does_the_next(agent, vms, network, host):
     *worm, last = vms
     with contextlib.ExitStack() as scans:

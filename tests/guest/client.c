@@ -9,7 +9,9 @@
 
 int main(int argc, char **argv)
 {
-    int opened = 0, refused = 0, lost = 0, retries = 1;
+    int opened = 0, refused = 0, lost = 0;
+    /* The second SYN leaves after a second, and waiting longer would change no count. */
+    struct timeval patience = {1, 250000};
     union address to;
     sigset_t stop, pending;
 
@@ -29,7 +31,7 @@ int main(int argc, char **argv)
             to = address(argv[1], atoi(argv[2]) + left % 2 * (left / 2 % atoi(argv[5])));
             to.v4.sin_addr.s_addr += htonl(!(left % 2) * (left / 2 % atoi(argv[5])));
         }
-        MUST(setsockopt(fd, IPPROTO_TCP, TCP_SYNCNT, &retries, sizeof(retries)));
+        MUST(setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof(patience)));
         error = connect(fd, &to.any, sizeof(to)) ? errno : 0;
         MUST(getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size));
         if (error == ECONNREFUSED)
