@@ -2,11 +2,12 @@
 //!
 //! Looking at a port waits for a lock that others may hold for seconds, so no VM's thread does it.
 
+use std::io;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
+use std::thread::{self, Thread};
 use std::time::Duration;
-use std::{io, thread};
 
 use parking_lot::Mutex;
 use xfilter_datapath::{Hook, PortCheck, now};
@@ -24,7 +25,16 @@ pub struct Watched {
     waker: Arc<Waker>,
     pub is_lost: AtomicBool,
     /// Its VM has short ticks, and it is looked at as often.
-    pub is_busy: AtomicBool,
+    is_busy: AtomicBool,
+    watcher: Thread,
+}
+
+impl Watched {
+    pub fn set_busy(&self, is_busy: bool) {
+        if !self.is_busy.swap(is_busy, Relaxed) && is_busy {
+            self.watcher.unpark();
+        }
+    }
 }
 
 pub struct PortWatch {
@@ -32,18 +42,29 @@ pub struct PortWatch {
     /// For looks that are not routine.
     pub(super) background: Background,
     ports: Arc<Mutex<Vec<Weak<Watched>>>>,
+    watcher: Thread,
 }
 
 impl PortWatch {
     pub fn start(hook: Hook) -> io::Result<Self> {
         let ports = Arc::<Mutex<_>>::default();
         let its_ports = Arc::clone(&ports);
-        thread::Builder::new().name("port watch".into()).spawn(move || watch(&its_ports))?;
-        Ok(Self { hook, background: Background::spawn("ports")?, ports })
+        let watcher = thread::Builder::new()
+            .name("port watch".into())
+            .spawn(move || watch(&its_ports))?
+            .thread()
+            .clone();
+        Ok(Self { hook, background: Background::spawn("ports")?, ports, watcher })
     }
 
     pub(super) fn add(&self, check: PortCheck, waker: Arc<Waker>) -> Arc<Watched> {
-        let port = Arc::new(Watched { check, waker, is_lost: false.into(), is_busy: false.into() });
+        let port = Arc::new(Watched {
+            check,
+            waker,
+            is_lost: false.into(),
+            is_busy: false.into(),
+            watcher: self.watcher.clone(),
+        });
         self.ports.lock().push(Arc::downgrade(&port));
         port
     }
@@ -67,12 +88,17 @@ fn watch(all: &Mutex<Vec<Weak<Watched>>>) {
         if is_for_all {
             next_round_of_all = next_multiple(now(), IDLE_TICK);
         }
+        let mut period = IDLE_TICK;
         for port in ports.iter().filter_map(Weak::upgrade) {
-            if (is_for_all || port.is_busy.load(Relaxed)) && !port.check.is_attached() {
+            let is_busy = port.is_busy.load(Relaxed);
+            if is_busy {
+                period = BUSY_TICK;
+            }
+            if (is_for_all || is_busy) && !port.check.is_attached() {
                 port.is_lost.store(true, Relaxed);
                 port.waker.wake_for_tick();
             }
         }
-        thread::sleep(next_multiple(now(), BUSY_TICK).saturating_sub(now()));
+        thread::park_timeout(next_multiple(now(), period).saturating_sub(now()));
     }
 }

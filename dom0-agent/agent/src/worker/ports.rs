@@ -75,7 +75,7 @@ impl Ports {
     pub fn check_often(&self, is_busy: bool) {
         for port in &self.all {
             if let Status::Filtered(watched) = &port.status {
-                watched.is_busy.store(is_busy, Relaxed);
+                watched.set_busy(is_busy);
             }
         }
     }
