@@ -34,7 +34,7 @@ ALL_KERNELS := 6.1+debian+kvm+xen+suricata+strongswan,5.10,6.12,backport
 PYTHON := /usr/bin/python3 -B
 lab = $(SUDO) env PATH="$$PATH:/usr/sbin:/sbin" PYTHONPATH=tests CI="$(CI)" $(PYTHON) -m lab $(1) $(PYTHON)
 
-C_FILES := $(wildcard inspector/*/*.[ch] dom0-agent/ring/*/*.[ch] dom0-agent/datapath/bpf/* tests/guest/*.[ch] \
+C_FILES := $(wildcard inspector/*/*.[ch] dom0-agent/ring/*/*.[ch] dom0-agent/datapath/bpf/*.[ch] dom0-agent/datapath/bpf/probe/* tests/guest/*.[ch] \
 	tests/xen/*.c tests/bench/programs/*.c)
 SHELL_FILES := .ci/run $(wildcard scripts/* $(PACKAGING)/debian/p*) $(PACKAGING)/libvirt-hook \
 	$(PACKAGING)/xen-hook tests/guest/init tests/guest/dom0

@@ -47,8 +47,10 @@ def assert_only_the_denied_user_is_stopped(agent, guest, kind):
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "fleeting_children", "sctp", "l2tp"])
-def test_a_denied_user_gets_nothing_out_and_another_everything(agent, guest, kind):
-    assert_only_the_denied_user_is_stopped(agent, guest, kind)
+@pytest.mark.parametrize("method", one_quick("probe", "tables"))
+def test_a_denied_user_gets_nothing_out_and_another_everything(agent, unprotected, method, kind):
+    agent.restart("--lookup", method).protect(unprotected)
+    assert_only_the_denied_user_is_stopped(agent, unprotected, kind)
 
 
 @pytest.mark.kernels_except("backport")
@@ -66,7 +68,7 @@ def test_a_rule_that_denies_every_candidate_drops(agent, guest, network, kind):
 
 
 @pytest.mark.parametrize("host", one_quick(SILENT_HOST, SILENT_HOST6))
-@pytest.mark.parametrize("method", ["tables", "traversal"])
+@pytest.mark.parametrize("method", ["probe", "tables", "traversal"])
 def test_a_syn_whose_socket_is_gone_is_dropped_only_where_a_senders_rule_could_match(
     agent, unprotected, network, method, host
 ):
@@ -83,7 +85,8 @@ def test_a_syn_whose_socket_is_gone_is_dropped_only_where_a_senders_rule_could_m
     assert connections(guest, 502, 10, host) == {"opened": 10, "refused": 0, "lost": 0}
 
 
-def test_an_unattributed_rule_spares_every_sender_that_can_be_named(agent, guest, network):
+def test_an_unattributed_rule_spares_every_sender_that_can_be_named(agent, unprotected, network):
+    agent.restart("--lookup", "tables").protect(guest := unprotected)
     # Its sockets are gone before the agent looks, so the scan can only earn an unattributed rule.
     agent.add_rule("allow vm web uid 998")
     with agent.stopped():

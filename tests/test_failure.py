@@ -1,9 +1,11 @@
 """A dead or hung agent, a flood, and a full disk."""
 
+import ipaddress
 import json
 import os
 import random
 import signal
+import struct
 import threading
 import time
 
@@ -84,8 +86,10 @@ def test_fifty_kills_lose_no_rule_break_no_transfer_and_free_no_flow(
 )
 @pytest.mark.parametrize("setting", one_quick("open", "closed"))
 def test_on_failure_decides_only_new_flows_that_need_a_sender(
-    agent, guest, network, setting, ending
+    agent, unprotected, network, setting, ending
 ):
+    # The probe would decide these flows without the agent.
+    agent.restart("--lookup", "tables").protect(guest := unprotected)
     agent.configure(f'[vm.web]\non-failure = "{setting}"')
     agent.add_rule(f"deny ip {HOST} vm web uid 666")
     agent.add_rule(f"deny ip {DENIED_HOST} vm web")
@@ -104,22 +108,20 @@ def test_on_failure_decides_only_new_flows_that_need_a_sender(
     if ending == signal.SIGSTOP:
         agent.process.send_signal(signal.SIGCONT)
     else:
-        agent.start()
+        agent.start("--lookup", "tables")
     lapse = agent.await_event("unattended")
     assert lapse["alert"] and 0 < lapse["count"] <= agent.counters()["unattended"]
     assert (opens(guest, 501), opens(guest, 666)) == (True, False)
 
 
-def test_verdicts_go_on_while_rules_are_compiled(agent, guest, network):
+def test_verdicts_go_on_while_rules_are_compiled(agent, unprotected, network):
+    agent.restart("--lookup", "tables").protect(guest := unprotected)
     agent.add_rule("deny vm web uid 666")
     honest = guest.spawn(f"client {HOST} {OPEN_PORT} 100000 10", 501)
     guest.spawn(f"flood tcp {DENIED_HOST} {OPEN_PORT} 1 100000 10", 666)
     wait_for(lambda: agent.rules()[0]["hits"], "the denied user to be at work")
-    # Nested deeper than a search goes, each host repeats its network's ports. That takes seconds.
-    networks = [f"deny ip 10.0.0.0/{length} port 1" for length in range(8, 20)]
-    ports = [f"deny ip 10.0.0.0/20 port {2 * port}" for port in range(1, 700)]
-    hosts = [f"deny ip 10.0.{host // 250}.{host % 250} port 3" for host in range(700)]
-    agent("rule", "import", "-", input="\n".join(networks + ports + hosts))
+    rules = (f"deny ip 10.{n // 250}.{n % 250}.1 port {n} uid {n}" for n in range(1000, 50_000))
+    agent("rule", "import", "-", input="\n".join(rules))
     report = json.loads(honest.stop())
     assert report["opened"] > 10 and report["lost"] == 0
     assert DENIED_HOST not in {packet.dst for packet in network.seen()}
@@ -146,10 +148,12 @@ def test_verdicts_go_on_while_rules_change_on_a_full_host(agent, guest, network,
         assert agent.events("unattended") == []
 
 
-def test_vms_with_the_same_rules_share_one_table(agent, native_vm):
+def test_host_wide_rules_are_in_one_table_whatever_else_a_vm_has(agent, native_vm):
     def tables():
-        pins = (agent.run_dir / "bpf").glob("*/xf_classifier")
-        return len({output("bpftool", "-j", "map", "dump", "pinned", pin) for pin in pins})
+        pins = (agent.run_dir / "bpf").glob("*/xf_tables")
+        dumps = (json.loads(output("bpftool", "-j", "map", "dump", "pinned", pin)) for pin in pins)
+        slots = [slot for dump in dumps for slot in dump if "error" not in slot["value"]]
+        return len({tuple(slot["value"]) for slot in slots})
 
     first, second, _ = (native_vm(agent, name) for name in ("a", "b", "c"))
     agent.add_rule("deny port 1")
@@ -160,22 +164,26 @@ def test_vms_with_the_same_rules_share_one_table(agent, native_vm):
 
 
 def test_pinned_maps_of_another_size_are_replaced_with_their_entries(agent, native, network):
-    agent.add_rule("deny port 1")
+    agent.add_rule("deny port 1 initiated")
     agent.stop()
-    # The first release had LRU maps, whose sizes did not go by the number of CPUs.
-    pins, key = agent.run_dir / "bpf/v4-web", [*["1"] * 36, "17", "0", "0", "0"]
+    # The first release had LRU maps. This is a flow from port 7 to port 1, which the peer opened.
+    pins = agent.run_dir / "bpf/v4-web"
+    ends = (ipaddress.ip_address(f"::ffff:{it}").packed for it in (native.address, HOST))
+    key = map(str, b"".join(ends) + struct.pack("HHI", 7, 1, 17))
+    accepted = map(str, struct.pack("QIIH6B", 0, 0, 0, 9, 0, 2, 0, 0, 0, 0))
+    (pins / "xf_flow_table").unlink()
     sizes = {"xf_flows": (40, 24, 16384), "xf_hits": (8, 8, 1024), "xf_attempts": (40, 1, 2048)}
     for name, (key_bytes, value_bytes, entries) in sizes.items():
         (pins / name).unlink(missing_ok=True)
         shape = f"type lru_hash key {key_bytes} value {value_bytes} entries {entries} name {name}"
         output("bpftool", "map", "create", pins / name, *shape.split())
-    output("bpftool", "map", "update", "pinned", pins / "xf_flows", "key", *key, "value", *"1" * 24)
+    output("bpftool", "map", "update", "pinned", pins / "xf_flows", "key", *key, "value", *accepted)
     seven_hits = ["key", *"10000000", "value", *"70000000"]
     output("bpftool", "map", "update", "pinned", pins / "xf_hits", *seven_hits)
 
     assert agent.start().rules()[0]["hits"] == 7 and not native.reaches(1)
-    assert output("bpftool", "map", "lookup", "pinned", pins / "xf_flows", "key", *key)
-    assert not (pins / "xf_attempts").exists()
+    assert native.reaches(1, source_port=7)
+    assert not (pins / "xf_attempts").exists() and not (pins / "xf_flows").exists()
 
 
 def test_detach_clears_the_host_once_the_agent_is_gone(agent, unprotected):
@@ -202,6 +210,7 @@ def test_detach_clears_the_host_once_the_agent_is_gone(agent, unprotected):
 def test_a_blocked_flood_starves_neither_its_own_vm_nor_another(
     agent, guest, shared_guest, network, percent
 ):
+    agent.restart("--lookup", "tables")
     # This guest's RAM is private, which makes each lookup far dearer.
     flooded = shared_guest(Shape(guest.shape.kernel, shared_memory=False))
     agent.configure(f"[vm.flooded]\ncpu-percent = {percent}")
@@ -242,6 +251,7 @@ def test_a_guest_that_is_slow_to_read_delays_no_other(agent, guest, shared_guest
 
 @pytest.mark.parametrize("agent_state", one_quick("stopped", "running"))
 def test_observing_loses_no_packet_of_a_flood(agent, unprotected, network, agent_state):
+    agent.restart("--log-senders")
     agent.configure('[policy]\non-failure = "closed"\ncpu-percent = 5')
     agent.protect(unprotected, "web", "--mode", "observe")
     agent.add_rule("deny vm web uid 501")

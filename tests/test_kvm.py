@@ -1,6 +1,7 @@
 """A guest on real KVM with vhost-net, where a kernel thread sends its packets instead of QEMU."""
 
 import pytest
+from lab import one_shots
 from lab.agent import Nested
 from lab.kvm import KvmGuest, KvmHost
 from lab.network import HOST, OPEN_PORT
@@ -58,11 +59,13 @@ def test_a_scan_is_stopped_at_its_process(agent, guest):
 
 
 def test_a_held_flow_arrives_whole_unless_its_user_is_denied(agent, guest, network):
+    agent.configure("[journal]\nenabled = true")
     agent.add_rule("deny vm web uid 666")
     guest.run(f"stream tcp {HOST} {OPEN_PORT} 100000 20 0", 501)
     wait_for(lambda: network.bytes_received == 2_000_000, "the whole transfer")
     allowed = agent.counters()
     assert allowed["held"] == allowed["released"] > 0
+    assert allowed["probed_lookups"] > 0
     assert allowed["dropped"] == allowed["unknown_senders"] == 0
 
     assert connections(guest, 666, 1, OTHER_HOST) == {"opened": 0, "refused": 0, "lost": 1}
@@ -72,3 +75,13 @@ def test_a_held_flow_arrives_whole_unless_its_user_is_denied(agent, guest, netwo
     assert [packet for packet in network.seen() if packet.dst == OTHER_HOST] == []
     assert opens(guest, 501, OTHER_HOST)
     assert any(packet.dst == OTHER_HOST for packet in network.seen())
+
+
+def test_the_probe_names_one_shot_senders_from_the_vhost_worker(agent, guest):
+    rule = agent.add_rule(f"deny vm web uid {one_shots.DENIED}")
+    for kind in one_shots.KINDS:
+        one_shots.assert_only_the_innocent_arrives(guest, kind, 50)
+    counters = agent.counters()
+    assert counters["probe_verdicts"] > 200 and counters["unknown_senders"] == 0
+    agent("rule", "del", rule)
+    one_shots.assert_a_scan_names_its_user(agent, guest, "datagram")

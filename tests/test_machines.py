@@ -35,9 +35,12 @@ SHAPES = {
 
 
 def assert_followed(agent, guest, prefix=""):
+    probed = sum(agent.counters()[name] for name in ("probe_verdicts", "probed_lookups"))
     scanner, rule = scan_until_blocked(agent, guest, f"{prefix} {nmap('-sT', HOST)}", 501)
     assert (rule["pid"], rule["uid"]) == (scanner.pid, 501)
     assert agent.vm()["kernel"] == guest.run("uname -r")
+    counters = agent.counters()
+    assert counters["probe_verdicts"] + counters["probed_lookups"] > probed + 10, counters
     scanner.stop("KILL")
     views.assert_same_processes(agent, guest)
 

@@ -29,7 +29,7 @@ def tc(unprotected):
 @HOOKS
 @pytest.mark.parametrize("chain", ["bridge forward", "netdev ingress device TAP"])
 def test_released_packets_still_meet_the_hosts_firewall(agent, unprotected, network, hook, chain):
-    agent.restart("--attach", hook).protect(unprotected)
+    agent.restart("--attach", hook, "--log-senders").protect(unprotected)
     agent.add_rule("deny vm web uid 666")
     family, chain = chain.replace("TAP", unprotected.tap).split(" ", 1)
     rules = f"type filter hook {chain} priority 0; meta mark != 0 drop; ip daddr {HOST} drop;"

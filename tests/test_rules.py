@@ -28,19 +28,24 @@ def test_a_rule_stops_a_running_flow_until_it_is_deleted(agent, guest, network, 
     network.await_traffic()
 
 
-def test_a_long_flow_costs_one_lookup_and_no_rule_costs_none(agent, guest, network):
+@pytest.mark.parametrize(("method", "held"), [("probe", 0), ("tables", 1)])
+def test_a_long_flows_sender_is_found_once_and_with_no_rule_never(
+    agent, unprotected, network, method, held
+):
+    agent.restart("--lookup", method).protect(guest := unprotected)
     transfer = f"stream tcp {HOST} {OPEN_PORT} 100000 200 0"
     guest.run(transfer, 501)
     wait_for(lambda: network.bytes_received == 20_000_000, "the whole transfer")
     idle = agent.counters()
     assert idle["packets"] > 200
-    assert idle["lookups"] == idle["held"] == 0
+    assert idle["lookups"] == idle["held"] == idle["probe_verdicts"] == 0
 
     agent.add_rule("deny vm web uid 666")
     guest.run(transfer, 501)
     wait_for(lambda: network.bytes_received == 40_000_000, "the whole transfer")
     ruled = agent.counters()
-    assert ruled["lookups"] == ruled["held"] == ruled["released"] == 1
+    assert ruled["lookups"] == ruled["held"] == ruled["released"] == held
+    assert ruled["probe_verdicts"] == 1 - held
     assert ruled["cache_hits"] > 200
 
 
@@ -55,7 +60,8 @@ def test_without_the_decision_cache_every_packet_is_looked_up(agent, unprotected
 
 
 @pytest.mark.parametrize("host", [HOST, HOST6])
-def test_large_packets_arrive_whole_when_they_are_held(agent, guest, network, host):
+def test_large_packets_arrive_whole_when_they_are_held(agent, unprotected, network, host):
+    agent.restart("--log-senders").protect(guest := unprotected)
     # Each change of the rules has the next packets held, which here are GSO frames.
     agent.add_rule("deny vm web uid 666")
     stream = guest.spawn(f"stream tcp {host} {OPEN_PORT} 100000 200 10", 501)

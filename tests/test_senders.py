@@ -19,7 +19,7 @@ PORT = 5000
 MAPPED = f"::ffff:{SILENT_HOST}"
 
 
-@pytest.fixture(params=one_quick("tables", "traversal"))
+@pytest.fixture(params=["probe", *one_quick("tables", "traversal")])
 def method(request):
     return request.param
 
@@ -49,6 +49,11 @@ def first_lookup(agent, port=PORT):
         )
 
     return wait_for(found, "a lookup")
+
+
+def gone(method):
+    """Only the probe sees a socket that is closed by the time of the lookup."""
+    return ("user", None, 501) if method == "probe" else ("unknown", None, None)
 
 
 def who(sender):
@@ -82,9 +87,11 @@ def who(sender):
         ("packet", SILENT_HOST, 0, "process"),
     ],
 )
-def test_sender_is_resolved(agent, watched, kind, host, uid, result):
+def test_sender_is_resolved(agent, watched, method, kind, host, uid, result):
+    result = "process" if (method, kind) == ("probe", "busy_reuseport") else result
     pid = send(watched, kind, uid, host)
     assert who(first_lookup(agent)) == (result, pid if result == "process" else None, uid)
+    assert (agent.counters()["probed_lookups"] > 0) == (method == "probe")
 
 
 @pytest.mark.kernels_except("5.10")
@@ -127,29 +134,33 @@ def test_pid_1_gives_way_to_the_service_that_it_handed_a_socket(agent, watched):
 
 
 @pytest.mark.parametrize("successor", [None, "idle_udp_server", "restless_raw_holder"])
-def test_a_sender_that_is_gone_is_unknown_whoever_comes_after(agent, watched, successor):
+def test_a_sender_that_is_gone_is_its_user_or_unknown_whoever_comes_after(
+    agent, watched, method, successor
+):
     with agent.stopped():
         watched.run(f"senders gone {SILENT_HOST} {PORT}", 501)
         if successor:
             send(watched, successor, 0)
         time.sleep(0.1)
-    assert first_lookup(agent)["kind"] == "unknown"
+    assert who(first_lookup(agent)) == gone(method)
 
 
-def test_a_crowd_of_idle_sockets_is_not_blamed_for_one_that_is_gone(agent, watched):
+def test_a_crowd_of_idle_sockets_is_not_blamed_for_one_that_is_gone(agent, watched, method):
     send(watched, "idle_crowd", 501)
     # Until it counts as idle.
     time.sleep(2.2)
     with agent.stopped():
         watched.run(f"senders gone {SILENT_HOST} {PORT}", 501)
     lookup = first_lookup(agent)
-    assert (lookup["kind"], lookup["reason"]) == ("unknown", "no single process fits")
+    assert who(lookup) == gone(method)
+    assert method == "probe" or lookup["reason"] == "no single process fits"
 
 
-def test_a_user_cannot_send_in_the_name_of_anothers_socket(agent, watched):
+def test_a_user_cannot_send_in_the_name_of_anothers_socket(agent, watched, method):
     send(watched, "busy_udp_server", 53, watched.address)
-    send(watched, "borrowed_source", 501, prefix=f"env SOURCE={watched.address}")
-    assert first_lookup(agent)["kind"] == "unknown"
+    pid = send(watched, "borrowed_source", 501, prefix=f"env SOURCE={watched.address}")
+    expected = ("process", pid, 501) if method == "probe" else ("unknown", None, None)
+    assert who(first_lookup(agent)) == expected
 
 
 def test_a_socket_that_outlives_its_process_is_its_users(agent, watched, network):
@@ -168,7 +179,7 @@ def test_a_socket_that_outlives_its_process_is_its_users(agent, watched, network
 
 @pytest.mark.parametrize("scan", ["-sS -g 80", "-sU -g 5353 --min-rate 200", "-sS --send-eth"])
 @pytest.mark.slow
-def test_a_raw_scan_is_not_blamed_on_servers_sniffers_or_dhcp_clients(agent, watched, scan):
+def test_a_raw_scan_is_not_blamed_on_servers_sniffers_or_dhcp_clients(agent, watched, method, scan):
     watched.install("tcpdump", "tcpdump")
     watched.run("mkdir -p /etc; echo root:x:0:0::/:/bin/sh >/etc/passwd")
     watched.spawn("httpd -f -p 80 -h /www")
@@ -182,25 +193,24 @@ def test_a_raw_scan_is_not_blamed_on_servers_sniffers_or_dhcp_clients(agent, wat
     scanner, rule = scan_until_blocked(agent, watched, nmap(scan, HOST), 0)
     assert rule["pid"] == scanner.pid
     (event,) = agent.events("attack-confirmed")
-    assert {candidate["pid"] for candidate in event["candidates"]} == {
-        scanner.pid,
-        sniffer.pid,
-        dhcp.pid,
-    }
+    candidates = set() if method == "probe" else {scanner.pid, sniffer.pid, dhcp.pid}
+    assert {candidate["pid"] for candidate in event["candidates"]} == candidates
 
 
-def test_a_dhcp_client_that_is_about_to_send_hides_no_raw_sender(agent, watched):
+def test_a_dhcp_client_that_is_about_to_send_hides_no_raw_sender(agent, watched, method):
     client = send(watched, "dhcp_client", 0)
     sender = send(watched, "raw", 0)
     lookup = first_lookup(agent)
-    assert (who(lookup), lookup["candidates"]) == (("process", sender, 0), {client, sender})
+    assert who(lookup) == ("process", sender, 0)
+    assert lookup["candidates"] == (set() if method == "probe" else {client, sender})
 
 
-def test_of_two_active_raw_holders_neither_is_named(agent, watched):
+def test_of_two_active_raw_holders_only_the_probe_names_one(agent, watched, method):
     bystander = send(watched, "restless_raw_holder", 0)
     sender = send(watched, "raw", 0)
     lookup = first_lookup(agent)
-    assert (lookup["kind"], lookup["candidates"]) == ("unknown", {bystander, sender})
+    expected = (sender, set()) if method == "probe" else (None, {bystander, sender})
+    assert (lookup.get("pid"), lookup["candidates"]) == expected
 
 
 def checksummed(pseudo_header, segment, at):

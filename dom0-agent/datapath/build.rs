@@ -4,15 +4,25 @@ use std::path::PathBuf;
 
 use libbpf_cargo::SkeletonBuilder;
 
+const INSPECTOR: &str = "-I../../inspector/include";
+
 fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     // With the BPF target, clang does not look in Debian's multiarch folder for <asm/types.h>.
     let multiarch = format!("-I/usr/include/{}-linux-gnu", env::var("CARGO_CFG_TARGET_ARCH")?);
-    for name in ["port", "bans", "floor"] {
+    for name in ["port", "address_space", "bans", "floor"] {
         SkeletonBuilder::new()
             .source(format!("bpf/{name}.bpf.c"))
             .obj(out.join(format!("{name}.bpf.o")))
-            .clang_args([&multiarch, "-Wall", "-Wextra", "-Werror", "-mcpu=v3"])
+            .clang_args([
+                &multiarch,
+                INSPECTOR,
+                "-ffreestanding",
+                "-Wall",
+                "-Wextra",
+                "-Werror",
+                "-mcpu=v3",
+            ])
             .build_and_generate(out.join(format!("{name}.skel.rs")))?;
     }
     bindgen::builder()
@@ -24,7 +34,15 @@ fn main() -> Result<(), Box<dyn Error>> {
         .parse_callbacks(Box::new(PlainData))
         .generate()?
         .write_to_file(out.join("shared.rs"))?;
-    println!("cargo::rerun-if-changed=bpf");
+    bindgen::builder()
+        .header("bpf/probe/shared.h")
+        .clang_args([INSPECTOR, "-ffreestanding"])
+        .allowlist_file("bpf/probe/shared.h")
+        .allowlist_recursively(false)
+        .derive_debug(false)
+        .generate()?
+        .write_to_file(out.join("probe.rs"))?;
+    println!("cargo::rerun-if-changed=bpf\ncargo::rerun-if-changed=../../inspector/include");
     Ok(())
 }
 

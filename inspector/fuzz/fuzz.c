@@ -40,6 +40,27 @@ static void check_socket(void *context, const struct xf_socket *socket)
     check_process(context, &socket->holder);
 }
 
+/* As if the probe had found the socket that the lookup has, and its holder or not. */
+static void start_from_finding(const struct xf_guest *guest, const struct xf_lookup *earlier,
+                               uint8_t mode)
+{
+    /* The sample has no inode in a socket, so another of its words stands for that. */
+    uint32_t field[XF_PROBE_FIELD_COUNT] = {[XF_SOCKET_INODE] = sample_member(0, XF_SOCKET_SOCK)};
+    uint64_t sock = (earlier->raw.count ? &earlier->raw : &earlier->ordinary)->fit[0].sock;
+    struct xf_finding finding = {.sock = sock,
+                                 .process = mode & 2 ? pristine.sender : 0,
+                                 .cgroup = sample_object(mode),
+                                 .pid = SAMPLE_PID,
+                                 .inode = mode & 4 ? 0 : sock,
+                                 .is_raw = earlier->raw.count};
+    struct xf_lookup lookup = {.flow = earlier->flow};
+
+    reads = 0;
+    xf_find_probed_sender(guest, field, &finding, &lookup);
+    assert(lookup.parent_count <= XF_MAX_PARENTS && lookup.suspect_count <= XF_MAX_FITS);
+    check_text(lookup.cgroup, sizeof(lookup.cgroup));
+}
+
 /* `mode` picks in-place or copied reads, the method, and a filter. */
 static enum xf_status inspect(uint8_t mode, struct xf_lookup lookups[SAMPLE_FLOWS])
 {
@@ -71,6 +92,8 @@ static enum xf_status inspect(uint8_t mode, struct xf_lookup lookups[SAMPLE_FLOW
                lookups[i].suspect_count <= XF_MAX_FITS);
         check_text(lookups[i].cgroup, sizeof(lookups[i].cgroup));
     }
+    for (int i = 0; i < SAMPLE_FLOWS; i++)
+        start_from_finding(&guest, &lookups[i], mode);
     reads = 0;
     xf_list_processes(&guest, check_process, NULL);
     reads = 0;

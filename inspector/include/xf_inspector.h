@@ -8,7 +8,7 @@
 #ifndef XF_INSPECTOR_H
 #define XF_INSPECTOR_H
 
-#include "xf_profile.h"
+#include "xf_probe.h"
 
 #define XF_COMM_BYTES 16
 #define XF_PATH_BYTES 512
@@ -119,7 +119,8 @@ enum xf_sender_kind {
 
 enum xf_doubt {
     XF_DOUBT_NO_SOCKET,
-    /* A SYN from one of the guest's own addresses, whose socket was closed before any answer. */
+    /* A SYN from one of the guest's own addresses, whose socket was closed before any answer. If
+     * the probe saw that socket, the sender is its user and has this doubt too. */
     XF_DOUBT_ABANDONED,
     XF_DOUBT_AMBIGUOUS,
     XF_DOUBT_TORN,
@@ -203,6 +204,11 @@ struct xf_lookup {
 enum xf_status xf_find_senders(const struct xf_guest *guest, enum xf_method method,
                                const struct xf_filter *filter, struct xf_lookup *lookups,
                                uint32_t count);
+
+/* Finds the sender of the lookup's flow, starting from its socket. `field` has the probe's fields.
+ * If that fails, the doubt is XF_DOUBT_TORN or XF_DOUBT_TOO_MANY_STEPS. */
+void xf_find_probed_sender(const struct xf_guest *guest, const uint32_t *field,
+                           const struct xf_finding *finding, struct xf_lookup *lookup);
 
 /* XF_TORN if the profile does not fit, and now and then if the guest is busy. */
 enum xf_status xf_check_profile(const struct xf_guest *guest);

@@ -6,7 +6,7 @@ use std::ffi::c_void;
 use crate::memory::describe;
 use crate::sys::*;
 use crate::text::{as_bytes, from_c};
-use crate::{Details, Filter, Found, Memory, Query, Socket, Task, printable};
+use crate::{Details, Filter, Finding, Found, GuestVirt, Memory, Query, Socket, Task, printable};
 
 /// A step is a task, a descriptor or a table entry.
 const MAX_STEPS: u64 = 2_000_000;
@@ -76,12 +76,32 @@ impl Inspector {
             uid_count: count(uids.len()),
         });
         let filter = filter.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
-        let max_steps = if memory.windows().is_empty() { MAX_SLOW_STEPS } else { MAX_STEPS };
-        let guest = xf_guest { max_steps, ..self.guest(&memory) };
+        let guest = xf_guest { max_steps: steps_for_lookup(memory), ..self.guest(&memory) };
         let lookups = self.lookups.as_mut_ptr();
         // SAFETY: everything pointed at outlives the call, and there are at least that many lookups.
         unsafe { xf_find_senders(&raw const guest, method, filter, lookups, count(queries.len())) };
         self.lookups[..queries.len()].iter().map(Found::from).collect()
+    }
+
+    /// `fields` are the probe's.
+    pub fn probed_sender(
+        &mut self,
+        memory: &dyn Memory,
+        fields: &[u32; XF_PROBE_FIELD_COUNT as usize],
+        (query, finding): (&Query, &Finding),
+    ) -> Found {
+        self.lookups.resize_with(self.lookups.len().max(1), xf_lookup::default);
+        self.lookups[0].flow = query.into();
+        let guest = xf_guest { max_steps: steps_for_lookup(memory), ..self.guest(&memory) };
+        let lookup = self.lookups.as_mut_ptr();
+        // SAFETY: everything pointed at outlives the call.
+        unsafe { xf_find_probed_sender(&raw const guest, fields.as_ptr(), finding, lookup) };
+        Found::from(&self.lookups[0])
+    }
+
+    /// The address of the process that was last found to hold a socket.
+    pub fn last_holder(&self) -> Option<GuestVirt> {
+        Some(GuestVirt(self.memo.recent_senders[0])).filter(|process| process.0 != 0)
     }
 
     pub fn profile_fits(&mut self, memory: &dyn Memory) -> bool {
@@ -167,6 +187,10 @@ impl Inspector {
                 .then(|| arguments.split(|byte| *byte == 0).map(printable).collect()),
         })
     }
+}
+
+fn steps_for_lookup(memory: &dyn Memory) -> u64 {
+    if memory.windows().is_empty() { MAX_SLOW_STEPS } else { MAX_STEPS }
 }
 
 type Lister<C> = unsafe extern "C" fn(

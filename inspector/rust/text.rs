@@ -25,6 +25,16 @@ pub fn printable(bytes: &[u8]) -> String {
     text
 }
 
+/// Whether [`printable`] makes this text only of the very same bytes. It does not escape a backslash,
+/// so `\x0a` can stand for four bytes or for one, whereas systemd's `\x2d` is always four.
+pub fn is_verbatim(text: &str) -> bool {
+    let is_escape = |rest: &str| {
+        let byte = rest.get(..2).and_then(|digits| u8::from_str_radix(digits, 16).ok());
+        byte.is_some_and(|byte| printable(&[byte]).len() > 1)
+    };
+    printable(text.as_bytes()) == text && !text.split(r"\x").skip(1).any(is_escape)
+}
+
 pub(crate) fn as_bytes(chars: &[c_char]) -> &[u8] {
     // SAFETY: the two types differ only in sign.
     unsafe { std::slice::from_raw_parts(chars.as_ptr().cast(), chars.len()) }

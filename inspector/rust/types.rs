@@ -128,6 +128,9 @@ pub struct Found {
     pub who: Who,
     pub accepted: bool,
     pub transient: bool,
+    /// It is a SYN whose socket was closed before any answer.
+    #[serde(default)]
+    pub abandoned: bool,
     /// The inode of a UDP socket whose port may have changed hands since the packet was sent.
     pub rebindable: Option<u64>,
     pub candidates: Vec<Task>,
@@ -139,7 +142,15 @@ pub struct Found {
 impl Found {
     pub fn unknown(doubt: Doubt) -> Self {
         let (who, candidates, suspects) = (Who::Unknown(doubt), Vec::new(), Vec::new());
-        Self { who, accepted: false, transient: false, rebindable: None, candidates, suspects }
+        Self {
+            who,
+            accepted: false,
+            transient: false,
+            abandoned: doubt == Doubt::Abandoned,
+            rebindable: None,
+            candidates,
+            suspects,
+        }
     }
 
     /// For one that comes from another process.
@@ -189,6 +200,8 @@ impl From<&xf_lookup> for Found {
             who,
             accepted: lookup.accepted,
             transient: lookup.transient,
+            abandoned: lookup.doubt == XF_DOUBT_ABANDONED
+                && matches!(lookup.kind, XF_SENDER_USER | XF_SENDER_UNKNOWN),
             rebindable: (lookup.rebindable != 0).then_some(lookup.rebindable),
             candidates,
             suspects: tasks(&lookup.suspects, lookup.suspect_count),

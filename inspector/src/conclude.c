@@ -119,6 +119,12 @@ static void name_socket(struct xf_walk *w, struct xf_lookup *lookup, struct xf_f
         name_unheld(w, lookup, fit->sock);
 }
 
+bool xf_is_accepted(struct xf_walk *w, const struct xf_lookup *lookup, uint64_t sock)
+{
+    /* Only listen() sets the limit, and a connection inherits its listener's. */
+    return !(lookup->flow.flags & XF_FLOW_SYN) && xf_get32(w, sock, XF_SOCK_BACKLOG_LIMIT);
+}
+
 static void conclude_tcp(struct xf_walk *w, struct xf_lookup *lookup)
 {
     struct xf_fit fit = lookup->ordinary.fit[0];
@@ -133,9 +139,7 @@ static void conclude_tcp(struct xf_walk *w, struct xf_lookup *lookup)
         lookup->transient = true;
         return;
     }
-    /* Only listen() sets the limit, and a connection inherits its listener's. */
-    lookup->accepted =
-        !(lookup->flow.flags & XF_FLOW_SYN) && xf_get32(w, fit.sock, XF_SOCK_BACKLOG_LIMIT);
+    lookup->accepted = xf_is_accepted(w, lookup, fit.sock);
     name_socket(w, lookup, &fit);
 }
 
@@ -234,4 +238,21 @@ void xf_conclude(struct xf_walk *w, struct xf_lookup *lookup)
         if (xf_closeness(w, &lookup->inside, lookup->ordinary.fit[i].sock, xf_kind_for(proto)) !=
             lookup->closeness)
             xf_tear(w);
+}
+
+void xf_conclude_from(struct xf_walk *w, struct xf_lookup *lookup, uint64_t sock, bool is_raw)
+{
+    lookup->ordinary.count = lookup->rivals.count = 1;
+    lookup->ordinary.fit[0] = (struct xf_fit){.sock = sock};
+    if (lookup->flow.proto == XF_TCP && !is_raw) {
+        conclude_tcp(w, lookup);
+    } else if (!xf_holder_of_fit(w, &lookup->ordinary.fit[0])) {
+        name_unheld(w, lookup, sock);
+    } else {
+        conclude_datagram(w, &(struct xf_suspects){.lookup = lookup});
+    }
+    if (lookup->kind == XF_SENDER_PROCESS) {
+        lookup->kind = is_raw ? XF_SENDER_RAW : XF_SENDER_PROCESS;
+        lookup->suspect_count = 0;
+    }
 }

@@ -176,12 +176,10 @@ static uint64_t table_with(struct xf_walk *w, uint64_t process, uint64_t file, e
     return 0;
 }
 
-static bool has_one_reference(struct xf_walk *w, uint64_t file)
+int64_t xf_references(struct xf_walk *w, uint64_t file)
 {
     /* Linux 6.13 replaced f_count with f_ref, which counts from 0. */
-    if (xf_has(w, XF_FILE_COUNT_LESS_ONE))
-        return xf_get64(w, file, XF_FILE_COUNT_LESS_ONE) == 0;
-    return xf_get64(w, file, XF_FILE_COUNT) == 1;
+    return xf_get64(w, file, XF_FILE_COUNT) + xf_has(w, XF_FILE_COUNT_LESS_ONE);
 }
 
 /* Whether the process has the file in a table that no other process shares. */
@@ -269,7 +267,7 @@ static void remember(struct xf_memo *memo, uint64_t process)
 uint64_t xf_holder_of(struct xf_walk *w, uint64_t file)
 {
     uint64_t process =
-        has_one_reference(w, file) && w->status == XF_OK ? likely_holder(w, file) : 0;
+        xf_references(w, file) == 1 && w->status == XF_OK ? likely_holder(w, file) : 0;
 
     if (!process)
         process = oldest_holder(w, file);
@@ -284,7 +282,7 @@ void xf_each_other_holder(struct xf_walk *w, uint64_t file, uint64_t holder,
 {
     struct xf_list processes = xf_processes(w, XF_FORWARDS);
 
-    if (has_one_reference(w, file) && holds_alone(w, holder, file, SEARCH))
+    if (xf_references(w, file) == 1 && holds_alone(w, holder, file, SEARCH))
         return;
     /* pid 1 keeps a copy of every socket that it hands to a service. */
     for (uint64_t process; (process = xf_next(w, &processes));)

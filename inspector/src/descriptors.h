@@ -19,4 +19,7 @@ void xf_each_other_holder(struct xf_walk *w, uint64_t file, uint64_t holder,
                           void (*visit)(struct xf_walk *w, uint64_t process, void *context),
                           void *context);
 
+/* None, or fewer, once the file is being closed. */
+int64_t xf_references(struct xf_walk *w, uint64_t file);
+
 #endif

@@ -22,10 +22,11 @@ static void forget_fits(struct xf_lookup *lookup)
     lookup->ordinary.count = lookup->rivals.count = lookup->raw.count = 0;
 }
 
-static void reset(struct xf_lookup *lookup)
+void xf_reset(struct xf_lookup *lookup)
 {
     lookup->inside = lookup->flow;
     lookup->kind = XF_SENDER_UNKNOWN;
+    lookup->doubt = XF_DOUBT_NO_SOCKET;
     lookup->accepted = lookup->transient = lookup->evades_tracker = false;
     lookup->rebindable = 0;
     lookup->cgroup[0] = 0;
@@ -33,9 +34,9 @@ static void reset(struct xf_lookup *lookup)
     forget_fits(lookup);
 }
 
-static void give_up(struct xf_lookup *lookup, enum xf_status status)
+void xf_give_up(struct xf_lookup *lookup, enum xf_status status)
 {
-    reset(lookup);
+    xf_reset(lookup);
     lookup->doubt = status == XF_TOO_MANY_STEPS ? XF_DOUBT_TOO_MANY_STEPS : XF_DOUBT_TORN;
 }
 
@@ -81,7 +82,7 @@ static enum xf_status by_tables(struct xf_walk *w, struct xf_lookup *lookup)
     xf_conclude(w, lookup);
     lookup->done = w->status != XF_TORN;
     if (w->status == XF_TOO_MANY_STEPS)
-        give_up(lookup, w->status);
+        xf_give_up(lookup, w->status);
     return w->status;
 }
 
@@ -126,7 +127,7 @@ static bool by_filtered_traversal(struct xf_walk *w, const struct xf_filter *fil
             lookup->kind = XF_SENDER_OTHER;
         } else {
             /* A socket that was skipped may fit as well, or better. */
-            reset(lookup);
+            xf_reset(lookup);
             any_left = true;
             continue;
         }
@@ -159,7 +160,7 @@ static bool try_all(struct xf_walk *w, enum xf_method method, const struct xf_fi
     for (uint32_t i = 0; i < count; i++) {
         if (lookups[i].done)
             continue;
-        reset(&lookups[i]);
+        xf_reset(&lookups[i]);
         if (method == XF_BY_TABLES)
             torn |= by_tables(w, &lookups[i]) == XF_TORN;
     }
@@ -188,6 +189,6 @@ enum xf_status xf_find_senders(const struct xf_guest *guest, enum xf_method meth
         again = try_all(&w, left > 1 ? method : XF_BY_TRAVERSAL, filter, lookups, count);
     for (uint32_t i = 0; i < count; i++)
         if (!lookups[i].done)
-            give_up(&lookups[i], w.status);
+            xf_give_up(&lookups[i], w.status);
     return w.status == XF_WRONG_VERSION ? w.status : XF_OK;
 }

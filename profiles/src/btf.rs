@@ -33,12 +33,22 @@ impl Type<'_> {
 pub struct Btf<'a> {
     /// Type 1 comes first.
     types: Vec<Type<'a>>,
-    strings: &'a [u8],
+    /// The kernel's, and then a module's, whose offsets count on.
+    strings: [&'a [u8]; 2],
     structs: HashMap<&'a [u8], usize>,
 }
 
 impl<'a> Btf<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Error> {
+        Self { types: Vec::new(), strings: [&[]; 2], structs: HashMap::new() }.add(bytes, 0)
+    }
+
+    /// A module's BTF has only what the kernel's lacks, and numbers its types on from those.
+    pub fn and_module(self, bytes: &'a [u8]) -> Result<Self, Error> {
+        self.add(bytes, 1)
+    }
+
+    fn add(mut self, bytes: &'a [u8], part: usize) -> Result<Self, Error> {
         if !bytes.starts_with(&MAGIC) || bytes.len() > MAX_BTF_BYTES {
             return Err(Error::BadBtf("it is not little-endian BTF of at most 64 MiB"));
         }
@@ -49,7 +59,7 @@ impl<'a> Btf<'a> {
         // A longer header points at a table of record sizes, which covers kinds that came later.
         let layouts = section(24).filter(|_| number(4) >= Some(32)).unwrap_or_default();
 
-        let mut btf = Self { types: Vec::new(), strings, structs: HashMap::new() };
+        self.strings[part] = strings;
         while let Some((head, body)) = records.split_at_checked(HEAD_BYTES) {
             let [name, info, size_or_target] = [0, 4, 8].map(|at| u32_at(head, at).unwrap_or(0));
             let mut found = Type { info, size_or_target, rest: &[] };
@@ -59,16 +69,19 @@ impl<'a> Btf<'a> {
             (found.rest, records) =
                 body.split_at_checked(size).ok_or(Error::BadBtf("a type is cut short"))?;
             if found.kind() == STRUCT {
-                btf.structs.entry(btf.text(name)).or_insert(btf.types.len());
+                self.structs.entry(self.text(name)).or_insert(self.types.len());
             }
-            btf.types.push(found);
+            self.types.push(found);
         }
-        Ok(btf)
+        Ok(self)
     }
 
     /// Longer names than this are never asked for.
     fn text(&self, offset: u32) -> &'a [u8] {
-        let rest = self.strings.get(offset as usize..).unwrap_or_default();
+        let ([kernels, modules], offset) = (self.strings, offset as usize);
+        let rest =
+            offset.checked_sub(kernels.len()).map_or(kernels.get(offset..), |it| modules.get(it..));
+        let rest = rest.unwrap_or_default();
         let rest = &rest[..rest.len().min(64)];
         &rest[..memchr::memchr(0, rest).unwrap_or(rest.len())]
     }

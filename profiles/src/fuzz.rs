@@ -20,7 +20,9 @@ fn damaged(mut sample: Vec<u8>, edits: &[u8]) -> Vec<u8> {
 }
 
 fn read_btf(bytes: &[u8]) {
-    if let Ok(btf) = Btf::parse(bytes) {
+    let kernel = samples::btf();
+    let as_module = Btf::parse(&kernel).and_then(|kernel| kernel.and_module(bytes));
+    for btf in [Btf::parse(bytes), as_module].into_iter().flatten() {
         std::hint::black_box((
             btf.bit_offset("outer.b.b"),
             btf.bit_offset("inner.none"),

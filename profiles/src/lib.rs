@@ -9,6 +9,7 @@ mod image;
 mod kallsyms;
 mod library;
 mod offline;
+mod probe;
 mod profile;
 #[cfg(any(test, feature = "fuzz"))]
 mod samples;
@@ -40,6 +41,10 @@ pub enum Error {
     BadBtf(&'static str),
     #[error("the kernel lacks {0}")]
     Lacks(&'static str),
+    #[error("its stored profile lacks {0}; build that again")]
+    ProfileLacks(&'static str),
+    #[error("the guest has not loaded virtio")]
+    NoVirtio,
     #[error("the profile does not fit the running kernel: {0}")]
     Misfit(&'static str),
 }

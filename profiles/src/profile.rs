@@ -141,14 +141,7 @@ impl Profile {
         let text = symbols.get(name::TEXT).ok_or(Error::Lacks(name::TEXT))?;
         let symbol =
             |name: &str| Some((name.to_owned(), symbols.get(name)?.0.checked_sub(text.0)?));
-        let bits = |path: &str| {
-            let bits = if path.contains('.') {
-                btf.bit_offset(path)?
-            } else {
-                8 * u64::from(btf.size(path)?)
-            };
-            Some((path.to_owned(), bits))
-        };
+        let bits = |path: &str| Some((path.to_owned(), measure(btf, path)?));
         let Names { symbols: names, layout: paths } = symbols.names;
         let profile = Self {
             build,
@@ -170,11 +163,15 @@ impl Profile {
         symbols.chain(layout).map(str::to_owned).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
-    fn bits(&self, path: &str) -> Option<u64> {
+    pub(crate) fn bits(&self, path: &str) -> Option<u64> {
         self.layout.get(path).copied().filter(|bits| *bits < MAX_OFFSET_BITS)
     }
 
-    fn address(&self, text: GuestVirt, choices: &'static str) -> Result<GuestVirt, Error> {
+    pub(crate) fn address(
+        &self,
+        text: GuestVirt,
+        choices: &'static str,
+    ) -> Result<GuestVirt, Error> {
         let choose = |(name, member): (&str, Option<&str>)| {
             Some(
                 text + *self.symbols.get(name)?
@@ -259,6 +256,11 @@ impl Profile {
             last_page: self.address(image.start, name::LAST_PAGE)?,
         })
     }
+}
+
+/// In bits: a member's offset, or a struct's size.
+pub(crate) fn measure(btf: &Btf<'_>, path: &str) -> Option<u64> {
+    if path.contains('.') { btf.bit_offset(path) } else { Some(8 * u64::from(btf.size(path)?)) }
 }
 
 fn banner_at(image: &Image<'_>, at: GuestVirt) -> Option<String> {

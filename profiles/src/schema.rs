@@ -8,6 +8,8 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use xfilter_inspector::sys::*;
 
+use crate::probe;
+
 /// What a profile is made of, by the kernel's own names.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Names {
@@ -16,11 +18,11 @@ pub struct Names {
 }
 
 impl Names {
-    /// Those that this build of the inspector uses.
+    /// Those that this build of the inspector and of the probe uses.
     pub fn own() -> Self {
         Self {
-            symbols: symbol_names().map(Into::into).collect(),
-            layout: type_paths().map(Into::into).collect(),
+            symbols: symbol_names().chain([probe::MODULES]).map(Into::into).collect(),
+            layout: type_paths().chain(probe::type_paths()).map(Into::into).collect(),
         }
     }
 

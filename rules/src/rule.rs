@@ -127,6 +127,22 @@ pub struct Selector {
     pub comm: Option<String>,
 }
 
+impl Selector {
+    /// Whether a user and a cgroup are too little to match it.
+    pub fn names_process(&self) -> bool {
+        self.pid.or(self.ancestor).is_some() || self.comm.is_some()
+    }
+
+    /// Whether it matches the sender, or could if the sender's process were known.
+    pub(crate) fn fits_user(&self, sender: &Sender) -> bool {
+        self.uid.is_none_or(|uid| sender.uid() == Some(uid))
+            && self
+                .cgroup
+                .as_ref()
+                .is_none_or(|top| sender.cgroup().is_some_and(|c| is_below(c, top)))
+    }
+}
+
 /// Ties a generated rule's pid to one process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Identity {
@@ -212,6 +228,12 @@ impl Rule {
         self.generated.as_ref().is_some_and(|generated| generated.unattributed)
     }
 
+    /// Whether it also stops new flows whose sender could be the one that it names. An attacker must
+    /// not get past its rule by closing each socket at once.
+    pub fn stops_unknown_senders(&self) -> bool {
+        self.generated.is_some() && (self.target.ip.is_some() || self.target.port.is_some())
+    }
+
     /// The rule as it applies to a guest in which no sender can ever be named.
     #[must_use]
     pub fn for_unreadable_guest(mut self) -> Self {
@@ -257,10 +279,10 @@ impl Rule {
     }
 
     pub fn matches_sender(&self, sender: &Sender) -> bool {
-        let Selector { pid, uid, cgroup, ancestor, comm } = &self.sender;
+        let Selector { pid, ancestor, comm, .. } = &self.sender;
         let process = sender.process();
         (!self.is_unattributed() || *sender == Sender::Unknown)
-            && uid.is_none_or(|uid| sender.uid() == Some(uid))
+            && self.sender.fits_user(sender)
             && pid.is_none_or(|pid| {
                 process.is_some_and(|process| match self.identity() {
                     Some(identity) => identity.covers(pid, process),
@@ -271,7 +293,6 @@ impl Rule {
                 process.is_some_and(|p| p.pid == pid || p.parents.iter().any(|up| up.pid == pid))
             })
             && comm.as_ref().is_none_or(|comm| process.is_some_and(|p| p.comm == *comm))
-            && cgroup.as_ref().is_none_or(|top| sender.cgroup().is_some_and(|c| is_below(c, top)))
     }
 }
 

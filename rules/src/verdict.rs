@@ -14,6 +14,8 @@ pub struct Question {
     /// An unknown sender counts as any that a deny rule names: by the VM's policy, or because the
     /// packet is of no use to an honest one.
     pub distrusts_unknown: bool,
+    /// The sender is the user of a socket that no process holds, so its process is unknown.
+    pub is_unheld: bool,
 }
 
 impl Question {
@@ -22,13 +24,17 @@ impl Question {
         rule.applies_in(self.situation) && rule.target.matches(&self.flow)
     }
 
-    /// Whether `rule` stops this packet even though its sender is unknown: an attacker must not
-    /// get past its rule by closing each socket before it can be looked up.
+    /// Whether `rule` stops this packet even though its sender is unknown.
     pub fn suspects_unknown(&self, rule: &Rule) -> bool {
-        let names_destination = rule.target.ip.is_some() || rule.target.port.is_some();
         self.opens
             && rule.action == Action::Deny
-            && (self.distrusts_unknown || (rule.generated.is_some() && names_destination))
+            && (self.distrusts_unknown || rule.stops_unknown_senders())
+    }
+
+    fn suspects(&self, rule: &Rule, sender: &Sender) -> bool {
+        let could_be_its = || !rule.is_unattributed() && rule.sender.fits_user(sender);
+        self.suspects_unknown(rule)
+            && (*sender == Sender::Unknown || (self.is_unheld && could_be_its()))
     }
 }
 
@@ -66,8 +72,7 @@ pub fn decide<'a>(
 ) -> Verdict {
     let mut verdict = Verdict::Pass;
     for (id, rule) in rules.into_iter().filter(|(_, rule)| question.concerns(rule)) {
-        let suspected = *sender == Sender::Unknown && question.suspects_unknown(rule);
-        if !suspected && !rule.matches_sender(sender) {
+        if !question.suspects(rule, sender) && !rule.matches_sender(sender) {
             continue;
         }
         match rule.action {

@@ -52,7 +52,11 @@ impl Host {
         let flow = Flow { proto: Proto::TCP, src, dst, src_port: 4000, dst_port: 80 };
         let rules = self.book.entries().map(|entry| (entry.id, &entry.rule));
         matches!(
-            decide(rules, &Question { flow, situation, opens, distrusts_unknown: false }, sender),
+            decide(
+                rules,
+                &Question { flow, situation, opens, distrusts_unknown: false, is_unheld: false },
+                sender
+            ),
             Verdict::Deny(_)
         )
     }

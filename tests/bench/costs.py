@@ -52,6 +52,10 @@ def resident_megabytes(agent):
     return sum(int(kb) for what, kb in sizes if not re.search("memfd:|bpf-map", what)) * 1024 / 1e6
 
 
+def peak_megabytes(agent):
+    return number(Path(f"/proc/{agent.process.pid}/status"), "VmHWM") * 1024 / 1e6
+
+
 def bpf_megabytes(agent):
     """The kernel's memory for its maps, and for its programs."""
     own = {number(file, "prog_id") for file in programs(agent)}

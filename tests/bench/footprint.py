@@ -39,7 +39,8 @@ def measure(guest, ports, report):
     share = stats.mean(cpu).map(lambda share: share * PORTS / count)
     report.target("idle", share, f"scaled up from {count}" * (count != PORTS))
     report.target("memory-base", stats.mean(base))
-    note = f"and in the kernel {maps:.1f} MB of maps and {programs:.2f} MB of programs"
-    report.target("memory-vm", stats.difference(memory, base).map(lambda mb: mb / count), note)
+    own = stats.difference(memory, base).map(lambda mb: mb / count)
+    note = f"{own.value:.2f} in the agent, {maps:.2f} of maps and {programs:.2f} of programs"
+    report.target("memory-vm", own.map(lambda mb: mb + maps + programs), note)
     agent.close()
     empty.close()

@@ -18,8 +18,11 @@ from . import costs, stats
 from .lanes import CONTROL, DETECTING, UNFILTERED, Treatment, guest_with_lanes
 from .wire import NO_FLOOD
 
-HELD = Treatment("each flow held", has_rules=True, policy=NO_FLOOD)
-TREATMENTS = [UNFILTERED, CONTROL, Treatment(DETECTING.name, policy=NO_FLOOD), HELD]
+HELD = Treatment("each flow held", has_rules=True, flags=("--lookup", "tables"), policy=NO_FLOOD)
+PROBED = Treatment("each flow probed", has_rules=True, policy=NO_FLOOD)
+# A native sender has no queue for the probe to read.
+NATIVE = [UNFILTERED, CONTROL, Treatment(DETECTING.name, policy=NO_FLOOD), HELD]
+TREATMENTS = [*NATIVE, PROBED]
 RULE = "deny uid 666"
 QUIETLY = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 PORT, IPERF_PORT = 7000, 5201
@@ -68,7 +71,7 @@ def workloads(network, listener):
 
 
 def compare(report, sender, treatments, work, cpu_seconds):
-    """Returns rows, and by workload the held treatment's share of the unfiltered rate."""
+    """Returns rows, and by workload the last treatment's share of the unfiltered rate and its CPU."""
     rows, shares = [], {}
     for name, rounds in ROUNDS.items():
 
@@ -85,15 +88,16 @@ def compare(report, sender, treatments, work, cpu_seconds):
             share = stats.ratio(rates[it], rates[UNFILTERED]).map(lambda ratio: 100 * ratio)
             used = f"{stats.mean(cpu[it]).value:.3g} µs"
             cells.append(f"{share:.0f}" + f", {used}" * it.is_protected)
-        rows.append(cells)
-        shares[name] = share, used
+        rows.append(cells + [""] * (len(TREATMENTS) - len(treatments)))
+        shares[name] = share, stats.mean(cpu[it])
     return rows, shares
 
 
 def from_guest(network, report, works):
     with guest_with_lanes(network, TREATMENTS) as (guest, lanes):
         guest.provide("iperf3")
-        lanes[HELD].set_rules([RULE])
+        for lane in lanes.values():
+            lane.set_rules([RULE])
 
         def start(command):
             guest.send(command)
@@ -106,17 +110,15 @@ def from_guest(network, report, works):
             lambda name, it: works[name](start, lanes[it].peer),
             lambda it: lanes[it].cpu_seconds(),
         )
-        counters = lanes[HELD].agent.counters()
-        assert counters["lookups"] - counters["unknown_senders"] > connections_made(report), (
-            counters
-        )
+        for treatment in HELD, PROBED:
+            assert lanes[treatment].agent.senders_found() > connections_made(report)
     return measured
 
 
 def from_native(network, report, works):
     """Its flows are held and released like a guest's, but it has no kernel to look them up in."""
-    senders = {treatment: Native(network) for treatment in TREATMENTS}
-    agents = {treatment: Agent().start() for treatment in TREATMENTS if treatment.is_protected}
+    senders = {treatment: Native(network) for treatment in NATIVE}
+    agents = {treatment: Agent().start() for treatment in NATIVE if treatment.is_protected}
     for treatment, agent in agents.items():
         agent.configure(f"[policy]\n{treatment.policy}")
         agent.protect(senders[treatment])
@@ -136,7 +138,7 @@ def from_native(network, report, works):
         return costs.cpu_seconds(agents[treatment]) if treatment in agents else 0
 
     with costs.timing_programs():
-        measured = compare(report, "native", TREATMENTS, work, cpu_seconds)
+        measured = compare(report, "native", NATIVE, work, cpu_seconds)
     assert agents[HELD].counters()["released"] > connections_made(report)
     for agent in agents.values():
         agent.close()
@@ -155,4 +157,5 @@ def run(network, report):
     head = ["", "unfiltered, a second", *(it.name for it in TREATMENTS[1:])]
     report.table("traffic", "% of the unfiltered rate, and xFilter's CPU for each", head, rows)
     share, cpu = shares["connections"]
-    report.target("connections", share, f"{cpu} of CPU a connection")
+    report.target("connections", share)
+    report.target("connection-cpu", cpu)

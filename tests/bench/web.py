@@ -12,10 +12,13 @@ RULED = Treatment(f"{RULES} rules", has_rules=True)
 INSPECTING = Treatment(
     f"{RULES} rules, inspection phase", has_rules=True, policy='slowscan.action = "off"'
 )
+HELD = Treatment(f"{RULES} rules, without the probe", has_rules=True, flags=("--lookup", "tables"))
 DEVELOPING = Treatment(f"{RULES} rules, development mode", has_rules=True, uses_helper=True)
-RAW = Treatment(f"{RULES} rules, one against a raw socket", has_rules=True)
+RAW = Treatment("the same, one against a raw socket", has_rules=True, flags=HELD.flags)
 RAW_UNCACHED = Treatment(
-    "the same without the decision cache", has_rules=True, flags=("--without", "decision-cache")
+    "the same without the decision cache",
+    has_rules=True,
+    flags=(*HELD.flags, "--without", "decision-cache"),
 )
 TARGETS = {"web": DETECTING, "web-rules": RULED, "web-inspection": INSPECTING}
 VICTIMS = itertools.cycle(f"198.51.100.{host}" for host in range(200, 250))
@@ -48,7 +51,8 @@ def while_inspecting(client):
 
 
 def treatments(network, report):
-    compared = [UNFILTERED, CONTROL, DETECTING, RULED, INSPECTING, RAW, RAW_UNCACHED, DEVELOPING]
+    compared = [UNFILTERED, CONTROL, DETECTING, RULED, INSPECTING]
+    compared += [HELD, RAW, RAW_UNCACHED, DEVELOPING]
     with guest_with_lanes(network, compared) as (guest, lanes):
         server.crowd(guest, PROCESSES, SOCKETS)
         server.serve(guest)
@@ -68,7 +72,7 @@ def treatments(network, report):
             compared, report.rounds(50, 6), lambda it: measure(crowded, it)
         )
         for it in (it for it in compared if it.has_rules):
-            assert lanes[it].agent.counters()["lookups"] >= len(runs[it]) * alone.requests[it], it
+            assert lanes[it].agent.senders_found() >= len(runs[it]) * alone.requests[it], it
     cpu = {it: stats.mean([run.cpu_microseconds for run in runs[it]]) for it in compared}
     rows = [
         [
@@ -82,8 +86,11 @@ def treatments(network, report):
     head = ["", "requests a second", "% lost", "% lost with 8 clients", "µs of CPU a request"]
     report.table("web", "ApacheBench on nginx", head, rows)
     for name, treatment in TARGETS.items():
-        note = f"{cpu[treatment].value:.0f} µs of CPU a request"
-        report.target(name, lost_percent(runs, treatment), note)
+        # The noise in the throughput itself is wider than the target.
+        used = [run.cpu_microseconds for run in runs[treatment]]
+        taken = [1e6 / run.requests_per_second for run in runs[UNFILTERED]]
+        share = stats.ratio_of_means(used, taken).map(lambda ratio: 100 * ratio)
+        report.target(name, share, f"{cpu[treatment].value:.0f} µs a request")
 
 
 def optimizations(network, report):

@@ -106,6 +106,11 @@ class Agent:
     def counters(self, name="web"):
         return self.vm(name)["counters"]
 
+    def senders_found(self, name="web"):
+        """By the probe alone, or by a lookup."""
+        counters = self.counters(name)
+        return counters["probe_verdicts"] + counters["lookups"] - counters["unknown_senders"]
+
     def await_verdicts(self, name):
         """Until no packet is held, for a VM of which the kernel has dropped none."""
 

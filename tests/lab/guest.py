@@ -30,6 +30,9 @@ class Shape:
     possible_cpus: int = 0
     cpu: str = "qemu64"
     command_line: str = ""
+    nic_model: str = "virtio-net-pci"
+    nic: str = ""
+    queues: int = 1
     modules: tuple = ()
     more: tuple = ()
 
@@ -46,7 +49,7 @@ class Guest(Console):
 
     def __init__(self, network, shape):
         super().__init__(network)
-        self.shape, self.tap = shape, network.add_tap(self.number)
+        self.shape, self.tap = shape, network.add_tap(self.number, shape.queues > 1)
         self.qmp = self.folder / "qmp"
         self.start()
 
@@ -70,8 +73,11 @@ class Guest(Console):
         # again misses a busy guest's call to its NIC, and the guest never sends again.
         command += ["-smp", f"{shape.cpus},maxcpus={max(2, shape.cpus, shape.possible_cpus)}"]
         command += ["-kernel", kernel_image, "-append", self.kernel_arguments]
-        command += ["-netdev", f"tap,id=net,ifname={tap},{self.TAP_OPTIONS}"]
-        command += ["-device", f"virtio-net-pci,netdev=net,romfile=,mac={self.mac}"]
+        queues, several = (f"queues={shape.queues}", "mq=on") if shape.queues > 1 else ("", "")
+        back_end = [f"tap,id=net,ifname={tap}", self.TAP_OPTIONS, queues]
+        device = [f"{shape.nic_model},netdev=net,romfile=,mac={self.mac}", several, shape.nic]
+        command += ["-netdev", ",".join(filter(None, back_end))]
+        command += ["-device", ",".join(filter(None, device))]
         return command + shape.memory_arguments()
 
     def start(self, *flags):

@@ -50,10 +50,11 @@ class Native:
         with running(self.inside, nmap("-sT", host), stdout=subprocess.DEVNULL):
             return agent.await_rule(lambda rule: rule["ip"] == host)
 
-    def reaches(self, port):
+    def reaches(self, port, source_port=0):
         """Whether a datagram to that port of the target arrives."""
         self.network.forget()
         with self.inside(), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
+            sender.bind(("", source_port))
             sender.sendto(b"?", (HOST, port))
             # No rule of the tests covers this one, and it cannot overtake the first.
             sender.sendto(b"!", ("192.0.2.1", OPEN_PORT))

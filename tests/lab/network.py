@@ -153,9 +153,9 @@ class Network:
         self._hosts += 1
         return self._hosts
 
-    def add_tap(self, number):
-        tap = f"tap{number}"
-        ip(f"tuntap add {tap} mode tap vnet_hdr\nlink set {tap} master {BRIDGE} up\n")
+    def add_tap(self, number, has_queues=False):
+        tap, options = f"tap{number}", "vnet_hdr" + " multi_queue" * has_queues
+        ip(f"tuntap add {tap} mode tap {options}\nlink set {tap} master {BRIDGE} up\n")
         return tap
 
     def seen(self):

@@ -52,9 +52,9 @@ def assert_only_the_scanner_is_stopped(agent, guest, kind=None, uid=501, target=
     assert (rule["pid"], rule["uid"], rule["ip"], rule["vm"]) == (scanner.pid, uid, target, "web")
 
     # The scanner keeps trying, and so do the others.
-    probed, lookups = network.probed(), agent.counters()["lookups"]
+    probed, found = network.probed(), agent.senders_found()
     pace = agent.RULE_PATIENCE, agent.POLL_EVERY
-    wait_for(lambda: agent.counters()["lookups"] > lookups + 60, "traffic under the rule", *pace)
+    wait_for(lambda: agent.senders_found() > found + 60, "traffic under the rule", *pace)
     network.await_traffic()
     reports = [json.loads(job.stop()) for job in bystanders]
     assert network.probed() == probed

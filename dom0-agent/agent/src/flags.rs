@@ -42,7 +42,7 @@ pub struct Flags {
     #[arg(long, value_enum)]
     widest_rule: Option<Widest>,
     /// How senders are found in guest memory
-    #[arg(long, value_enum, default_value_t = Lookup::Tables)]
+    #[arg(long, value_enum, default_value_t = Lookup::Probe)]
     pub lookup: Lookup,
     /// Switch an optimization off, to measure what it gains
     #[arg(long, value_enum, value_name = "OPTIMIZATION")]
@@ -63,6 +63,8 @@ pub struct Flags {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Lookup {
+    /// From the packet's own socket, in the host's kernel, and else as with tables
+    Probe,
     /// Through the guest's own hash tables
     Tables,
     /// By visiting the sockets of its processes
@@ -125,6 +127,11 @@ impl Flags {
 
     pub fn uses(&self, optimization: Optimization) -> bool {
         !self.without.contains(&optimization)
+    }
+
+    /// Whether no verdict by sender may be left to the probe.
+    pub(crate) fn wants_every_sender(&self) -> bool {
+        self.log_senders || !self.uses(Optimization::DecisionCache)
     }
 
     pub fn hook(&self) -> Hook {

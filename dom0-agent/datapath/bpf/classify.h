@@ -7,6 +7,7 @@
 #include <stdbool.h>
 #include <bpf/bpf_endian.h>
 
+#include "key.h"
 #include "maps.h"
 
 static __always_inline bool starts_by(const struct xf_cell *cell, __u64 high, __u64 low)
@@ -75,11 +76,21 @@ static __noinline const struct xf_cell *search(void *cells, const struct xf_cell
     return found == list ? bpf_map_lookup_elem(cells, &first) : found;
 }
 
-/* Not static, so that the verifier checks it once and not at every call. */
-__noinline __u64 xf_classify(__u64 high, __u64 low, __u32 service)
+/* An allow beats all. The oldest deny keeps its id, and the rest only add flags. */
+static __always_inline __u64 combine(__u64 one, __u64 other)
 {
-    void *cells = only_entry(&xf_classifier);
-    const struct xf_cell *cell = cells ? only_entry(cells) : NULL;
+    __u64 flags = (one | other) & ((1 << XF_RULE_SHIFT) - 1);
+
+    if (flags & XF_ALLOW)
+        return one & XF_ALLOW ? one : other;
+    return (!(other & XF_DENY) || (one & XF_DENY && one < other) ? one : other) | flags;
+}
+
+/* Not static, so that the verifier checks it once and not at every call. */
+__noinline __u64 xf_classify(__u64 high, __u64 low, __u32 service, __u32 slot, __u32 root)
+{
+    void *cells = bpf_map_lookup_elem(&xf_tables, &slot);
+    const struct xf_cell *cell = cells ? bpf_map_lookup_elem(cells, &root) : NULL;
     __u64 outcome = 0;
 
     REPEAT (level, XF_MAX_NESTING + 1) {
@@ -96,10 +107,44 @@ __noinline __u64 xf_classify(__u64 high, __u64 low, __u32 service)
     return outcome;
 }
 
-static __always_inline __u64 classify(const struct xf_key *key, enum xf_situation situation)
+static __always_inline bool has_table(__u32 tables, __u32 which)
 {
-    __u64 high = (__u64)bpf_ntohl(key->dst[0]) << 32 | bpf_ntohl(key->dst[1]);
-    __u64 low = (__u64)bpf_ntohl(key->dst[2]) << 32 | bpf_ntohl(key->dst[3]);
+    return tables >> which & 1;
+}
 
-    return xf_classify(high, low, situation << 24 | key->proto << 16 | key->dst_port);
+static __always_inline __u32 slot_of_table(__u32 tables, __u32 which)
+{
+    return 2 * which + (tables >> (XF_TABLES + which) & 1);
+}
+
+static __always_inline bool has_rules(const struct xf_control *control)
+{
+    return control->tables & ((1 << XF_TABLES) - 1);
+}
+
+__noinline __u64 xf_classify_both(__u64 high, __u64 low, __u32 service, __u32 tables)
+{
+    __u64 outcome = 0;
+
+    REPEAT (which, XF_TABLES)
+        if (has_table(tables, which))
+            outcome =
+                combine(outcome, xf_classify(high, low, service, slot_of_table(tables, which), 0));
+    return outcome;
+}
+
+#define DST_NUMBER(key)                                                                            \
+    bpf_be64_to_cpu(WORDS(key)[DST_FIRST]), bpf_be64_to_cpu(WORDS(key)[DST_SECOND])
+
+static __always_inline __u32 service_of(const struct xf_key *key, enum xf_situation situation)
+{
+    return situation << 24 | key->proto << 16 | key->dst_port;
+}
+
+static __always_inline __u64 classify(const struct xf_control *control, const struct xf_key *key,
+                                      enum xf_situation situation)
+{
+    if (!has_rules(control))
+        return 0;
+    return xf_classify_both(DST_NUMBER(key), service_of(key, situation), control->tables);
 }

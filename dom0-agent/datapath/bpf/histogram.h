@@ -37,8 +37,7 @@ struct survey {
 };
 
 /* Not static, so that the verifier checks it once. */
-__noinline int xf_count_change(struct __sk_buff *skb, __u64 field, __u32 steady, __u32 is_marked,
-                               __u32 lane)
+__noinline int xf_count_change(__u64 field, __u32 steady, __u32 is_marked, __u32 lane)
 {
     struct xf_histograms *all = only_entry(&xf_histograms);
     const struct xf_control *control = only_entry(&xf_control);
@@ -47,13 +46,13 @@ __noinline int xf_count_change(struct __sk_buff *skb, __u64 field, __u32 steady,
         return 0;
     all->of[field].changes++;
     if (is_marked && is_picked(control->changes_one_in))
-        xf_take_sample(skb, field, steady, lane == IN_FLOW);
+        ask_for_sample(field, steady, lane == IN_FLOW);
     return 0;
 }
 
 /* `steady` is the part of the value that should not change within the lane. */
-static __always_inline void count_in(const struct survey *survey, enum xf_field field, __u32 bits,
-                                     __u32 value, enum lane lane, __u32 steady)
+static __always_inline void count_in(const struct survey *survey, enum xf_header_field field,
+                                     __u32 bits, __u32 value, enum lane lane, __u32 steady)
 {
     struct xf_histogram *histogram = &survey->all->of[field];
     __u32 hash, *slot, last, next;
@@ -79,16 +78,16 @@ static __always_inline void count_in(const struct survey *survey, enum xf_field 
         return;
     *slot = next;
     if (!((last ^ next) & LAST_TAG) && (last ^ next) & LAST_DIGEST)
-        xf_count_change(survey->skb, field, steady, (last | next) & LAST_MARKED, lane);
+        xf_count_change(field, steady, (last | next) & LAST_MARKED, lane);
 }
 
-static __always_inline void count_any(const struct survey *survey, enum xf_field field, __u32 bits,
-                                      __u32 value)
+static __always_inline void count_any(const struct survey *survey, enum xf_header_field field,
+                                      __u32 bits, __u32 value)
 {
     count_in(survey, field, bits, value, NO_LANE, 0);
 }
 
-static __always_inline void count_steady(const struct survey *survey, enum xf_field field,
+static __always_inline void count_steady(const struct survey *survey, enum xf_header_field field,
                                          __u32 bits, __u32 value, __u32 steady)
 {
     count_in(survey, field, bits, value, survey->lane, steady);

@@ -2,11 +2,12 @@
 /* Decides a packet from the guest, by its flow's cached verdict or by the rules.
  *
  * A SYN always gets a fresh verdict, and a closed flow leaves the cache. A verdict on datagrams is
- * rechecked after about a second, because ports are reused. Later fragments share the first one's
- * verdict. In observe mode a packet that would be held passes, and the agent gets a copy. */
+ * rechecked after about a second, and holds only for its socket if the probe finds that. Later
+ * fragments share the first one's verdict. In observe mode a packet that would be held passes, and
+ * the agent gets a copy. */
 #pragma once
 
-#include "classify.h"
+#include "by_sender.h"
 #include "journal.h"
 #include "track.h"
 
@@ -33,9 +34,14 @@ static __always_inline __u64 denying_rule(__u64 outcome)
     return outcome & XF_DENY ? outcome >> XF_RULE_SHIFT : 0;
 }
 
+static __always_inline bool is_attended(const struct port *port)
+{
+    return hold_device(port) && bpf_ktime_get_ns() < port->control->alive_until_ns;
+}
+
 static __noinline bool agent_is_there(const struct port *port)
 {
-    if (hold_device(port) && bpf_ktime_get_ns() < port->control->alive_until_ns)
+    if (is_attended(port))
         return true;
     port->counters->unattended++;
     return false;
@@ -48,14 +54,19 @@ static __always_inline bool needs_sender(__u64 outcome)
     return outcome & (outcome & XF_DENY ? XF_ALLOW_BY_SENDER : XF_DENY_BY_SENDER);
 }
 
-/* Read this before the rules: a verdict may carry an older generation than its rules, never a
- * newer. */
-static __always_inline __u32 current_generation(const struct port *port)
+/* A verdict by sender is rechecked when the agent's would be. Returns whether it can be cached. */
+static __always_inline bool tie_to_socket(const struct port *port, struct xf_flow *flow)
 {
-    __u32 generation = *(volatile __u32 *)&port->control->generation;
+    flow->socket = xf_judged_socket();
+    if (flow->socket != XF_ANY_SOCKET)
+        flow->last_epoch = port->control->epoch + XF_DATAGRAM_EPOCHS;
+    return flow->socket != XF_NEVER_CACHED;
+}
 
-    asm volatile("" ::: "memory");
-    return generation;
+/* Whether the flow's last verdict, however stale, is all there is to go by. */
+static __always_inline bool is_for_this_socket(const struct port *port, const struct xf_flow *flow)
+{
+    return port->socket == XF_NO_SOCKET || port->socket == flow->socket;
 }
 
 static __noinline __u64 rule_that_denied_syn(const struct port *port, const struct packet *packet)
@@ -85,14 +96,17 @@ static __noinline int judge_opening(const struct port *port, const struct packet
 {
     const struct xf_key *key = &packet->key;
     struct xf_flow flow = {
-        .generation = current_generation(port),
+        .generation = port->generation,
         .last_epoch = reported_now(port->control),
         .situation = XF_INITIATED,
         .opener = XF_OPENER_GUEST,
     };
-    __u64 outcome = port->control->has_rules ? classify(key, XF_INITIATED) : 0;
+    __u64 outcome = port->by_probe ?: classify(port->control, key, XF_INITIATED);
     __u64 denied_by = denying_rule(outcome);
     bool ask = needs_sender(outcome);
+
+    if (outcome & XF_BY_PROBE)
+        tie_to_socket(port, &flow);
 
     /* What a rule allows is no evidence of an attack, so the detectors never see it. */
     flow.awaits_answer = !(outcome & (XF_ALLOW | XF_DENY | XF_IGNORED));
@@ -117,7 +131,7 @@ static __noinline int judge_opening(const struct port *port, const struct packet
     /* Passed for want of an agent, which decides when it is back. */
     if (ask)
         flow.generation = 0;
-    add_flow(key, &flow, BPF_ANY);
+    add_flow(key, &flow);
     if (flow.awaits_answer && !flow.is_quiet) {
         note_attempt(key);
         observe(port, key, XF_ATTEMPT, 0);
@@ -129,39 +143,54 @@ static __noinline int judge_opening(const struct port *port, const struct packet
 static __noinline int judge_again(const struct port *port, const struct xf_key *key,
                                   struct xf_flow *flow, enum xf_situation situation)
 {
-    __u32 generation = current_generation(port);
-    __u64 outcome = classify(key, situation == XF_UNDETERMINED ? XF_ACCEPTED : situation);
+    __u64 outcome =
+        port->by_probe
+            ?: classify(port->control, key, situation == XF_UNDETERMINED ? XF_ACCEPTED : situation);
     struct xf_flow fresh = {};
     bool ask = needs_sender(outcome);
 
     if (situation == XF_UNDETERMINED) {
-        __u64 if_initiated = classify(key, XF_INITIATED);
+        __u64 if_initiated = classify(port->control, key, XF_INITIATED);
 
         ask |= needs_sender(if_initiated) || (if_initiated ^ outcome) & XF_DENY;
     }
     if (ask) {
         if (agent_is_there(port))
             return HOLD;
-        if (flow && flow->generation)
+        if (flow && flow->generation && is_for_this_socket(port, flow))
             return enforce(flow->denied_by);
         if (!(outcome & XF_DENY) && port->control->flags & XF_FAIL_CLOSED &&
             situation != XF_ESSENTIAL)
             return DROP;
         return enforce(denying_rule(outcome));
     }
-    if (!flow)
-        flow = &fresh;
-    flow->denied_by = denying_rule(outcome);
-    flow->last_epoch = ~0U;
-    flow->situation = situation;
-    asm volatile("" ::: "memory");
-    flow->generation = generation;
-    if (flow == &fresh)
-        add_flow(key, &fresh, BPF_NOEXIST);
+    fresh.denied_by = denying_rule(outcome);
+    fresh.last_epoch = ~0U;
+    fresh.situation = situation;
+    fresh.generation = port->generation;
+    if (outcome & XF_BY_PROBE) {
+        if (outcome & XF_ALLOW)
+            count_hit(outcome >> XF_RULE_SHIFT);
+        /* Two queues that race could mix one socket's denial with another's inode. */
+        if (!tie_to_socket(port, &fresh) || (fresh.denied_by && fresh.socket != XF_ANY_SOCKET))
+            return enforce(fresh.denied_by);
+    }
+    if (flow) {
+        flow->generation = 0;
+        asm volatile("" ::: "memory");
+        flow->denied_by = fresh.denied_by;
+        flow->last_epoch = fresh.last_epoch;
+        flow->situation = situation;
+        flow->socket = fresh.socket;
+        asm volatile("" ::: "memory");
+        flow->generation = port->generation;
+    } else {
+        add_flow(key, &fresh);
+    }
     return enforce(denying_rule(outcome));
 }
 
-static __always_inline enum xf_situation situation_of(enum kind kind, struct xf_flow *flow)
+static __always_inline enum xf_situation situation_of(enum kind kind, const struct xf_flow *flow)
 {
     if (kind == DHCP)
         return XF_ESSENTIAL;
@@ -173,16 +202,10 @@ static __always_inline enum xf_situation situation_of(enum kind kind, struct xf_
 }
 
 /* What the guest's kernel makes belongs to no process, so only header rules apply. */
-static __always_inline __u64 classify_kernel_made(const struct port *port, const struct xf_key *key,
-                                                  enum xf_situation situation)
-{
-    return port->control->has_rules ? classify(key, situation) : 0;
-}
-
 static __noinline int judge_reset(const struct port *port, const struct xf_key *key)
 {
-    struct xf_flow *flow = bpf_map_lookup_elem(&xf_flows, key);
-    __u64 outcome = classify_kernel_made(port, key, situation_of(RESET, flow));
+    struct xf_flow *flow = find_flow(key);
+    __u64 outcome = classify(port->control, key, situation_of(RESET, flow));
 
     if (!flow && needs_sender(outcome) && agent_is_there(port))
         return HOLD;
@@ -190,7 +213,7 @@ static __noinline int judge_reset(const struct port *port, const struct xf_key *
     if (flow && flow->generation == port->control->generation && !flow->denied_by)
         outcome = 0;
     if (flow)
-        bpf_map_delete_elem(&xf_flows, key);
+        remove_flow(key);
     return enforce(denying_rule(outcome));
 }
 
@@ -208,16 +231,18 @@ static __always_inline int judge_flow(const struct port *port, const struct pack
     const struct xf_control *control = port->control;
     enum xf_situation situation = situation_of(kind, flow);
 
-    if (is_current(control, flow, situation)) {
+    if (is_current(control, flow, situation) &&
+        (flow->socket == XF_ANY_SOCKET || flow->socket == port->socket)) {
         port->counters->cache_hits++;
         return enforce(flow->denied_by);
     }
     if (kind == DATAGRAM && (!flow || flow->opener == XF_OPENER_UNKNOWN))
-        return judge_opening(port, packet, flow ? flow->denied_by : 0, unasked);
-    if (!control->has_rules)
+        return judge_opening(port, packet,
+                             flow && is_for_this_socket(port, flow) ? flow->denied_by : 0, unasked);
+    if (!has_rules(control))
         return PASS;
     if (kind == SYN_ACK && situation == XF_ACCEPTED) {
-        __u64 outcome = classify(key, XF_ACCEPTED);
+        __u64 outcome = classify(control, key, XF_ACCEPTED);
 
         if (!(outcome & XF_DENY))
             return PASS;
@@ -245,29 +270,20 @@ static __always_inline bool is_unasked(const struct xf_key *key, const struct xf
            (!flow || flow->opener == XF_OPENER_UNKNOWN || flow->awaits_answer);
 }
 
-/* Whether the flow's next packets will pass, and leave nothing to account for. */
-static __always_inline bool is_steady(const struct port *port, enum kind kind, struct xf_flow *flow)
-{
-    return (kind == STREAM || (kind == DATAGRAM && flow->opener == XF_OPENER_GUEST)) &&
-           is_current(port->control, flow, situation_of(kind, flow)) && !flow->denied_by &&
-           !flow->guest_fin && !flow->peer_fin;
-}
-
 static __always_inline int judge(const struct port *port, const struct packet *packet,
                                  enum kind kind, bool released, bool *unasked)
 {
     const struct xf_key *key = &packet->key;
-    struct shortcut_slot slot = shortcut_slot_of(port->control, key);
+
     struct xf_flow *flow;
     int action = PASS;
 
-    clear_shortcut(slot);
     if (kind == STREAM && !packet->fin && !port->control->has_deny)
         return PASS;
     if (released && (kind == OPENING || kind == DATAGRAM))
         note_attempt(key);
     if (kind == STREAM || kind == SYN_ACK || kind == DATAGRAM || kind == DHCP) {
-        flow = bpf_map_lookup_elem(&xf_flows, key);
+        flow = find_flow(key);
         *unasked = kind == DATAGRAM && is_unasked(key, flow);
         if (!released)
             action = judge_flow(port, packet, kind, flow, unasked);
@@ -275,8 +291,7 @@ static __always_inline int judge(const struct port *port, const struct packet *p
             journal_again(port, key, flow, action);
         if (flow && action == PASS)
             note_sent(packet, flow);
-        if (flow && action == PASS && !packet->fin && is_steady(port, kind, flow))
-            set_shortcut(slot, key, *unasked);
+
         return action;
     }
     if (released || kind == NOT_IP)
@@ -292,7 +307,7 @@ static __always_inline int judge(const struct port *port, const struct packet *p
         return port->control->has_deny || port->control->flags & XF_SCRUB ? DROP : PASS;
     }
     return enforce(denying_rule(
-        classify_kernel_made(port, key, kind == ICMP_ERROR ? XF_ACCEPTED : XF_ESSENTIAL)));
+        classify(port->control, key, kind == ICMP_ERROR ? XF_ACCEPTED : XF_ESSENTIAL)));
 }
 
 /* The IP id takes the place of the ports, which later fragments lack. */

@@ -24,44 +24,20 @@ struct {
     __type(value, struct xf_counters);
 } xf_counters SEC(".maps");
 
-/* Each CPU that adds to an LRU map keeps up to 128 of its entries to itself, and once none is left,
- * every new entry evicts the one before. So the agent enlarges this by the number of CPUs, and the
- * small tables are no LRU maps. */
-struct {
-    __uint(type, BPF_MAP_TYPE_LRU_HASH);
-    __uint(max_entries, XF_FLOWS);
-    __type(key, struct xf_key);
-    __type(value, struct xf_flow);
-} xf_flows SEC(".maps");
-
-#define SHORTCUTS 256
-
-struct xf_shortcut {
-    _Alignas(__u64) struct xf_key key;
-    __u64 stamp;
-    __u32 packets_left;
-    __u32 is_unasked;
-};
-
-/* For shortcut.h. A newer one takes an older one's place. */
-struct xf_shortcuts {
-    struct xf_shortcut of[SHORTCUTS];
-    __u32 new_flows;
-};
-
 struct {
     __uint(type, BPF_MAP_TYPE_ARRAY);
+    __uint(map_flags, BPF_F_MMAPABLE);
     __uint(max_entries, 1);
     __type(key, __u32);
-    __type(value, struct xf_shortcuts);
-} shortcuts SEC(".maps");
+    __type(value, struct xf_flow_table);
+} xf_flow_table SEC(".maps");
 
 #define RECENT_BUCKETS 1024
 #define RECENT_WAYS 4
 
 enum recent {
-    /* The guest's latest attempts, again. A flood from outside can flush xf_flows, and the guest
-     * would pass for a scanner if the answers that it gets were then missed. */
+    /* The guest's latest attempts, again. A flood from outside can flush the table of flows, and
+     * the guest would pass for a scanner if the answers that it gets were then missed. */
     ATTEMPTS,
     /* The action taken on a datagram's first fragment. */
     FIRST_FRAGMENTS,
@@ -88,13 +64,13 @@ struct xf_cells {
     __uint(value_size, sizeof(struct xf_cell));
 };
 
-/* The classifier is replaced whole, so a packet sees either the old rules or the new. */
+/* Tables are replaced whole, so a packet sees either the old rules or the new. */
 struct {
     __uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
-    __uint(max_entries, 1);
+    __uint(max_entries, 2 * XF_TABLES);
     __type(key, __u32);
     __array(values, struct xf_cells);
-} xf_classifier SEC(".maps");
+} xf_tables SEC(".maps");
 
 /* Hits by rule id, since the agent last collected them. */
 struct {
@@ -112,7 +88,7 @@ struct {
 struct {
     __uint(type, BPF_MAP_TYPE_RINGBUF);
     __uint(max_entries, 32 * 1024);
-} xf_samples SEC(".maps");
+} samples SEC(".maps");
 
 struct {
     __uint(type, BPF_MAP_TYPE_ARRAY);
@@ -155,9 +131,10 @@ struct {
 } xf_flow_starts SEC(".maps");
 
 /* SYNs that the agent denied, with the sequence number in place of the protocol. They are kept out
- * of xf_flows, which a scan would flush, and count only while the agent is away. */
+ * of the table of flows, which a scan would flush, and count only while the agent is away. */
 struct {
     __uint(type, BPF_MAP_TYPE_HASH);
+    __uint(map_flags, BPF_F_NO_PREALLOC);
     __uint(max_entries, 1024);
     __type(key, struct xf_key);
     __type(value, __u64);

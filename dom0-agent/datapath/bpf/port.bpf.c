@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /* The programs on a guest's ports and on their hold devices. */
+#include "consult.h"
 #include "histogram.h"
-#include "judge.h"
+#include "probe/stamp.h"
 #include "scrub.h"
 #include "usual.h"
 
@@ -12,11 +13,13 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
 #define MARK_RELEASED 0x78664802
 
 /* Sends the packet to the agent, or in observe mode a copy of it. */
-static __noinline int hold(const struct port *port, const struct packet *packet, enum kind kind)
+static __always_inline int hold(const struct port *port, const struct packet *packet,
+                                enum kind kind)
 {
     struct xf_control *control = port->control;
     struct __sk_buff *skb = port->skb;
     __u32 *device = hold_device(port), mark = skb->mark, ifindex;
+    __u64 original = NOT_STAMPED;
 
     if (!device)
         return DROP;
@@ -31,6 +34,10 @@ static __noinline int hold(const struct port *port, const struct packet *packet,
     __sync_fetch_and_add(&control->queued, 1);
     if (!control->held_since_ns)
         control->held_since_ns = bpf_ktime_get_ns();
+    if (kind != LATER_FRAGMENT && kind != RESET && is_aimed()) {
+        probe(skb);
+        original = xf_stamp(skb);
+    }
     skb->mark = MARK_HELD;
     if (!(control->flags & XF_OBSERVE)) {
         port->counters->held++;
@@ -41,6 +48,7 @@ static __noinline int hold(const struct port *port, const struct packet *packet,
     if (kind == OPENING || kind == DATAGRAM)
         note_attempt(&packet->key);
     bpf_clone_redirect(skb, ifindex, 0);
+    unstamp(skb, original);
     skb->mark = mark;
     return PASS;
 }
@@ -52,7 +60,7 @@ static __always_inline void count_sent(const struct port *port, const struct pac
     const struct xf_key *key = &packet->key;
 
     if (action == PASS || !fit(ATTACKED, key, ip_bytes(port->skb, packet)))
-        xf_count_sent(port->skb, DST_HALVES(key), key->proto << 16 | key->dst_port,
+        xf_count_sent(DST_HALVES(key), key->proto << 16 | key->dst_port,
                       packets_of(port->skb, packet));
 }
 
@@ -60,17 +68,24 @@ static __always_inline void count_sent(const struct port *port, const struct pac
 static __always_inline bool passes_at_once(const struct port *port, const struct packet *packet,
                                            enum kind kind)
 {
-    const struct xf_shortcut *shortcut;
+    struct xf_flow *flow;
 
     if ((kind != STREAM && kind != DATAGRAM) || packet->fin || packet->fragmented)
         return false;
     if (kind == STREAM && !port->control->has_deny)
         return true;
-    shortcut = use_shortcut(shortcut_slot_of(port->control, &packet->key), &packet->key);
-    if (!shortcut)
+    flow = find_flow(&packet->key);
+    if (!flow || flow->denied_by | flow->socket | flow->guest_fin ||
+        (kind == DATAGRAM && port->control->flags & XF_JOURNAL))
         return false;
-    port->counters->cache_hits++;
-    if (shortcut->is_unasked)
+    /* With no rule, what a peer has opened gets no verdict. */
+    if (is_current(port->control, flow, situation_of(kind, flow)))
+        port->counters->cache_hits++;
+    else if (has_rules(port->control) || flow->opener != XF_OPENER_PEER)
+        return false;
+    if (flow->credit)
+        flow->credit--;
+    if (kind == DATAGRAM && is_unasked(&packet->key, flow))
         count_sent(port, packet, PASS);
     return true;
 }
@@ -92,18 +107,14 @@ static __noinline int decide(const struct port *port, const struct packet *packe
         action = judge(port, packet, kind, released, &unasked);
     if (unasked && !released && action != DROP)
         count_sent(port, packet, action);
-    if (action == HOLD)
-        action = hold(port, packet, kind);
-    if (packet->fragmented && kind != LATER_FRAGMENT)
-        remember_first_fragment(packet, action);
     return action;
 }
 
 SEC("tc")
 int xf_from_guest(struct __sk_buff *skb)
 {
-    struct port port = {only_entry(&xf_control), only_entry(&xf_counters), skb};
-    bool released = skb->mark == MARK_RELEASED;
+    struct port port = {only_entry(&xf_control), only_entry(&xf_counters), skb, 0, 0, XF_NO_SOCKET};
+    bool released = skb->mark == MARK_RELEASED, is_sampled, is_passing;
     struct packet packet;
     enum kind kind;
     int action = PASS;
@@ -116,18 +127,38 @@ int xf_from_guest(struct __sk_buff *skb)
         port.counters->packets++;
 
     kind = parse(skb, &packet);
+    is_sampled = port.control->sampled.count | port.control->changes_one_in;
+    if (is_sampled)
+        begin_probe(&packet);
     if (released || !passes_at_once(&port, &packet, kind)) {
         kind = blur(skb, &packet, kind);
+        if (!is_sampled)
+            begin_probe(&packet);
+        port.generation = *(volatile __u32 *)&port.control->generation;
+        if (!released)
+            consult_probe(&port, &packet, kind);
+        /* Or the verifier would check the rest once for each way through that. */
+        port.by_probe += opaque_zero(skb);
+        port.socket += opaque_zero(skb);
+        kind = blur(skb, &packet, kind);
         action = decide(&port, &packet, kind, released);
+        if (action == HOLD) {
+            if (is_sampled)
+                take_samples(skb);
+            action = hold(&port, &packet, kind);
+        }
+        if (packet.fragmented && kind != LATER_FRAGMENT)
+            remember_first_fragment(&packet, action);
     }
     if (action == HOLD)
         return action;
-    if (action == PASS && kind != NOT_IP && kind != MALFORMED) {
-        if (port.control->fields)
-            survey(skb, port.control, &packet, kind);
-        if (port.control->flags & XF_SCRUB)
-            scrub(skb, port.control->flags, &packet, kind);
-    }
+    is_passing = action == PASS && kind != NOT_IP && kind != MALFORMED;
+    if (is_passing && port.control->fields)
+        survey(skb, port.control, &packet, kind);
+    if (is_sampled)
+        take_samples(skb);
+    if (is_passing && port.control->flags & XF_SCRUB)
+        scrub(skb, port.control->flags, &packet, kind);
     if (action == PASS || port.control->flags & XF_OBSERVE) {
         port.counters->passed++;
         if (action == DROP)
@@ -148,7 +179,8 @@ int xf_to_guest(struct __sk_buff *skb)
 
     if (kind != OPENING && kind != SYN_ACK && kind != RESET && kind != DATAGRAM && !packet.fin)
         return PASS;
-    port = (struct port){only_entry(&xf_control), only_entry(&xf_counters), skb};
+    port =
+        (struct port){only_entry(&xf_control), only_entry(&xf_counters), skb, 0, 0, XF_NO_SOCKET};
     if (!port.control || !port.counters)
         return PASS;
     reverse(&packet.key);

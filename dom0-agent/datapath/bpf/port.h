@@ -17,6 +17,12 @@ struct port {
     struct xf_control *control;
     struct xf_counters *counters;
     struct __sk_buff *skb;
+    /* The packet's outcome with its sender's rules applied, or 0 if the probe has not told it. */
+    __u64 by_probe;
+    /* Of the rules. It is read before them: a verdict may carry an older one, never a newer. */
+    __u32 generation;
+    /* The packet's, if its flow's verdict depends on that. */
+    __u32 socket;
 };
 
 static __always_inline __u32 *hold_device(const struct port *port)

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /* What the programs and the agent share. The Rust types are generated from this file.
- * Maps outlive the agent, so a change to any layout here needs a new XF_LAYOUT_VERSION, and a step
- * in src/pins.rs. A map whose type or size changes is replaced by src/takeover.rs. */
+ * Pinned maps outlive the agent, so a map whose layout changes needs a new name, and a step in
+ * src/takeover.rs. One that changes only its type or size is carried over there already. */
 #pragma once
 
 #include <linux/types.h>
@@ -18,7 +18,12 @@
 #define XF_GUIDE_LEVELS 3
 #define XF_MAX_PATTERNS 8
 #define XF_MAX_PORTS 64
-#define XF_FLOWS 16384
+#define XF_FLOW_SET_BITS 11
+#define XF_FLOW_WAYS 8
+#define XF_FLOWS (XF_FLOW_WAYS << XF_FLOW_SET_BITS)
+#define XF_FLOW_SPREAD 0x5851f42d4c957f2dULL
+/* An entry with no verdict ages so much faster, so a flood from outside evicts its own first. */
+#define XF_UNJUDGED_AGE_SHIFT 2
 /* On one interface. */
 #define XF_MAX_BANS 1048576
 /* Of the attempts on one destination, the agent hears of this many in an epoch. */
@@ -32,6 +37,8 @@
 /* A fragmented UDP datagram counts as a packet for each so many bytes. */
 #define XF_FRAGMENT_BYTES 1480
 #define XF_TRACEROUTE_HOPS 32
+/* A verdict on a datagram's sender is rechecked after so many more epochs, about a second. */
+#define XF_DATAGRAM_EPOCHS 3
 
 /* Addresses are in network order, IPv4 as ::ffff:a.b.c.d. Ports are in host order. The source is
  * always the guest's side. */
@@ -73,6 +80,37 @@ struct xf_flow {
     __u8 peer_fin;
     /* Its attempt was not reported, so nothing else of it is. */
     __u8 is_quiet;
+    /* The inode of the one socket that the verdict holds for, or one of the values below. Datagrams
+     * of two users can have the same addresses and ports. */
+    __u32 socket;
+    /* The table's clock at its last packet. */
+    __u32 used;
+};
+
+#define XF_ANY_SOCKET 0
+/* It holds for packets whose socket the probe cannot find. */
+#define XF_NO_SOCKET 0xffffffff
+/* The probe gives this for a closed socket. A verdict on one is cached as the next, so for none. */
+#define XF_CLOSED_SOCKET 0xfffffffe
+#define XF_NEVER_CACHED 0xfffffffd
+
+struct xf_flow_entry {
+    struct xf_key key;
+    struct xf_flow flow;
+};
+
+struct xf_flow_set {
+    __u32 tags[XF_FLOW_WAYS];
+    struct xf_flow_entry ways[XF_FLOW_WAYS];
+};
+
+struct xf_flow_table {
+    __u64 secret[5];
+    /* Counts the flows that were added. */
+    __u32 clock;
+    /* Up to the end of the cache line. */
+    __u32 unused[5];
+    struct xf_flow_set sets[1 << XF_FLOW_SET_BITS];
 };
 
 /* Each mask is all ones if its field must be equal, and zero if not. */
@@ -108,6 +146,17 @@ struct xf_patterns {
 #define XF_SCRUB_FLOW_LABEL 128
 #define XF_SCRUB_TTL 256
 #define XF_SCRUB 496
+/* While the agent is there, it decides all that needs a sender, as it has a use for each. */
+#define XF_HOLD_FOR_SENDERS 512
+/* The policy denies unknown senders. */
+#define XF_DISTRUST_UNKNOWN 1024
+
+/* A guest's rules are in two tables: those for all guests, and its own. Each has two slots, so that
+ * one word changes over to new ones. Bit N of that word is set if table N has rules, and bit
+ * XF_TABLES + N picks its slot. */
+#define XF_TABLES 2
+/* This bit of that word is set if any rule names a sender. */
+#define XF_NAMES_SENDERS 16
 
 #define XF_PORT_WORDS 8
 
@@ -116,7 +165,8 @@ struct xf_control {
     __u32 generation;
     /* The agent's coarse clock. It stands still while the agent is away, so verdicts stay. */
     __u32 epoch;
-    __u32 has_rules;
+    /* See XF_TABLES. */
+    __u32 tables;
     __u32 has_deny;
     /* Past this CLOCK_MONOTONIC time the agent counts as hung, and nothing is held. */
     __u64 alive_until_ns;
@@ -157,6 +207,8 @@ struct xf_control {
 #define XF_DENY_BY_SENDER 8
 #define XF_IGNORED 16
 #define XF_LISTED 32
+/* The rules that name a sender have been applied. */
+#define XF_BY_PROBE 64
 #define XF_RULE_SHIFT 8
 
 /* One interval of a sorted list; it ends where the next begins. `next` is the list to search
@@ -175,6 +227,63 @@ struct xf_cell {
  * covers it. The outcome of a guide is XF_GUIDE plus the number of the keys' bits that vary within
  * a slot. */
 #define XF_GUIDE 128
+
+/* Rules that name the same sender make a group, with lists of its own. This cell points at a list
+ * of keys, each of which points at its groups. Its outcome is the fields of all the groups. */
+#define XF_SENDERS_CELL 1
+/* Under one key. With more, the agent decides. */
+#define XF_MAX_GROUPS 256
+
+/* The high half of such a key. */
+enum xf_key_kind {
+    XF_KEY_NONE,
+    XF_KEY_UID,
+    XF_KEY_PID,
+};
+
+/* A group's fields. */
+#define XF_WITH_UID 1
+#define XF_WITH_PID 2
+#define XF_WITH_CHILDREN 4
+#define XF_WITH_IDENTITY 8
+#define XF_WITH_COMM 16
+#define XF_WITH_CGROUP 32
+/* It has one that only the agent can match. */
+#define XF_WITH_MORE 64
+
+/* A sender's traits. It is a process, or a closed socket's user who opens a flow... */
+#define XF_IS_PROCESS 1
+#define XF_IS_CLOSED 2
+/* ...with a packet that is of no use to an honest sender, or under XF_DISTRUST_UNKNOWN. */
+#define XF_IS_DISTRUSTED 4
+
+/* These three lie in cells. */
+struct xf_group {
+    /* Those that a sender must have. */
+    __u32 traits;
+    __u32 fields;
+    __u32 uid;
+    /* The cell that points at its list of addresses. Its other fields follow there, as below. */
+    __u32 root;
+    __u32 cgroup_cells;
+    __u32 unused[3];
+};
+
+#define XF_GROUP_IDENTITY 1
+#define XF_GROUP_COMM 2
+#define XF_GROUP_CGROUP 3
+
+struct xf_identity {
+    __u64 boot;
+    __u64 start_ns;
+    __u64 children_after_ns;
+    __u64 unused;
+};
+
+struct xf_text {
+    __u64 bytes[2];
+    __u64 mask[2];
+};
 
 enum xf_happening {
     XF_ATTEMPT,
@@ -197,7 +306,7 @@ struct xf_observation {
     __u64 heard;
 };
 
-enum xf_field {
+enum xf_header_field {
     XF_IPV4_TOS,
     XF_IPV4_TTL,
     XF_IPV4_ID,
@@ -243,6 +352,18 @@ struct xf_sample {
     __u32 value;
     __u32 in_flow;
     __u8 frame[XF_SAMPLE_BYTES];
+    /* The probe's struct xf_finding, or zeroes. */
+    __u64 finding[6];
+};
+
+/* For address_space.bpf.c, which fills in all but the descriptor. */
+struct xf_address_space {
+    /* The kernel runs a program only over what could be a frame. */
+    __u8 ethernet[20];
+    __u32 descriptor;
+    __u64 number;
+    __u32 task_mm_offset;
+    __u32 mm_number_offset;
 };
 
 /* Stands for a rule's id where on-failure denies a flow. */

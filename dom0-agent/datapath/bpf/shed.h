@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "flows.h"
 #include "parse.h"
 #include "pattern.h"
 
@@ -85,7 +86,7 @@ static __noinline bool has_room(struct __sk_buff *skb, const struct xf_control *
     if ((backlog < ROOM_FOR_ATTACKED && !control->attacked.count) || kind == LATER_FRAGMENT ||
         kind == DHCP)
         return true;
-    flow = kind == OPENING ? NULL : bpf_map_lookup_elem(&xf_flows, &packet->key);
+    flow = kind == OPENING ? NULL : find_flow(&packet->key);
     if (flow && !flow->denied_by)
         return true;
     memory = only_entry(&xf_memory);

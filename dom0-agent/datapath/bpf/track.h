@@ -2,7 +2,7 @@
 /* Follows flows as they open, are answered and end, and tells the detectors. */
 #pragma once
 
-#include "shortcut.h"
+#include "flows.h"
 #include "port.h"
 #include "recent.h"
 #include "shed.h"
@@ -74,7 +74,7 @@ static __noinline void note_milestone(const struct port *port, const struct pack
 
     if (!(wanted >> key->dst_port % 64 & 1))
         return;
-    flow = bpf_map_lookup_elem(&xf_flows, key);
+    flow = find_flow(key);
     if (flow)
         is_due = flow->opener == XF_OPENER_GUEST &&
                  !(flow->is_quiet | flow->guest_fin | flow->peer_fin) &&
@@ -95,7 +95,7 @@ static __noinline void note_milestone(const struct port *port, const struct pack
 static __always_inline void note_sent(const struct packet *packet, struct xf_flow *flow)
 {
     if (flow->peer_fin && (packet->fin || flow->guest_fin))
-        bpf_map_delete_elem(&xf_flows, &packet->key);
+        remove_flow(&packet->key);
     else if (packet->fin)
         flow->guest_fin = true;
     else if (flow->credit)
@@ -116,11 +116,9 @@ static __always_inline void note_outcome(const struct port *port, const struct x
 static __always_inline void note_received(const struct port *port, const struct xf_key *key,
                                           enum kind kind, bool fin)
 {
-    struct xf_flow *flow = bpf_map_lookup_elem(&xf_flows, key);
+    struct xf_flow *flow = find_flow(key);
     struct xf_flow accepted = {.opener = XF_OPENER_PEER};
 
-    if (kind != DATAGRAM || !flow || flow->awaits_answer)
-        clear_shortcut(shortcut_slot_of(port->control, key));
     /* A stream that has been answered counts in no volume, and so speaks for none. */
     if (fin || (kind == DATAGRAM && is_udp(key->proto) &&
                 (!flow || flow->opener != XF_OPENER_GUEST || flow->awaits_answer)))
@@ -137,14 +135,14 @@ static __always_inline void note_received(const struct port *port, const struct 
         if (flow && flow->opener == XF_OPENER_GUEST && !flow->guest_fin && !flow->peer_fin)
             return;
         accepted.credit = kind == DATAGRAM ? CREDIT_PER_DATAGRAM : 0;
-        add_flow(key, &accepted, BPF_ANY);
+        add_flow(key, &accepted);
         return;
     }
     if (!flow)
         return;
     /* Under deny rules the entry stays for the guest's last ACK, which would be held without it. */
     if (kind == RESET || (fin && flow->guest_fin && !port->control->has_deny))
-        bpf_map_delete_elem(&xf_flows, key);
+        remove_flow(key);
     else if (fin)
         flow->peer_fin = true;
     else if (kind == DATAGRAM && flow->opener == XF_OPENER_PEER && flow->credit < MAX_CREDIT)

@@ -63,8 +63,7 @@ static __always_inline __u32 packets_of(struct __sk_buff *skb, const struct pack
 }
 
 /* `service` is the protocol above the port. */
-__noinline int xf_count_sent(struct __sk_buff *skb, __u64 dst_first, __u64 dst_second,
-                             __u32 service, __u32 packets)
+__noinline int xf_count_sent(__u64 dst_first, __u64 dst_second, __u32 service, __u32 packets)
 {
     __u32 proto = service >> 16, dst_port = service & 0xffff, before;
     struct xf_volume *volume = volume_of(dst_first, dst_second, proto);
@@ -89,8 +88,8 @@ __noinline int xf_count_sent(struct __sk_buff *skb, __u64 dst_first, __u64 dst_s
         report_volume(volume, dst_port);
     if (control->sampled.count && is_picked(control->floods_one_in / packets ?: 1) &&
         xf_fit(SAMPLED, dst_first, dst_second, proto, dst_port))
-        xf_take_sample(skb, XF_FIELDS,
-                       control->floods_one_in > packets ? control->floods_one_in : packets, 0);
+        ask_for_sample(XF_FIELDS,
+                       control->floods_one_in > packets ? control->floods_one_in : packets, false);
     return 0;
 }
 

@@ -15,7 +15,7 @@ use libbpf_rs::ProgramInput;
 use libbpf_rs::skel::{OpenSkel, SkelBuilder};
 use rig::*;
 use serde_json::json;
-use xfilter_datapath::Direction;
+use xfilter_datapath::{Direction, Probed, Table};
 use xfilter_detectors::Needs;
 use xfilter_model::{Field, Lifetime, Ruling};
 use xfilter_packets::{Parsed, parse};
@@ -52,7 +52,7 @@ fn cache(rig: &Rig, flow: &Flow, flags: u8) {
         lifetime: Lifetime::Flow,
         await_answer: false,
     };
-    rig.datapath.flows.record(&packet, &ruling, &rig.datapath.control).unwrap();
+    rig.datapath.flows.record(&packet, Probed::NOT, &ruling, &rig.datapath.control).unwrap();
 }
 
 /// The one destination that every set of rules denies, at port 1000.
@@ -72,7 +72,12 @@ fn with_rules(victim: &str, count: u16) -> Rig {
         format!("deny ip {network} port {}\n", 1000 + index)
     };
     let others: String = (1..count).map(&mut rule).collect();
-    Rig::new(&format!("deny ip {victim} port 1000\n{others}"))
+    let (rig, rules) = (Rig::new(""), numbered(&format!("deny ip {victim} port 1000\n{others}")));
+    rig.stage(
+        [&rules[..], &[]].map(|rules| Table::compile(rules, &[], &[]).unwrap()),
+        &Needs::default(),
+    );
+    rig
 }
 
 fn main() {

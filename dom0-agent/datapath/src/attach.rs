@@ -1,6 +1,6 @@
 //! Puts programs on an interface, beside whatever else the host has there.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::{fs, io};
@@ -323,4 +323,27 @@ pub(crate) fn detach(port: &PortPins) {
             filter(Placement::Clsact, io::stderr().as_fd(), port.ifindex, Side::Ingress);
         let _ = qdisc.attach_point(TC_INGRESS | TC_EGRESS).destroy();
     }
+}
+
+/// Runs a program over a frame without sending it, and returns its last result.
+pub(crate) fn test_run(
+    program: BorrowedFd<'_>,
+    frame: &mut [u8],
+    repeat: i32,
+) -> Result<i32, Error> {
+    let (data, size) =
+        (frame.as_mut_ptr().cast::<libc::c_void>(), frame.len().try_into().doing("run a program")?);
+    let mut options = sys::bpf_test_run_opts {
+        sz: size_of::<sys::bpf_test_run_opts>() as _,
+        data_in: data,
+        data_size_in: size,
+        data_out: data,
+        data_size_out: size,
+        repeat,
+        ..Default::default()
+    };
+    // SAFETY: the options point only at `frame`, with its length.
+    let status = unsafe { sys::bpf_prog_test_run_opts(program.as_raw_fd(), &raw mut options) };
+    nix::errno::Errno::result(status.max(-1)).doing("run a program")?;
+    Ok(options.retval.cast_signed())
 }

@@ -13,7 +13,7 @@ use xfilter_detectors::{Needs, Symptom, Watch};
 use xfilter_model::Scrub;
 
 use crate::shared::*;
-use crate::{Doing, Error, Pattern};
+use crate::{Doing, Error, Pattern, Selection};
 
 fn scrub_bit(field: Scrub) -> u32 {
     match field {
@@ -36,6 +36,9 @@ pub struct Flags<'a> {
     pub holds_no_attempts: bool,
     /// The start of each flow is reported.
     pub journal: bool,
+    /// While the agent is there, the probe decides nothing, so that the agent sees every sender.
+    pub holds_for_senders: bool,
+    pub distrusts_unknown: bool,
     pub scrub: &'a [Scrub],
 }
 
@@ -85,9 +88,15 @@ impl Control {
         field!(self, AtomicU32, epoch).load(SeqCst)
     }
 
-    pub(crate) fn set_rules(&self, has_rules: bool, has_deny: bool) {
+    /// The tables that are in use.
+    pub fn selection(&self) -> Selection {
+        let has_deny = field!(self, AtomicU32, has_deny).load(SeqCst) != 0;
+        Selection { bits: field!(self, AtomicU32, tables).load(SeqCst), has_deny }
+    }
+
+    pub(crate) fn select(&self, Selection { bits, has_deny }: Selection) {
         field!(self, AtomicU32, has_deny).store(has_deny.into(), SeqCst);
-        field!(self, AtomicU32, has_rules).store(has_rules.into(), SeqCst);
+        field!(self, AtomicU32, tables).store(bits, SeqCst);
         // Last, so that no verdict under the old flags carries the new generation. 0 marks a flow that has none.
         field!(self, AtomicU32, generation).store(self.generation().wrapping_add(1).max(1), SeqCst);
     }
@@ -127,19 +136,19 @@ impl Control {
         (total as u32).wrapping_sub(taken).into()
     }
 
-    pub fn set_flags(
-        &self,
-        Flags { observe, fail_closed, holds_no_attempts, journal, scrub }: Flags<'_>,
-    ) {
+    pub fn set_flags(&self, flags: Flags<'_>) {
         let switches = [
-            (observe, XF_OBSERVE),
-            (fail_closed, XF_FAIL_CLOSED),
-            (holds_no_attempts, XF_HOLD_NO_ATTEMPTS),
-            (journal, XF_JOURNAL),
+            (flags.observe, XF_OBSERVE),
+            (flags.fail_closed, XF_FAIL_CLOSED),
+            (flags.holds_no_attempts, XF_HOLD_NO_ATTEMPTS),
+            (flags.journal, XF_JOURNAL),
+            (flags.holds_for_senders, XF_HOLD_FOR_SENDERS),
+            (flags.distrusts_unknown, XF_DISTRUST_UNKNOWN),
         ];
         let bits = switches.into_iter().filter_map(|(is_set, bit)| is_set.then_some(bit));
-        let bits =
-            bits.chain(scrub.iter().map(|field| scrub_bit(*field))).fold(0, |all, bit| all | bit);
+        let bits = bits
+            .chain(flags.scrub.iter().map(|field| scrub_bit(*field)))
+            .fold(0, |all, bit| all | bit);
         field!(self, AtomicU64, flags).store(bits.into(), SeqCst);
     }
 
@@ -150,6 +159,10 @@ impl Control {
 
     pub fn drained(&self, queued: u64) {
         field!(self, AtomicU64, served).store(queued, SeqCst);
+    }
+
+    pub fn is_drained(&self) -> bool {
+        field!(self, AtomicU64, served).load(SeqCst) == self.queued()
     }
 
     pub(crate) fn served_one(&self) {

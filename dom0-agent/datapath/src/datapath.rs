@@ -2,30 +2,29 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use bytemuck::{bytes_of, pod_read_unaligned};
 use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
-use libbpf_rs::{MapCore, MapFlags, MapHandle, PrintLevel, libbpf_sys as sys};
+use libbpf_rs::{MapCore, MapFlags, MapHandle, PrintLevel};
 use xfilter_detectors::{Needs, Observation, Sample, Watch};
+use xfilter_inspector::Finding;
 use xfilter_model::FlowStart;
 use xfilter_rules::RuleId;
 
 use crate::attach::{self, Programs};
+use crate::flow_table::FlowTable;
 use crate::hold::HoldDevice;
 pub use crate::shared::xf_counters as Counters;
-use crate::shared::{XF_FLOWS, xf_flow_start, xf_observation, xf_sample};
+use crate::shared::{xf_flow_start, xf_observation, xf_sample};
 use crate::skeleton::PortSkelBuilder;
-use crate::table::TableSlot;
 use crate::{
     Control, Doing, Error, Flows, GuestPins, HeldFrame, Histograms, Hook, Placement, PortCheck,
-    Ring, Table, takeover,
+    Probe, Ring, Selection, TableSlots, address_space, probe, takeover,
 };
 
 const ONLY_KEY: &[u8] = &0u32.to_ne_bytes();
-/// So many of an LRU map's entries may lie idle with each CPU that has added one.
-const LRU_ENTRIES_PER_CPU: usize = 128;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Direction {
@@ -37,10 +36,11 @@ pub struct Datapath {
     pub control: Control,
     pub flows: Flows,
     pub observations: Ring<Observation>,
-    pub samples: Ring<Option<Sample>>,
+    pub samples: Ring<Option<(Sample, Option<Finding>)>>,
     pub histograms: Histograms,
     pub flow_starts: Ring<FlowStart>,
-    pub table_slot: Arc<TableSlot>,
+    pub table_slots: Arc<TableSlots>,
+    pub probe: Probe,
     counters: MapHandle,
     hits: MapHandle,
     hold_devices: MapHandle,
@@ -48,6 +48,7 @@ pub struct Datapath {
     on_port: Arc<Programs>,
     on_hold_device: Programs,
     ports: Vec<Port>,
+    lost_findings: u64,
 }
 
 struct Port {
@@ -73,9 +74,12 @@ impl Datapath {
         let mut storage = MaybeUninit::uninit();
         let mut open =
             PortSkelBuilder::default().open(&mut storage).doing("open the BPF programs")?;
-        let idle = LRU_ENTRIES_PER_CPU * libbpf_rs::num_possible_cpus().doing("count the CPUs")?;
-        let flows = XF_FLOWS + u32::try_from(idle).doing("count the CPUs")?;
-        open.maps.xf_flows.set_max_entries(flows).doing("size the table of flows")?;
+        if let (Some(constants), Ok(offsets)) =
+            (&mut open.maps.rodata_data, address_space::offsets())
+        {
+            (constants.task_mm_offset, constants.mm_number_offset) = offsets;
+        }
+        probe::share_scratch(&mut open.maps.scratch)?;
         let replaced = match pins {
             Some(pins) => takeover::pin(open.open_object_mut(), pins.folder())?,
             None => Vec::new(),
@@ -87,14 +91,17 @@ impl Datapath {
 
         // Only descriptors are kept: the loader's own state is far larger.
         let keep = |map| MapHandle::try_from(map).doing("keep a BPF map");
+        let cache = FlowTable::map(&keep(&maps.xf_flow_table)?)?;
+        takeover::carry_flows(&replaced, &cache)?;
         Ok(Self {
             control: Control::map(&keep(&maps.xf_control)?)?,
-            flows: Flows { cache: keep(&maps.xf_flows)?, denied_openings: keep(&maps.xf_denied)? },
+            flows: Flows { cache, denied_openings: keep(&maps.xf_denied)? },
             observations: Ring::open::<xf_observation>(keep(&maps.xf_observations)?)?,
-            samples: Ring::open::<xf_sample>(keep(&maps.xf_samples)?)?,
+            samples: Ring::open::<xf_sample>(keep(&maps.samples)?)?,
             histograms: Histograms::map(&keep(&maps.xf_histograms)?)?,
             flow_starts: Ring::open::<xf_flow_start>(keep(&maps.xf_flow_starts)?)?,
-            table_slot: Arc::new(TableSlot(keep(&maps.xf_classifier)?)),
+            table_slots: Arc::new(TableSlots(keep(&maps.xf_tables)?)),
+            probe: Probe::open(&keep(&maps.xf_probe)?, keep(&maps.findings)?)?,
             counters: keep(&maps.xf_counters)?,
             hits: keep(&maps.xf_hits)?,
             hold_devices: keep(&maps.xf_hold_devices)?,
@@ -102,6 +109,7 @@ impl Datapath {
             on_port: Programs::keep(&programs.xf_from_guest, &programs.xf_to_guest)?.into(),
             on_hold_device: Programs::keep(&programs.xf_from_agent, &programs.xf_to_agent)?,
             ports: Vec::new(),
+            lost_findings: 0,
         })
     }
 
@@ -194,9 +202,12 @@ impl Datapath {
         let queued = self.control.queued();
         for _ in 0..self.ports.len() {
             self.ports.rotate_left(1);
-            if let Some(held) = self.ports[0].hold.receive()? {
+            while let Some(held) = self.ports[0].hold.receive()? {
                 self.control.served_one();
-                return Ok(Some(held));
+                match self.probe.unstamp(held) {
+                    None => self.lost_findings += 1,
+                    whole => return Ok(whole),
+                }
             }
         }
         self.control.drained(queued);
@@ -211,7 +222,8 @@ impl Datapath {
 
     /// How many packets found a queue full.
     pub fn overflowed(&self) -> u64 {
-        self.ports.iter().filter_map(|port| port.hold.overflowed().ok()).sum()
+        let in_taps: u64 = self.ports.iter().filter_map(|port| port.hold.overflowed().ok()).sum();
+        in_taps + self.lost_findings
     }
 
     pub fn watch(&self, watch: &Watch) {
@@ -219,10 +231,10 @@ impl Datapath {
         self.control.watch(watch);
     }
 
-    /// Voids every cached verdict. `table` is the one that is installed.
-    pub fn renew(&self, table: &Table, needs: &Needs) {
+    /// Changes over to these tables, and voids every cached verdict.
+    pub fn renew(&self, tables: Selection, needs: &Needs) {
         self.control.provide(needs);
-        self.control.set_rules(table.has_rules, table.has_deny);
+        self.control.select(tables);
     }
 
     /// Hits in the kernel since the last call.
@@ -254,36 +266,16 @@ impl Datapath {
 
     /// Runs a program over a frame without sending it. Returns the last tc action.
     pub fn dry_run(&self, direction: Direction, frame: &[u8], repeat: i32) -> Result<i32, Error> {
-        self.test_run(direction, &mut frame.to_vec(), repeat)
+        let program = match direction {
+            Direction::FromGuest => &self.on_port.ingress.fd,
+            Direction::ToGuest => &self.on_port.egress.fd,
+        };
+        attach::test_run(program.as_fd(), &mut frame.to_vec(), repeat)
     }
 
     /// The frame as it would leave the port.
     pub fn as_sent(&self, frame: &[u8]) -> Result<Vec<u8>, Error> {
         let mut frame = frame.to_vec();
-        self.test_run(Direction::FromGuest, &mut frame, 1).map(|_| frame)
-    }
-
-    fn test_run(&self, direction: Direction, frame: &mut [u8], repeat: i32) -> Result<i32, Error> {
-        let (data, size) = (
-            frame.as_mut_ptr().cast::<libc::c_void>(),
-            frame.len().try_into().doing("run a program")?,
-        );
-        let program = match direction {
-            Direction::FromGuest => &self.on_port.ingress.fd,
-            Direction::ToGuest => &self.on_port.egress.fd,
-        };
-        let mut options = sys::bpf_test_run_opts {
-            sz: size_of::<sys::bpf_test_run_opts>() as _,
-            data_in: data,
-            data_size_in: size,
-            data_out: data,
-            data_size_out: size,
-            repeat,
-            ..Default::default()
-        };
-        // SAFETY: the options point only at `frame`, with its length.
-        let status = unsafe { sys::bpf_prog_test_run_opts(program.as_raw_fd(), &raw mut options) };
-        nix::errno::Errno::result(status.max(-1)).doing("run a program")?;
-        Ok(options.retval.cast_signed())
+        attach::test_run(self.on_port.ingress.fd.as_fd(), &mut frame, 1).map(|_| frame)
     }
 }

@@ -2,14 +2,16 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
-use bytemuck::{bytes_of, cast, pod_read_unaligned};
+use bytemuck::{bytes_of, cast};
 use libbpf_rs::{MapCore, MapFlags, MapHandle};
+use xfilter_inspector::Finding;
 use xfilter_model::{Known, Lifetime, Ruling};
 use xfilter_packets::{Kind, Packet};
 use xfilter_rules::{Flow, Proto, RuleId, Situation, Verdict};
 
+use crate::flow_table::FlowTable;
 use crate::shared::*;
-use crate::{Control, Doing, Error};
+use crate::{Control, Doing, Error, Probe};
 
 pub(crate) fn address_number(address: IpAddr) -> u128 {
     match address {
@@ -66,8 +68,26 @@ pub(crate) fn verdict_of(denied_by: RuleId) -> Verdict {
     if denied_by == 0 { Verdict::Pass } else { Verdict::Deny(denied_by) }
 }
 
+/// A packet's socket, as far as the probe has told it from others.
+#[derive(Clone, Copy, Debug)]
+pub struct Probed(u32);
+
+impl Probed {
+    /// The probe does not run, so all the flow's packets share a verdict.
+    pub const NOT: Self = Self(XF_ANY_SOCKET);
+
+    pub fn new(finding: Option<&Finding>, probe: &Probe) -> Self {
+        match finding {
+            Some(Finding { inode: 0, .. }) => Self(XF_CLOSED_SOCKET),
+            Some(finding) => Self(finding.inode),
+            None if probe.is_aimed() => Self(XF_NO_SOCKET),
+            None => Self::NOT,
+        }
+    }
+}
+
 pub struct Flows {
-    pub(crate) cache: MapHandle,
+    pub(crate) cache: FlowTable,
     pub(crate) denied_openings: MapHandle,
 }
 
@@ -78,25 +98,21 @@ impl Flows {
 
     /// Each with whether it has been answered.
     pub fn opened_by_guest(&self) -> impl Iterator<Item = (Flow, bool)> {
-        let all = self.cache.lookup_batch(1024, MapFlags::ANY, MapFlags::ANY).into_iter().flatten();
-        all.filter_map(|(key, state)| {
-            let (key, state): (xf_key, xf_flow) =
-                (pod_read_unaligned(&key), pod_read_unaligned(&state));
-            (u32::from(state.opener) == XF_OPENER_GUEST)
-                .then(|| ((&key).into(), state.awaits_answer == 0))
-        })
+        let opened = self.cache.entries().filter(|it| u32::from(it.flow.opener) == XF_OPENER_GUEST);
+        opened.map(|entry| ((&entry.key).into(), entry.flow.awaits_answer == 0))
     }
 
     fn entry(&self, flow: &Flow) -> Option<xf_flow> {
-        let value = self.cache.lookup(bytes_of(&xf_key::from(flow)), MapFlags::ANY).ok()??;
-        Some(pod_read_unaligned(&value))
+        self.cache.get(&flow.into())
     }
 
-    pub fn known(&self, packet: &Packet, control: &Control) -> Known {
+    pub fn known(&self, packet: &Packet, socket: Probed, control: &Control) -> Known {
         let entry = if packet.kind == Kind::Opening { None } else { self.entry(&packet.flow) };
         let state = entry.unwrap_or_default();
         let situation = situation_of(packet.kind, &state);
-        let is_current = state.generation == control.generation()
+        let is_its_socket = [XF_ANY_SOCKET, socket.0].contains(&state.socket);
+        let is_current = is_its_socket
+            && state.generation == control.generation()
             && u32::from(state.situation) == situation_number(situation)
             && control.epoch() <= state.last_epoch;
         let verdict = verdict_of(state.denied_by);
@@ -106,7 +122,9 @@ impl Flows {
             unanswered: state.awaits_answer != 0,
             seen: entry.is_some(),
             verdict: is_current.then_some(verdict),
-            last_verdict: (state.generation != 0 || verdict.drops()).then_some(verdict),
+            last_verdict: (state.generation != 0 || verdict.drops())
+                .then_some(verdict)
+                .filter(|_| is_its_socket || [XF_ANY_SOCKET, XF_NO_SOCKET].contains(&socket.0)),
         }
     }
 
@@ -122,7 +140,13 @@ impl Flows {
     }
 
     /// Caches a verdict. Call it before releasing the packet, or the next one is held too.
-    pub fn record(&self, packet: &Packet, ruling: &Ruling, control: &Control) -> Result<(), Error> {
+    pub fn record(
+        &self,
+        packet: &Packet,
+        socket: Probed,
+        ruling: &Ruling,
+        control: &Control,
+    ) -> Result<(), Error> {
         let key = xf_key::from(&packet.flow);
         let mut state = match (packet.kind, ruling.verdict.denied_by()) {
             (Kind::Reset, _) => return Ok(()),
@@ -149,7 +173,13 @@ impl Flows {
             }
             Lifetime::Packet => (0, 0),
         };
-        self.cache.update(bytes_of(&key), bytes_of(&state), MapFlags::ANY).doing("cache a verdict")
+        state.socket = match socket.0 {
+            _ if ruling.lifetime == Lifetime::Flow => XF_ANY_SOCKET,
+            XF_CLOSED_SOCKET => XF_NEVER_CACHED,
+            other => other,
+        };
+        self.cache.put(&key, state);
+        Ok(())
     }
 }
 

@@ -7,6 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use procfs_core::FromRead;
 use procfs_core::net::InterfaceDeviceStatus;
+use xfilter_inspector::Finding;
 use xfilter_packets::{Parsed, parse};
 
 use crate::Interfaces;
@@ -24,11 +25,17 @@ pub struct HeldFrame {
     bytes: Box<[u8]>,
     /// The hold device that it came through.
     pub(crate) device: u32,
+    /// What the probe has found of its socket.
+    pub finding: Option<Finding>,
 }
 
 impl HeldFrame {
     pub fn frame(&self) -> &[u8] {
         self.bytes.get(VIRTIO_HEADER_BYTES..).unwrap_or_default()
+    }
+
+    pub(crate) fn frame_mut(&mut self) -> &mut [u8] {
+        self.bytes.get_mut(VIRTIO_HEADER_BYTES..).unwrap_or_default()
     }
 
     pub fn parse(&self) -> Parsed {
@@ -103,6 +110,7 @@ impl HoldDevice {
             Ok(size) => Ok(Some(HeldFrame {
                 bytes: self.buffer[..size.min(MAX_FRAME_BYTES)].into(),
                 device: self.ifindex,
+                finding: None,
             })),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
             Err(error) => Err(error),

@@ -15,6 +15,7 @@
 //! | the headers of a packet picked at random | while a flood or a covert channel is inspected |
 //! | histograms | in shared memory, which is read each tick |
 
+mod address_space;
 mod attach;
 mod bans;
 mod bpf_link;
@@ -22,14 +23,15 @@ mod classifier;
 mod control;
 mod datapath;
 mod emulator;
+mod flow_table;
 mod flows;
 mod histograms;
 mod hold;
 mod interfaces;
 mod netlink;
-
 mod pattern;
 mod pins;
+mod probe;
 mod rings;
 mod table;
 mod takeover;
@@ -45,31 +47,34 @@ mod skeleton {
     include!(concat!(env!("OUT_DIR"), "/port.skel.rs"));
 }
 
+pub use address_space::check_host_for_probe;
 pub use attach::{Hook, Placement, PortCheck};
 pub use bans::{BanFilter, BanPins, XdpMode, since_boot};
 pub use control::{Control, Flags, now};
 pub use datapath::{Counters, Datapath, Direction};
 pub use emulator::{Emulator, Frame};
-pub use flows::Flows;
+pub use flows::{Flows, Probed};
 pub use histograms::Histograms;
 pub use hold::{HeldFrame, QUEUE_PACKETS};
 pub use interfaces::Interfaces;
 pub use netlink::ask_netlink;
 pub use pattern::{Denials, Pattern};
 pub use pins::{GuestPins, Pins};
+pub use probe::Probe;
 pub use rings::Ring;
-pub use table::{Table, TableSlot};
+pub use table::{Selection, Table, TableSlots};
 pub use tap::lasting_tap;
 
 const _: () = assert!(
     shared::XF_FAILED_CLOSED == xfilter_model::FAILED_CLOSED
+        && shared::XF_DATAGRAM_EPOCHS == xfilter_model::DATAGRAM_EPOCHS
         && shared::XF_MAX_VLAN_TAGS == xfilter_packets::MAX_VLAN_TAGS
         && shared::XF_MAX_EXTENSION_HEADERS == xfilter_packets::MAX_EXTENSION_HEADERS
 );
 
 pub const MAX_BANS: usize = shared::XF_MAX_BANS as usize;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("cannot {action}: {cause}")]
 pub struct Error {
     action: &'static str,

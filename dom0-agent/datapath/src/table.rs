@@ -6,7 +6,7 @@ use bytemuck::{bytes_of, cast_slice};
 use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, libbpf_sys as sys};
 use xfilter_rules::{Action, Rule, RuleId, Target};
 
-use crate::shared::xf_cell;
+use crate::shared::{XF_NAMES_SENDERS, XF_TABLES, xf_cell};
 use crate::{Doing, Error, classifier};
 
 /// It never changes, so any number of guests can use one.
@@ -14,10 +14,11 @@ pub struct Table {
     pub(crate) cells: MapHandle,
     pub(crate) has_rules: bool,
     pub(crate) has_deny: bool,
+    names_senders: bool,
 }
 
 impl Table {
-    /// Attempts on `ignored` are not reported, and those on `listed` are held. This can take seconds.
+    /// Attempts on `ignored` are not reported, and those on `listed` are held.
     pub fn compile(
         rules: &[(RuleId, Rule)],
         ignored: &[Target],
@@ -42,20 +43,43 @@ impl Table {
             cells,
             has_rules: !(rules.is_empty() && ignored.is_empty() && listed.is_empty()),
             has_deny: rules.iter().any(|(_, rule)| rule.action == Action::Deny),
+            names_senders: rules.iter().any(|(_, rule)| rule.names_sender()),
         })
     }
 }
 
-/// Where one guest's programs find their table.
-pub struct TableSlot(pub(crate) MapHandle);
+/// Which of the slots a guest's programs use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Selection {
+    /// As `XF_TABLES` describes them.
+    pub(crate) bits: u32,
+    pub(crate) has_deny: bool,
+}
 
-impl TableSlot {
-    /// Replaces the rules in one step, and then waits for an RCU grace period, which is long on a
-    /// busy host. Open flows keep their verdicts until [`crate::Datapath::renew`].
-    pub fn install(&self, table: &Table) -> Result<(), Error> {
-        let cells = table.cells.as_fd().as_raw_fd();
-        self.0
-            .update(bytes_of(&0u32), bytes_of(&cells), MapFlags::ANY)
-            .doing("install the rule table")
+/// Where one guest's programs find their tables: the one for all guests, and their own.
+pub struct TableSlots(pub(crate) MapHandle);
+
+impl TableSlots {
+    /// Puts the tables that have changed into the slots that are not `in_use`. Each waits for an RCU
+    /// grace period, which is long on a busy host. They count from [`crate::Datapath::renew`] on.
+    pub fn stage(
+        &self,
+        in_use: Selection,
+        tables: [(&Table, bool); XF_TABLES as usize],
+    ) -> Result<Selection, Error> {
+        let names_senders = tables.iter().any(|(table, _)| table.names_senders);
+        let mut bits =
+            in_use.bits & !XF_NAMES_SENDERS | if names_senders { XF_NAMES_SENDERS } else { 0 };
+        for (which, (table, _)) in (0..).zip(tables).filter(|(_, (_, has_changed))| *has_changed) {
+            bits = bits & !(1 << which) | u32::from(table.has_rules) << which;
+            if table.has_rules {
+                bits ^= 1 << (XF_TABLES + which);
+                let slot = 2 * which + (bits >> (XF_TABLES + which) & 1);
+                let cells = table.cells.as_fd().as_raw_fd();
+                let placed = self.0.update(bytes_of(&slot), bytes_of(&cells), MapFlags::ANY);
+                placed.doing("install the rule table")?;
+            }
+        }
+        Ok(Selection { bits, has_deny: tables.iter().any(|(table, _)| table.has_deny) })
     }
 }

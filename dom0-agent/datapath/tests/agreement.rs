@@ -144,8 +144,13 @@ fn the_compiled_table_decides_as_the_rules_do() {
                 next_port.set(next_port.get().wrapping_add(1));
                 let flow = Flow { src_port: next_port.get(), ..flow(proto, dst, port) };
                 let situation = if accepted { Situation::Accepted } else { Situation::Initiated };
-                let question =
-                    Question { flow, situation, opens: !accepted, distrusts_unknown: false };
+                let question = Question {
+                    flow,
+                    situation,
+                    opens: !accepted,
+                    distrusts_unknown: false,
+                    is_unheld: false,
+                };
                 let any = |action, by_sender| {
                     rules.iter().any(|(_, r)| {
                         r.action == action && r.names_sender() == by_sender && question.concerns(r)

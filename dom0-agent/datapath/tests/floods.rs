@@ -107,7 +107,7 @@ fn samples_are_taken_of_the_watched_address_alone() {
     }
     let samples: Vec<_> = rig.datapath.samples.take().flatten().collect();
     assert!((10..105).contains(&samples.len()), "{}", samples.len());
-    assert!(samples.iter().all(|it| it.packet.flow == flood && it.headers.len() == 42));
+    assert!(samples.iter().all(|(it, _)| it.packet.flow == flood && it.headers.len() == 42));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 use rig::Fate::*;
 use rig::*;
-use xfilter_datapath::{Denials, Direction, Flags};
+use xfilter_datapath::{Denials, Direction, Flags, Probed};
 use xfilter_detectors::{Happening, Needs, Symptom, Watch};
 use xfilter_model::{Lifetime, Ruling};
 use xfilter_packets::{Parsed, parse};
@@ -29,7 +29,7 @@ fn rule_on(rig: &Rig, frame: &[u8], denied_by: Option<u64>, lifetime: Lifetime) 
         lifetime,
         await_answer: true,
     };
-    rig.datapath.flows.record(&packet, &ruling, &rig.datapath.control).unwrap();
+    rig.datapath.flows.record(&packet, Probed::NOT, &ruling, &rig.datapath.control).unwrap();
 }
 
 #[test]

@@ -8,7 +8,7 @@ use xfilter_inspector::Details;
 use xfilter_model::detection::Action;
 use xfilter_model::{
     Attack, Attacker, CapturedPacket, Count, Enforcement, Event, Incident, OpenStack, Outcome,
-    Parent, Preset, RuleTable, Timeline, with_vm_name,
+    Parent, Preset, Timeline, with_vm_name,
 };
 use xfilter_rules::{Change, Culprit, GenerateError, Process, Target};
 
@@ -190,9 +190,7 @@ impl Engine {
         let (vm, settings, table) =
             (&self.vm, &self.ruleset.policy.generation, enforcement.table());
         // An `allow` in force keeps a rule out of the observed ones too.
-        around.change_rules(RuleTable::InForce, |book| {
-            book.check_not_allowed(vm, culprit, &target).map(|()| Change::default())
-        })?;
+        around.read_rules(|book| book.check_not_allowed(vm, culprit, &target))?;
         let change = around.change_rules(table, |book| {
             book.generate(vm, (culprit, youngest_ns), target, settings, now.steady)
         })?;

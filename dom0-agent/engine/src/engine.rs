@@ -141,6 +141,11 @@ impl Engine {
         std::mem::take(&mut self.outputs)
     }
 
+    /// The rules whose incidents still have room for the packets that they stop, the newest first.
+    pub fn followed_rules(&self) -> impl Iterator<Item = RuleId> {
+        self.evidence.followed()
+    }
+
     /// How many packets each rule has decided since the last call.
     pub fn take_hits(&mut self) -> HashMap<RuleId, u64> {
         std::mem::take(&mut self.hits)

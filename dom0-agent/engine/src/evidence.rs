@@ -113,6 +113,11 @@ impl Evidence {
         self.followed.push_front((rule, incident, STOPPED_PACKETS));
     }
 
+    /// The newest first.
+    pub fn followed(&self) -> impl Iterator<Item = RuleId> {
+        self.followed.iter().map(|(rule, ..)| *rule)
+    }
+
     /// The incident that has room for a packet which this rule has stopped.
     pub fn wants_packet(&mut self, rule: RuleId) -> Option<u64> {
         let (_, incident, wanted) = self.followed.iter_mut().find(|(its, ..)| *its == rule)?;

@@ -55,6 +55,7 @@ pub fn explain<P: Processes>(
         situation,
         opens: situation != Situation::Accepted,
         distrusts_unknown: ruleset.policy.unknown_senders == UnknownSenders::Deny,
+        is_unheld: false,
     };
     let mut notes = Vec::new();
     let (sender, lacking) = match given {

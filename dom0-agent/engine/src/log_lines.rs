@@ -60,6 +60,7 @@ impl<P: PastFlows> GuestView for UnderRules<'_, P> {
             situation: Situation::Initiated,
             opens: false,
             distrusts_unknown: false,
+            is_unheld: false,
         };
         let verdict = decide_among(self.ruleset.rules(), &question, &found.sender, &found.suspects);
         let is_covered = found.accepted || verdict != Verdict::Pass;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use itertools::Itertools;
 use jiff::Timestamp;
 use xfilter_detectors::Needs;
 use xfilter_model::{Enforcement, Policy, RuleTable};
@@ -29,11 +30,23 @@ pub struct Lists {
     pub listed: Vec<Target>,
 }
 
+impl Lists {
+    /// The rules that name no VM. None is generated, so they are the same for every guest.
+    pub fn host_wide<'a>(entries: impl Iterator<Item = &'a Entry>, reads_memory: bool) -> Self {
+        let applies =
+            |it: &&Entry| it.rule.vm.is_none() && (reads_memory || !it.rule.names_sender());
+        let rules = entries.filter(applies).map(|entry| (entry.id, entry.rule.clone())).collect();
+        Self { rules, ..Self::default() }
+    }
+}
+
 #[derive(Clone)]
 pub struct Ruleset {
     pub policy: Arc<Policy>,
     pub enforcement: Enforcement,
     pub needs: Needs,
+    /// Rules in force that all VMs share. It is empty until its owner sets it.
+    pub host_wide: Arc<Lists>,
     pub lists: Arc<Lists>,
     /// Rules that the engine has made since. They decide held packets before any table has them.
     pub(crate) fresh: Vec<(RuleId, Rule)>,
@@ -70,11 +83,24 @@ impl Ruleset {
         rules.retain(|(_, rule)| policy.reads_memory() || !rule.names_sender());
         let needs = Needs::of(&policy.detection);
         let lists = Arc::new(Lists { rules, ignored, listed: needs.listed.clone() });
-        Self { policy, enforcement, needs, lists, fresh: Vec::new(), stale_at }
+        Self {
+            policy,
+            enforcement,
+            needs,
+            host_wide: Arc::default(),
+            lists,
+            fresh: Vec::new(),
+            stale_at,
+        }
     }
 
+    /// The policy's come first, and then the oldest.
     pub fn rules(&self) -> impl Iterator<Item = (RuleId, &Rule)> + Clone {
-        self.lists.rules.iter().chain(&self.fresh).map(|(id, rule)| (*id, rule))
+        let is_first = |own: &&(RuleId, Rule), shared: &&(RuleId, Rule)| {
+            own.0 >= NEVER_BLOCK || own.0 < shared.0
+        };
+        let listed = self.lists.rules.iter().merge_by(&self.host_wide.rules, is_first);
+        listed.chain(&self.fresh).map(|(id, rule)| (*id, rule))
     }
 
     /// How many rules the engine has made that are not in the lists yet.

@@ -4,12 +4,10 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use xfilter_inspector::{self as inspector, Filter, Found, Origin, Query, Task, Who};
-use xfilter_model::{Known, Lifetime};
+use xfilter_model::{DATAGRAM_EPOCHS, Known, Lifetime};
 use xfilter_packets::{Kind, Packet};
 use xfilter_rules::{Parent, Process, Proto, Question, Rule, Sender};
 
-/// About a second. Ports are reused, so a datagram's verdict is not kept for long.
-const DATAGRAM_EPOCHS: u32 = 3;
 const L2TP: Proto = Proto::new(115);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,6 +58,8 @@ pub struct Attribution {
     pub suspects: Vec<Sender>,
     /// It is a SYN whose socket was closed before any answer.
     pub is_abandoned: bool,
+    /// The sender is the user of a socket that no process holds.
+    pub is_unheld: bool,
 }
 
 impl Attribution {
@@ -72,6 +72,7 @@ impl Attribution {
             candidates: Vec::new(),
             suspects: Vec::new(),
             is_abandoned: false,
+            is_unheld: false,
         }
     }
 
@@ -103,8 +104,8 @@ impl Attribution {
             Who::Process { raw: false, .. } | Who::Other if !found.transient => Lifetime::Flow,
             _ => Lifetime::Epochs(0),
         };
-        let (mut doubt, is_abandoned) =
-            (None, found.who == Who::Unknown(inspector::Doubt::Abandoned));
+        let (mut doubt, is_unheld) =
+            (None, found.transient && matches!(found.who, Who::User { .. }));
         let sender = match found.who {
             Who::Process { task: Task { pid, uid, comm, start_ns }, parents, cgroup, .. } => {
                 let parent = |Task { pid, comm, start_ns, .. }| Parent { pid, comm, start_ns };
@@ -135,10 +136,10 @@ impl Attribution {
             accepted: found.accepted,
             lifetime,
             doubt,
-
             candidates: found.candidates,
             suspects: Vec::new(),
-            is_abandoned,
+            is_abandoned: found.abandoned,
+            is_unheld,
         }
     }
 

@@ -53,6 +53,9 @@ pub trait Surroundings {
 
     fn next_incident_id(&mut self) -> u64;
 
+    /// Those in force.
+    fn read_rules<T>(&self, read: impl FnOnce(&Rulebook) -> T) -> T;
+
     /// Applies what `plan` makes of a table, with no other change in between.
     fn change_rules(
         &mut self,
@@ -82,6 +85,10 @@ impl Surroundings for Books {
     fn next_incident_id(&mut self) -> u64 {
         self.incidents += 1;
         self.incidents
+    }
+
+    fn read_rules<T>(&self, read: impl FnOnce(&Rulebook) -> T) -> T {
+        read(&self.in_force)
     }
 
     fn change_rules(

@@ -19,6 +19,7 @@ impl Ruleset {
             situation: known.situation.unwrap_or(presumed),
             opens,
             distrusts_unknown: self.policy.unknown_senders == UnknownSenders::Deny,
+            is_unheld: false,
         }
     }
 
@@ -40,6 +41,7 @@ impl Ruleset {
         let rules = || self.rules();
         let mut question = self.question(packet, known, presumed);
         question.distrusts_unknown |= attribution.is_some_and(|it| it.is_abandoned);
+        question.is_unheld = attribution.is_some_and(|it| it.is_unheld);
         let suspects = attribution.map_or(&[][..], |attribution| &attribution.suspects);
         let verdict = decide_among(rules(), &question, sender, suspects);
         let Some(blindness) = attribution.and_then(Attribution::blindness) else {

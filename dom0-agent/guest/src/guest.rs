@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sha2::{Digest, Sha256};
-use xfilter_inspector::sys::{XF_INIT_NET, XF_NET_HASH_MIX, xf_profile};
+use xfilter_inspector::sys::{XF_INIT_NET, XF_NET_HASH_MIX, XF_PROBE_FIELD_COUNT, xf_profile};
 use xfilter_inspector::{
-    AddressSpace, Block, Details, Doubt, Found, GuestVirt, Inspector, Method, Query, Socket, Task,
-    Who,
+    AddressSpace, Block, Details, Doubt, Finding, Found, GuestVirt, Inspector, Method, Query,
+    Socket, Task, Who,
 };
 use xfilter_profiles::{Image, Names, Placed, Profile};
 
@@ -39,7 +39,8 @@ pub enum Liveness {
 #[derive(Clone)]
 pub struct Guest {
     pub kernel: Kernel,
-    ram: Arc<dyn Ram>,
+    pub(crate) ram: Arc<dyn Ram>,
+    probe_fields: Option<[u32; XF_PROBE_FIELD_COUNT as usize]>,
     /// Under Xen, the way to its inspector, or why there is none.
     in_xen: Option<Result<Arc<Hypercall>, String>>,
     placed: Placed,
@@ -67,6 +68,7 @@ impl Guest {
     ) -> Option<Self> {
         let first_vitals = vitals(&*ram, &placed)?;
         Some(Self {
+            probe_fields: profile.probe_fields().ok(),
             kernel: Kernel { profile, source, boot: boot_id(&placed, &first_vitals) },
             inspector: Inspector::new(placed.inspector),
             ram,
@@ -146,6 +148,24 @@ impl Guest {
             found.extend(self.inspector.senders(&*self.ram, method, rest));
         }
         (found, in_xen)
+    }
+
+    /// The sender of a packet whose socket the probe has found.
+    pub fn probed_sender(&mut self, query: &Query, finding: &Finding) -> Option<Found> {
+        Some(self.inspector.probed_sender(
+            &*self.ram,
+            self.probe_fields.as_ref()?,
+            (query, finding),
+        ))
+    }
+
+    /// The process that a lookup last had to search for.
+    pub fn last_holder(&self) -> Option<GuestVirt> {
+        self.inspector.last_holder()
+    }
+
+    pub(crate) fn hash_mix(&self) -> u32 {
+        u32::from_le_bytes(self.first_vitals.hash_mix)
     }
 
     /// Blocks of the kernel's virtual memory, or `None` for those that are not mapped.

@@ -1,9 +1,11 @@
 //! What is needed of a guest's machine, whichever hypervisor runs it.
 
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use xfilter_inspector::sys::xf_bank;
 use xfilter_inspector::{GuestPhys, Memory, Paging};
 
 use crate::Error;
@@ -52,6 +54,11 @@ pub trait Ram: Memory + Send + Sync {
 
     /// Gives up the pages that have been touched.
     fn shed(&self);
+
+    /// A file in /proc of the process that has it, and its banks there. The largest is first.
+    fn in_qemu(&self) -> Option<(BorrowedFd<'_>, Vec<xf_bank>)> {
+        None
+    }
 }
 
 pub(crate) fn paging(cr0: u64, cr3: u64, cr4: u64) -> Option<Paging> {

@@ -5,6 +5,7 @@ mod hardware;
 pub mod library;
 mod libvmi;
 pub mod monitor;
+mod probe;
 mod qemu;
 mod qemu_ram;
 mod qmp;
@@ -16,6 +17,7 @@ use std::path::PathBuf;
 
 pub use guest::{Guest, Kernel, Liveness};
 pub use hardware::{Hardware, Reader};
+pub use probe::ProbeTarget;
 pub use qemu::Qemu;
 pub use recognise::{Source, Sources, Trial, recognise, verify};
 
@@ -57,6 +59,8 @@ pub enum Error {
     NoProfile(Option<xfilter_profiles::Error>),
     #[error("the stored profile {name} is refused: {cause}")]
     Refused { name: String, cause: xfilter_profiles::Error },
+    #[error("the guest does not run under QEMU")]
+    NotInQemu,
     #[error(transparent)]
     Kernel(#[from] xfilter_profiles::Error),
 }

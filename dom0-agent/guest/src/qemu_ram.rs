@@ -5,6 +5,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -12,6 +13,7 @@ use std::time::Duration;
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
+use xfilter_inspector::sys::xf_bank;
 use xfilter_inspector::{GuestPhys, Memory, Window};
 
 use crate::hardware::{PAGE_BYTES, Ram};
@@ -86,6 +88,11 @@ impl Ram for QemuRam {
         // live one's memory map for writing, and so stall its threads.
         let mapped = self.banks.first().map_or(0, |bank| bank.host_address);
         !matches!(self.process.read_at(&mut [0], mapped), Ok(0))
+    }
+
+    fn in_qemu(&self) -> Option<(BorrowedFd<'_>, Vec<xf_bank>)> {
+        let bank = |it: &Bank| xf_bank { phys: it.start.0, size: it.size, host: it.host_address };
+        Some((self.process.as_fd(), self.banks.iter().map(bank).collect()))
     }
 
     /// They count as the agent's memory too.

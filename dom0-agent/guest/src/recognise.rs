@@ -94,7 +94,12 @@ fn choose(
 
 pub fn recognise(machine: &mut dyn Hardware, sources: &Sources) -> Result<Guest, Error> {
     let ram = machine.ram(sources.reader)?;
-    let (profile, source, placed) = choose(sources, &running_image(machine, &*ram)?, &*ram)?;
+    let image = running_image(machine, &*ram)?;
+    let (mut profile, source, placed) = choose(sources, &image, &*ram)?;
+    if sources.guest_ram && profile.awaits_virtio() && ram.in_qemu().is_some() {
+        let _turn = DISCOVERY.try_lock_for(Duration::from_secs(1));
+        profile = profile.with_virtio(&image, &placed).map_or(profile, Arc::new);
+    }
     // The first page tables may have been freed while they were read, so a second look must agree.
     if !placed.is_at(&running_image(machine, &*ram)?) {
         return Err(KernelError::NoKernel.into());

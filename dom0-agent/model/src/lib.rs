@@ -29,7 +29,7 @@ pub use policy::{
 };
 pub use refusal::{Refusal, plain};
 pub use rule::{ListedRule, Placement, RuleTable, Scope, with_vm_name};
-pub use verdict::{FAILED_CLOSED, FlowStart, Known, Lifetime, Ruling};
+pub use verdict::{DATAGRAM_EPOCHS, FAILED_CLOSED, FlowStart, Known, Lifetime, Ruling};
 pub use vm::{
     Domain, DomainReport, Interface, Machine, Nic, OpenStack, ProtectedVm, Protection, State,
     VmSettings,

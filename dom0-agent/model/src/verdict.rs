@@ -7,6 +7,9 @@ use xfilter_rules::{Flow, RuleId, Situation, Verdict};
 /// Stands for a rule's id where `on-failure` denies a flow.
 pub const FAILED_CLOSED: RuleId = 1 << 50;
 
+/// About a second. Ports are reused, so a datagram's verdict is not kept for long.
+pub const DATAGRAM_EPOCHS: u32 = 3;
+
 /// What the datapath knows about a held packet's flow.
 #[derive(Clone, Copy, Debug)]
 pub struct Known {

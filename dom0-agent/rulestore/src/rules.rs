@@ -70,6 +70,11 @@ impl Rules {
         all.filter_map(|named| versions.get(&named).copied()).sum()
     }
 
+    /// Changes whenever a rule does that names no VM. Within [`Self::read`] it is the book's.
+    pub fn host_wide_version(&self) -> u64 {
+        self.versions.read().get(&None).copied().unwrap_or(0)
+    }
+
     pub fn entries_for(&self, vm: &VmId) -> Vec<Entry> {
         self.read(|book| book.entries_for(vm).cloned().collect())
     }

@@ -13,7 +13,7 @@ use xfilter_agent::Configuration;
 use xfilter_agent::recovery::check_for_loss;
 use xfilter_api::shapes::{Host, Jail, Vm};
 use xfilter_config::{Config, DEFAULT_PATH, paths};
-use xfilter_datapath::{Datapath, Hook};
+use xfilter_datapath::{Datapath, Hook, check_host_for_probe};
 use xfilter_guest::xen::Xen;
 use xfilter_state::WAY_OUT;
 use xfilter_toolstack::libvirt::Connection;
@@ -85,6 +85,15 @@ impl Checks {
                 "hook",
                 "clsact: libvirt cannot add a first outbound rate limit to a VM that is protected and running",
                 "unprotect the VM while you add one, or use Linux 6.6 or later",
+            ),
+        }
+        match check_host_for_probe() {
+            Ok(()) => self.ok("probe", "senders can be found from the host's kernel"),
+            Err(error) => self.flag(
+                Status::Warning,
+                "probe",
+                format!("senders are found only from held packets: {error}"),
+                "use a kernel with CONFIG_DEBUG_INFO_BTF, and lockdown=integrity at most",
             ),
         }
         let tun = OpenOptions::new().read(true).write(true).open("/dev/net/tun");
@@ -286,7 +295,8 @@ impl Checks {
             );
         }
         if self.0.len() == before {
-            self.ok(&check, format!("{}, {}", vm.mode, vm.phase));
+            let senders = vm.describe_senders().map(|how| format!("; senders are found {how}"));
+            self.ok(&check, format!("{}, {}{}", vm.mode, vm.phase, senders.unwrap_or_default()));
         }
     }
 }

@@ -167,6 +167,7 @@ fn describe(vm: &Vm) -> String {
         ("kernel", kernel),
         ("profile", or_dash(vm.profile.as_ref())),
         ("memory", or_dash(vm.memory.as_ref())),
+        ("senders", or_dash(vm.describe_senders())),
         ("inspector", or_dash(vm.inspector.as_ref()) + &note.unwrap_or_default()),
         match &vm.domain {
             Some(domain) => ("domain", format!("{} ({})", domain.name, domain.state)),

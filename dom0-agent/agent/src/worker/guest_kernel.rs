@@ -96,6 +96,8 @@ pub struct KernelTracker {
     /// Its domain is known not to run.
     is_stopped: bool,
     guest: Option<Guest>,
+    /// Changes whenever `guest` does, or whether there can be one.
+    view_number: u64,
     reason: String,
     tap: Option<u32>,
     sources: Sources,
@@ -132,6 +134,7 @@ impl KernelTracker {
             read_policy,
             is_stopped: false,
             guest: None,
+            view_number: 0,
             reason: NOT_LOOKED_AT.into(),
             tap: None,
             sources,
@@ -152,8 +155,13 @@ impl KernelTracker {
     /// Forgets the guest without a word, as its domain has stopped or has a new QEMU.
     pub fn start_over(&mut self, is_active: bool) {
         let fresh = Self::new(Arc::clone(&self.vm), Arc::clone(&self.waker), self.read_policy);
-        *self =
-            Self { is_stopped: !is_active, tap: self.tap, sources: self.sources.clone(), ..fresh };
+        *self = Self {
+            view_number: self.view_number + 1,
+            is_stopped: !is_active,
+            tap: self.tap,
+            sources: self.sources.clone(),
+            ..fresh
+        };
     }
 
     pub fn allow(&mut self, read_policy: ReadPolicy) {
@@ -211,6 +219,26 @@ impl KernelTracker {
 
     pub fn guest(&self) -> Option<&Guest> {
         self.guest.as_ref()
+    }
+
+    pub fn view_number(&self) -> u64 {
+        self.view_number
+    }
+
+    /// Whether no search has got through to a guest that may be readable.
+    pub fn is_awaited(&self) -> bool {
+        self.can_look() && !self.has_looked
+    }
+
+    pub fn backend(&self) -> Backend {
+        self.read_policy.backend
+    }
+
+    /// Returns whether that has begun a search.
+    pub fn search_again(&mut self) -> bool {
+        let was_searching = self.searching.is_some();
+        self.search_after(Duration::ZERO);
+        !was_searching
     }
 
     pub fn uses_helper(&self) -> bool {
@@ -401,6 +429,7 @@ impl KernelTracker {
         (self.hopeless, self.next_wait) = (false, Duration::ZERO);
         self.sources.last = Some((Arc::clone(&guest.kernel.profile), guest.kernel.source.clone()));
         self.guest = Some(guest);
+        self.view_number += 1;
     }
 
     fn miss(&mut self, error: &anyhow::Error) {
@@ -425,6 +454,7 @@ impl KernelTracker {
         }
         self.pause = Duration::ZERO;
         self.reason = reason;
+        self.view_number += 1;
     }
 }
 

@@ -9,7 +9,7 @@ use xfilter_engine::{Attribution, Blindness, Doubt, PortReuse};
 use xfilter_guest::Guest;
 use xfilter_helper::{Helper, Inspected};
 use xfilter_inspector::{
-    self as inspector, Block, Filter, Found, GuestVirt, Method, Origin, Query, Task, Who,
+    self as inspector, Block, Filter, Finding, Found, GuestVirt, Method, Origin, Query, Task, Who,
 };
 use xfilter_model::Event;
 use xfilter_profiles::{Names, Profile};
@@ -25,6 +25,8 @@ pub struct Lookups {
     pub way: Lookup,
     pub port_reuse: PortReuse,
     pub made: u64,
+    /// Those that started from the probe's socket.
+    pub probed: u64,
     pub in_hypervisor: u64,
     pub in_helper: u64,
     pub unknown: u64,
@@ -39,6 +41,7 @@ impl Lookups {
             way,
             port_reuse: PortReuse::default(),
             made: 0,
+            probed: 0,
             in_hypervisor: 0,
             in_helper: 0,
             unknown: 0,
@@ -54,13 +57,16 @@ impl Lookups {
         filter: Option<&Filter>,
     ) -> Vec<Attribution> {
         let method = match self.way {
-            Lookup::Tables => Method::Tables,
+            Lookup::Probe | Lookup::Tables => Method::Tables,
             Lookup::Traversal => Method::Traversal(filter),
         };
         let attributions = match self.search(kernel, method, queries) {
             Ok((found, guest)) => {
                 let is_torn = found.iter().any(|it| it.who == Who::Unknown(inspector::Doubt::Torn));
-                let attribute = |(flow, found)| self.attribute(guest, flow, found);
+                let attribute = |(flow, found): (_, Found)| {
+                    let rebindable = found.rebindable;
+                    self.port_reuse.check(flow, attribute(guest, flow, found), rebindable, now())
+                };
                 let attributions = flows.iter().zip(found).map(attribute).collect();
                 if is_torn {
                     kernel.doubt();
@@ -69,20 +75,33 @@ impl Lookups {
             }
             Err(blindness) => vec![Attribution::blind(blindness); flows.len()],
         };
-        for (flow, attribution) in flows.iter().zip(&attributions) {
-            tracing::debug!("{}: {flow}: {}", self.vm.id.name, attribution.describe());
-            self.made += 1;
-            self.unknown += u64::from(attribution.sender == Sender::Unknown);
-        }
+        flows
+            .iter()
+            .zip(&attributions)
+            .for_each(|(flow, attribution)| self.note(flow, attribution));
         attributions
     }
 
-    fn attribute(&mut self, guest: &mut Guest, flow: &Flow, mut found: Found) -> Attribution {
-        let (listed, rebindable) = (std::mem::take(&mut found.suspects), found.rebindable);
-        let mut attribution = Attribution::new(found, flow.proto, guest.kernel.boot);
-        let suspects = listed.iter().map(|task| describe(guest, task, &attribution.sender));
-        attribution.suspects = suspects.collect();
-        self.port_reuse.check(flow, attribution, rebindable, now())
+    /// For a packet whose socket the probe has found. `None` if the guest cannot be read.
+    pub fn find_probed(
+        &mut self,
+        kernel: &mut KernelTracker,
+        (flow, query): (&Flow, &Query),
+        finding: &Finding,
+    ) -> Option<Attribution> {
+        let (guest, start) = (kernel.current().ok()?, now());
+        let found = guest.probed_sender(query, finding)?;
+        self.vm.metrics.lookup_seconds.observe((now() - start).as_secs_f64());
+        let attribution = attribute(guest, flow, found);
+        self.probed += 1;
+        self.note(flow, &attribution);
+        Some(attribution)
+    }
+
+    fn note(&mut self, flow: &Flow, attribution: &Attribution) {
+        tracing::debug!("{}: {flow}: {}", self.vm.id.name, attribution.describe());
+        self.made += 1;
+        self.unknown += u64::from(attribution.sender == Sender::Unknown);
     }
 
     /// For a flow whose packet left at `sent` or later, and is gone. `None` if it has no socket.
@@ -137,6 +156,14 @@ impl Lookups {
         }
         found.inspect(|found| self.in_helper += found.len() as u64).ok()
     }
+}
+
+fn attribute(guest: &mut Guest, flow: &Flow, mut found: Found) -> Attribution {
+    let listed = std::mem::take(&mut found.suspects);
+    let mut attribution = Attribution::new(found, flow.proto, guest.kernel.boot);
+    let suspects = listed.iter().map(|task| describe(guest, task, &attribution.sender));
+    attribution.suspects = suspects.collect();
+    attribution
 }
 
 struct ForHelper<'a>(&'a Guest);

@@ -154,6 +154,7 @@ impl Worker {
     fn turn(&mut self, tasks: &Receiver<Task>) -> Result<()> {
         self.sleep()?;
         self.kernel.collect(Duration::ZERO);
+        self.driver.iter_mut().for_each(|driver| driver.aim_probe(&mut self.kernel));
         let updated = self.driver.as_mut().map_or(Ok(()), Driver::finish_update);
         let is_due = self.waker.take_wish_for_tick() || now() >= self.next_tick();
         let ticked = if is_due { self.tick() } else { Ok(()) }.and(updated);
@@ -219,7 +220,7 @@ impl Worker {
         self.kernel.tick(self.is_running(), self.driver.is_some());
         if let Some(driver) = &mut self.driver {
             driver.datapath.control.beat(now() + HEARTBEAT);
-            driver.tick()?;
+            driver.tick(&mut self.kernel)?;
         }
         synced
     }
@@ -252,6 +253,7 @@ impl Worker {
             }
         };
         driver.sync(policy, is_unreadable);
+        driver.aim_probe(&mut self.kernel);
         if self.ports.follow(wanted, &mut driver.datapath)? {
             driver.forget_evidence();
             self.vm.flows.lose(Loss::Unfiltered);

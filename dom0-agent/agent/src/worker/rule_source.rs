@@ -1,13 +1,14 @@
 //! Makes each VM's rule set from the host's rules, and compiles it for the datapath.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use anyhow::Result;
+use parking_lot::Mutex;
 use xfilter_datapath::Table;
-use xfilter_engine::{Ruleset, table_of};
+use xfilter_engine::{Lists, Ruleset, table_of};
 use xfilter_model::{Enforcement, Policy, RuleTable};
-use xfilter_rules::{RuleId, VmId};
+use xfilter_rules::{RuleId, Rulebook, VmId};
 use xfilter_rulestore::{Pauses, RuleTables};
 use xfilter_state::clock;
 
@@ -28,7 +29,8 @@ pub struct Basis {
 pub struct Compiled {
     pub ruleset: Ruleset,
     pub basis: Basis,
-    pub table: Arc<Table>,
+    /// The host-wide rules, and the VM's own.
+    pub tables: [Arc<Table>; 2],
 }
 
 pub struct RuleSource {
@@ -36,11 +38,19 @@ pub struct RuleSource {
     pub(super) pauses: Arc<Pauses>,
     pub(super) compiler: Background,
     tables: Tables,
+    /// With its version: for VMs whose memory is not read, and for the others.
+    host_wide: Mutex<[(u64, Weak<Lists>); 2]>,
 }
 
 impl RuleSource {
     pub fn new(rules: Arc<RuleTables>, pauses: Arc<Pauses>) -> io::Result<Self> {
-        Ok(Self { rules, pauses, compiler: Background::spawn("rules")?, tables: Tables::default() })
+        Ok(Self {
+            rules,
+            pauses,
+            compiler: Background::spawn("rules")?,
+            tables: Tables::default(),
+            host_wide: Mutex::default(),
+        })
     }
 
     pub(super) fn enforcement(&self, vm: &VmId, policy: &Policy) -> Enforcement {
@@ -65,11 +75,27 @@ impl RuleSource {
 
     fn ruleset_on(&self, basis: Basis, vm: &VmId, policy: Arc<Policy>) -> Ruleset {
         let observed = basis.enforcement.restraint().map(|_| self.rules.observed.entries_for(vm));
-        let entries = [self.rules.in_force.entries_for(vm), observed.unwrap_or_default()];
-        Ruleset::new(policy, basis.enforcement, entries, basis.is_unreadable, clock::now())
+        let (host_wide, own) = self.rules.in_force.read(|book| {
+            let own = book.entries_for(vm).filter(|entry| entry.rule.vm.is_some());
+            (self.host_wide_in(book, policy.reads_memory()), own.cloned().collect())
+        });
+        let entries = [own, observed.unwrap_or_default()];
+        let mut ruleset =
+            Ruleset::new(policy, basis.enforcement, entries, basis.is_unreadable, clock::now());
+        ruleset.host_wide = host_wide;
+        ruleset
     }
 
-    /// With many rules this takes seconds.
+    fn host_wide_in(&self, book: &Rulebook, reads_memory: bool) -> Arc<Lists> {
+        let (mut known, version) = (self.host_wide.lock(), self.rules.in_force.host_wide_version());
+        let known = &mut known[usize::from(reads_memory)];
+        known.1.upgrade().filter(|_| known.0 == version).unwrap_or_else(|| {
+            let lists = Arc::new(Lists::host_wide(book.entries(), reads_memory));
+            *known = (version, Arc::downgrade(&lists));
+            lists
+        })
+    }
+
     pub(super) fn compile(
         &self,
         vm: &VmId,
@@ -78,9 +104,10 @@ impl RuleSource {
     ) -> Result<Compiled> {
         let basis = self.basis(vm, &policy, is_unreadable);
         let mut ruleset = self.ruleset_on(basis, vm, policy);
-        let table;
-        (ruleset.lists, table) = self.tables.compile(ruleset.lists)?;
-        Ok(Compiled { ruleset, basis, table })
+        let (host_wide, own);
+        (ruleset.host_wide, host_wide) = self.tables.compile(ruleset.host_wide)?;
+        (ruleset.lists, own) = self.tables.compile(ruleset.lists)?;
+        Ok(Compiled { ruleset, basis, tables: [host_wide, own] })
     }
 
     /// The ids are those of verdicts.

@@ -39,6 +39,8 @@ pub struct KernelStatus {
     pub inspector: Inspector,
     /// Why not in Xen, or what is wrong with the helper.
     pub inspector_note: Option<String>,
+    /// Why the probe does not serve it.
+    pub why_no_probe: Option<String>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -49,7 +51,9 @@ pub struct Counters {
     pub released: u64,
     pub overflowed: u64,
     pub cache_hits: u64,
+    pub probe_verdicts: u64,
     pub lookups: u64,
+    pub probed_lookups: u64,
     pub hypervisor_lookups: u64,
     pub helper_lookups: u64,
     pub unknown_senders: u64,
@@ -106,7 +110,16 @@ impl Worker {
             };
             let (release, profile) =
                 (guest.kernel.profile.build.release.clone(), guest.kernel.source.clone());
-            KernelStatus { release, profile, memory: guest.access(), inspector, inspector_note }
+            let why_no_probe =
+                self.driver.as_ref().map_or(Some("it has no port".into()), Driver::why_no_probe);
+            KernelStatus {
+                release,
+                profile,
+                memory: guest.access(),
+                inspector,
+                inspector_note,
+                why_no_probe,
+            }
         });
         Ok(Status {
             vm: Arc::clone(&self.vm),

@@ -17,8 +17,13 @@ type InUse = (Weak<Lists>, Weak<Table>);
 
 impl Tables {
     pub(super) fn compile(&self, lists: Arc<Lists>) -> Result<(Arc<Lists>, Arc<Table>)> {
-        let hash = foldhash::fast::FixedState::default().hash_one(&lists);
         let mut known = self.0.lock();
+        // Hashing the host-wide rules for each VM would take longer than compiling them once.
+        let same = known.values().find(|(its, _)| std::ptr::eq(its.as_ptr(), &raw const *lists));
+        if let Some(table) = same.and_then(|(_, table)| table.upgrade()) {
+            return Ok((lists, table));
+        }
+        let hash = foldhash::fast::FixedState::default().hash_one(&lists);
         let alike = known.get(&hash).and_then(|(its, table)| its.upgrade().zip(table.upgrade()));
         if let Some(same) = alike.filter(|(its, _)| *its == lists) {
             return Ok(same);

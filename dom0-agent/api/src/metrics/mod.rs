@@ -71,14 +71,16 @@ impl Scrape {
     fn vms(&self, vms: &[Vm]) -> Result<()> {
         type Count = fn(&Counters) -> u64;
         #[rustfmt::skip]
-        let counters: [(&str, &str, Count); 11] = [
+        let counters: [(&str, &str, Count); 13] = [
             ("packets_total", "Packets from the guest.", |c| c.packets),
             ("would_drop_packets_total", "Packets that passed only because nothing is enforced.", |c| c.would_drop),
             ("held_packets_total", "Packets that waited for the agent.", |c| c.held),
             ("shed_packets_total", "Packets, or copies of them, that the agent had no room for.", |c| c.shed + c.overflowed),
             ("unattended_packets_total", "Packets that needed the agent while it was away.", |c| c.unattended),
             ("cache_hits_total", "Packets decided by the cache.", |c| c.cache_hits),
+            ("probe_verdicts_total", "Packets that the probe decided by their sender.", |c| c.probe_verdicts),
             ("lookups_total", "Sender lookups.", |c| c.lookups),
+            ("probed_lookups_total", "Sender lookups that started from the probe's socket.", |c| c.probed_lookups),
             ("hypervisor_lookups_total", "Sender lookups that ran in Xen.", |c| c.hypervisor_lookups),
             ("unknown_senders_total", "Sender lookups that named nobody.", |c| c.unknown_senders),
             ("lost_observations_total", "Attempts and answers that the detector missed.", |c| c.lost_observations),
@@ -98,10 +100,11 @@ impl Scrape {
         )?;
         type Test = fn(&Vm) -> bool;
         #[rustfmt::skip]
-        let gauges: [(&str, &str, Test); 4] = [
+        let gauges: [(&str, &str, Test); 5] = [
             ("vm_paused", "Whether enforcement is paused.", |vm| vm.paused_until.is_some()),
             ("vm_inspecting", "Whether the inspection phase is on.", |vm| vm.phase == "inspection"),
             ("vm_unfiltered", "Whether any port has no filter.", |vm| vm.ports.iter().any(|port| port.hook.is_none())),
+            ("vm_probed", "Whether the probe finds its senders.", Vm::is_probed),
             ("vm_unreadable", "Whether a guest that runs and should be read cannot be.", Vm::is_unreadable),
         ];
         for (name, help, test) in gauges {

@@ -87,6 +87,10 @@ pub struct Vm {
     pub inspector: Option<String>,
     /// Why not in Xen, or what is wrong with the helper.
     pub inspector_note: Option<String>,
+    /// How senders are found: by the `probe` in the host's kernel, or from `held` packets alone.
+    pub sender_path: Option<String>,
+    /// Why not by the probe.
+    pub sender_path_note: Option<String>,
     /// `tcx` or `clsact`.
     pub hook: String,
     pub counters: Counters,
@@ -125,6 +129,9 @@ impl From<Status> for Vm {
             memory: kernel.map(|it| it.memory.into()),
             inspector: kernel.map(|it| it.inspector.to_string()),
             inspector_note: kernel.and_then(|it| it.inspector_note.clone()),
+            sender_path: kernel
+                .map(|it| if it.why_no_probe.is_none() { "probe" } else { "held" }.into()),
+            sender_path_note: kernel.and_then(|it| it.why_no_probe.clone()),
             hook: if hook == Hook::Tcx { "tcx" } else { "clsact" }.into(),
             counters: counters.into(),
         }
@@ -152,6 +159,23 @@ impl Vm {
             policy: describe(&policy),
             reason: Some(format!("{error:#}")),
             ..Self::default()
+        }
+    }
+
+    pub fn is_probed(&self) -> bool {
+        self.sender_path.as_deref() == Some("probe")
+    }
+
+    /// How its senders are found, in words.
+    pub fn describe_senders(&self) -> Option<String> {
+        let Counters { probe_verdicts, lookups, probed_lookups, .. } = self.counters;
+        let (all, missed) = (probe_verdicts + lookups, lookups.saturating_sub(probed_lookups));
+        match &self.sender_path_note {
+            Some(why) => Some(format!("from held packets ({why})")),
+            None if all == 0 => self.is_probed().then(|| "by the probe".into()),
+            None => {
+                self.is_probed().then(|| format!("by the probe, which missed {missed} of {all}"))
+            }
         }
     }
 
@@ -212,7 +236,11 @@ pub struct Counters {
     pub released: u64,
     pub overflowed: u64,
     pub cache_hits: u64,
+    /// Packets that the probe has decided by their sender, with no lookup.
+    pub probe_verdicts: u64,
     pub lookups: u64,
+    /// Those of the lookups that started from the socket that the probe found.
+    pub probed_lookups: u64,
     /// Those of the lookups that ran in Xen, and in a helper.
     pub hypervisor_lookups: u64,
     pub helper_lookups: u64,

@@ -5,6 +5,7 @@
 //! The table so grows with the number of rules, not with the product of addresses and ports.
 
 mod lists;
+mod senders;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
@@ -16,7 +17,7 @@ use self::lists::{List, append, cell};
 use crate::flows::{address_number, situation_number};
 use crate::shared::{
     XF_ALLOW, XF_ALLOW_BY_SENDER, XF_DENY, XF_DENY_BY_SENDER, XF_IGNORED, XF_LISTED,
-    XF_MAX_NESTING, XF_RULE_SHIFT, xf_cell,
+    XF_MAX_NESTING, XF_RULE_SHIFT, XF_SENDERS_CELL, xf_cell,
 };
 
 /// A rule, or a destination that the detectors ignore or that is listed.
@@ -46,7 +47,7 @@ pub(crate) fn compile(
     ignored: &[Target],
     listed: &[Target],
 ) -> Vec<xf_cell> {
-    let rules = rules.iter().map(|(id, rule)| {
+    let by_headers = rules.iter().map(|(id, rule)| {
         let flag = match (rule.action, rule.names_sender()) {
             (Action::Allow, false) => XF_ALLOW,
             (Action::Deny, false) => XF_DENY,
@@ -59,14 +60,20 @@ pub(crate) fn compile(
         [(XF_IGNORED, ignored), (XF_LISTED, listed)].into_iter().flat_map(|(flag, all)| {
             (0..).zip(all).map(move |(id, target)| Item { id, flag, target, rule: None })
         });
+    let mut cells = vec![xf_cell::default(); XF_SENDERS_CELL as usize + 1];
+    cells[0] = cell(0, 0, addresses(&mut cells, by_headers.chain(marked)));
+    cells[XF_SENDERS_CELL as usize] = senders::compile(&mut cells, rules);
+    cells
+}
+
+/// Appends the items' lists, and returns the first.
+fn addresses<'a>(cells: &mut Vec<xf_cell>, items: impl IntoIterator<Item = Item<'a>>) -> List {
     let mut by_network: BTreeMap<Option<IpNet>, Rules<'_>> = BTreeMap::new();
-    for item in rules.chain(marked) {
+    for item in items {
         by_network.entry(item.target.ip).or_default().push(item);
     }
-    let mut cells = vec![xf_cell::default()];
     let everywhere = by_network.remove(&None).unwrap_or_default();
-    let root =
-        Scope { last_address: u128::MAX, ..enter(&mut cells, &Scope::default(), everywhere) };
+    let root = Scope { last_address: u128::MAX, ..enter(cells, &Scope::default(), everywhere, 1) };
 
     // IPv4 lies inside IPv6's numbers, where IPv6 rules must not reach it, so it always has a scope.
     let all_ipv4 = IpNet::V4(Default::default());
@@ -78,22 +85,27 @@ pub(crate) fn compile(
 
     let mut addresses = BTreeMap::from([(0, root.list)]);
     let mut open = vec![root];
-    for (net, rules) in networks {
+    let starts: Vec<_> = networks.iter().map(|(net, _)| address_number(net.network())).collect();
+    for (index, (net, rules)) in networks.into_iter().enumerate() {
         let first_address = address_number(net.network());
         leave_before(first_address, &mut open, &mut addresses);
         let outer = if net == all_ipv4 { &open[0] } else { &open[open.len() - 1] };
-        let scope = Scope {
-            last_address: address_number(net.broadcast()),
-            ..enter(&mut cells, outer, rules)
-        };
+        let last_address = address_number(net.broadcast());
+        let within = starts[index..].partition_point(|start| *start <= last_address);
+        let scope = Scope { last_address, ..enter(cells, outer, rules, deepest_for(within)) };
         addresses.insert(first_address, scope.list);
         open.push(scope);
     }
     leave_before(u128::MAX, &mut open, &mut addresses);
 
-    let list = append(&mut cells, addresses.into_iter().map(|(start, next)| cell(start, 0, next)));
-    cells[0] = cell(0, 0, list);
-    cells
+    append(cells, addresses.into_iter().map(|(start, next)| cell(start, 0, next)))
+}
+
+/// Where networks nest deeper than a search goes, an inner one repeats its neighbour's rules. One with
+/// many networks within it leaves levels free for them, so that only a few of those ever have to.
+fn deepest_for(within: usize) -> u32 {
+    let levels = (within - 1).checked_ilog(8).map_or(0, |levels| levels + 1);
+    XF_MAX_NESTING.saturating_sub(levels).max(1)
 }
 
 fn leave_before(address: u128, open: &mut Vec<Scope<'_>>, addresses: &mut BTreeMap<u128, List>) {
@@ -102,12 +114,17 @@ fn leave_before(address: u128, open: &mut Vec<Scope<'_>>, addresses: &mut BTreeM
     }
 }
 
-fn enter<'a>(cells: &mut Vec<xf_cell>, outer: &Scope<'a>, mut rules: Rules<'a>) -> Scope<'a> {
+fn enter<'a>(
+    cells: &mut Vec<xf_cell>,
+    outer: &Scope<'a>,
+    mut rules: Rules<'a>,
+    deepest: u32,
+) -> Scope<'a> {
     if rules.is_empty() {
         return outer.clone();
     }
-    // Where networks nest deeper than a search goes, the inner one repeats its neighbour's rules.
-    let (next, depth) = if outer.depth < XF_MAX_NESTING {
+
+    let (next, depth) = if outer.depth < deepest {
         (outer.list, outer.depth + 1)
     } else {
         rules.extend(&outer.rules);

@@ -64,9 +64,17 @@ impl Rig {
     }
 
     pub fn install(&self, rules: &[(RuleId, Rule)], ignored: &[Target], needs: &Needs) {
-        let table = Table::compile(rules, ignored, &needs.listed).unwrap();
-        self.datapath.table_slot.install(&table).unwrap();
-        self.datapath.renew(&table, needs);
+        // Rules take turns between the two tables.
+        let (odd, even): (Vec<_>, Vec<_>) = rules.iter().cloned().partition(|(id, _)| id % 2 == 1);
+        let tables =
+            [Table::compile(&odd, &[], &[]), Table::compile(&even, ignored, &needs.listed)];
+        self.stage(tables.map(Result::unwrap), needs);
+    }
+
+    pub fn stage(&self, tables: [Table; 2], needs: &Needs) {
+        let (slots, in_use) = (&self.datapath.table_slots, self.datapath.control.selection());
+        self.datapath
+            .renew(slots.stage(in_use, tables.each_ref().map(|it| (it, true))).unwrap(), needs);
     }
 
     /// Plays an agent that keeps up with held packets.

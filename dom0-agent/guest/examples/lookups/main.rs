@@ -169,6 +169,7 @@ impl Run {
                 situation: Situation::Initiated,
                 opens: true,
                 distrusts_unknown: false,
+                is_unheld: false,
             },
             &sender,
         )

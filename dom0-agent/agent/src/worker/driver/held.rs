@@ -4,8 +4,9 @@ use std::collections::{HashSet, VecDeque};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use xfilter_datapath::{Denials, HeldFrame, now};
+use xfilter_datapath::{Denials, HeldFrame, Probed, now};
 use xfilter_engine::{Attribution, Blindness, Decision, Held, Now, query};
+use xfilter_guest::Guest;
 use xfilter_model::{FlowStart, Known, Lifetime};
 use xfilter_packets::{Kind, Packet, Parsed};
 use xfilter_rules::{Sender, Situation, Verdict};
@@ -79,7 +80,10 @@ impl Driver {
         while let Some(mut held) = self.queues.pending.pop_front() {
             let known = self.known(&held);
             if let Some(known) = known.filter(|known| self.lacks_sender(&held, known)) {
-                self.look_up(&mut held, known, kernel);
+                self.start_from_finding(&mut held, &known, kernel);
+                if held.attribution.is_none() {
+                    self.look_up(&mut held, known, kernel);
+                }
             }
             let decided = self.decide(held, known, kernel);
             self.catch_up(kernel);
@@ -125,12 +129,42 @@ impl Driver {
     }
 
     fn known(&self, held: &Undecided) -> Option<Known> {
-        Some(self.datapath.flows.known(held.packet.as_ref()?, &self.datapath.control))
+        Some(self.datapath.flows.known(
+            held.packet.as_ref()?,
+            self.socket_of(held),
+            &self.datapath.control,
+        ))
+    }
+
+    fn socket_of(&self, held: &Undecided) -> Probed {
+        Probed::new(held.frame.finding.as_ref(), &self.datapath.probe)
     }
 
     fn lacks_sender(&self, held: &Undecided, known: &Known) -> bool {
         held.attribution.is_none()
             && held.packet.is_some_and(|packet| self.engine.needs_sender(&packet, known))
+    }
+
+    fn start_from_finding(
+        &mut self,
+        held: &mut Undecided,
+        known: &Known,
+        kernel: &mut KernelTracker,
+    ) {
+        let Some((packet, finding)) = held.packet.zip(held.frame.finding) else { return };
+        let query = query(&packet, known, held.frame.checksum_is_offloaded());
+        held.attribution = self.lookups.find_probed(kernel, (&packet.flow, &query), &finding);
+        // A copy's socket may have been closed by the answer.
+        if let Some(found) =
+            held.attribution.as_mut().filter(|_| held.is_copy && finding.inode != 0)
+        {
+            found.is_abandoned = false;
+        }
+        if let Some(holder) =
+            kernel.guest().and_then(Guest::last_holder).filter(|_| finding.process == 0)
+        {
+            self.datapath.probe.suggest(holder.0);
+        }
     }
 
     /// A traversal or a request serves the pending packets too, at little more cost. In the agent, the
@@ -202,7 +236,12 @@ impl Driver {
                 if !self.services.flags.uses(Optimization::DecisionCache) {
                     ruling.lifetime = Lifetime::Packet;
                 }
-                let recorded = self.datapath.flows.record(&packet, &ruling, &self.datapath.control);
+                let recorded = self.datapath.flows.record(
+                    &packet,
+                    self.socket_of(&held),
+                    &ruling,
+                    &self.datapath.control,
+                );
                 self.carry_out(&held, ruling.verdict);
                 let is_evidence = !self.engine.ruleset().ignores(&packet.flow);
                 if known.opens && ruling.verdict == Verdict::Pass && is_evidence {

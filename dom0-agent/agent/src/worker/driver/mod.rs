@@ -2,6 +2,7 @@
 
 mod held;
 mod observations;
+mod probe;
 mod updates;
 
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use xfilter_model::{Event, Lapse, Policy};
 use xfilter_state::clock;
 
 use self::held::Queues;
+use self::probe::Aim;
 use self::updates::Updates;
 use super::flow_starts::FlowStarts;
 use super::guest_kernel::KernelTracker;
@@ -40,6 +42,7 @@ pub struct Driver {
     services: Services,
     updates: Updates,
     lookups: Lookups,
+    aim: Aim,
     queues: Queues,
     flow_starts: FlowStarts,
     overload: Overload,
@@ -59,7 +62,13 @@ impl Driver {
     ) -> Result<Self> {
         let datapath = Datapath::load(Some(&vm.pins))?;
         let first = services.rules.compile(&vm.id, policy, is_unreadable)?;
-        updates::install(&datapath, &first, None)?;
+        let staged = updates::stage(
+            &datapath.table_slots,
+            datapath.control.selection(),
+            &first.tables,
+            None,
+        )?;
+        updates::install(&datapath, (&first.ruleset, staged), None, &services.flags);
         Ok(Self {
             updates: Updates::new(&first, is_unreadable, waker),
             engine: Engine::new(vm.id.clone(), first.ruleset),
@@ -71,6 +80,7 @@ impl Driver {
             ),
             vm,
             services,
+            aim: Aim::default(),
             queues: Queues::default(),
             flow_starts: FlowStarts::default(),
             overload: Overload::default(),
@@ -105,10 +115,12 @@ impl Driver {
         self.catch_up(kernel);
         self.datapath.control.reviewed(unanswered);
         self.inspect_samples(kernel, deadline);
-        self.decide_held(kernel, deadline)
+        let decided = self.decide_held(kernel, deadline);
+        self.aim_probe(kernel);
+        decided
     }
 
-    pub fn tick(&mut self) -> Result<()> {
+    pub fn tick(&mut self, kernel: &mut KernelTracker) -> Result<()> {
         if self.queues.flooded_until.take_if(|until| now() >= *until).is_some() {
             self.datapath.control.set_attacked(&[]);
         }
@@ -116,6 +128,13 @@ impl Driver {
         self.recall_addresses();
         let counters = self.datapath.counters()?;
         let before = self.at_last_tick.replace(counters);
+        self.aim_probe(kernel);
+        self.look_for_virtio(kernel, before.is_some_and(|it| it.packets != counters.packets));
+        if before.is_some_and(|it| it.held + it.copied == counters.held + counters.copied)
+            && self.datapath.control.is_drained()
+        {
+            self.datapath.probe.forget_findings();
+        }
         let shed = |counters: KernelCounters| counters.shed.saturating_sub(counters.throttled);
         let count = before.map_or(0, |before| shed(counters).saturating_sub(shed(before)));
         let has_shed = count > 0 && !self.is_observing();
@@ -194,7 +213,9 @@ impl Driver {
             released: self.queues.released,
             overflowed: self.datapath.overflowed(),
             cache_hits: kernel.cache_hits,
+            probe_verdicts: self.datapath.probe.decided(),
             lookups: self.lookups.made,
+            probed_lookups: self.lookups.probed,
             hypervisor_lookups: self.lookups.in_hypervisor,
             helper_lookups: self.lookups.in_helper,
             unknown_senders: self.lookups.unknown,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use xfilter_datapath::{Datapath, now};
+use xfilter_datapath::{Datapath, Probed, now};
 use xfilter_detectors::{Happening, LogLine, Sample};
 use xfilter_engine::{Attribution, Blindness, Output, PastFlows, Surroundings, query};
 use xfilter_inspector::Details;
@@ -46,8 +46,11 @@ impl Driver {
         let Self { engine, vm, services, datapath, .. } = self;
         engine.advance(now, &mut LiveSurroundings { vm, services, datapath, kernel });
 
-        let mut has_news = false;
-        for output in self.engine.take_outputs() {
+        let (outputs, mut has_news) = (self.engine.take_outputs(), false);
+        if !outputs.is_empty() {
+            self.datapath.probe.follow(self.engine.followed_rules());
+        }
+        for output in outputs {
             has_news |= matches!(output, Output::Event(_));
             if matches!(&output, Output::Event(it) if matches!(**it, Event::AttackSuspected { .. }))
             {
@@ -65,9 +68,12 @@ impl Driver {
 
     /// Samples are random, so those that a slow guest leaves no time for can be skipped.
     pub(super) fn inspect_samples(&mut self, kernel: &mut KernelTracker, deadline: Duration) {
-        let samples: Vec<Sample> = self.datapath.samples.take().flatten().collect();
+        let (samples, findings): (Vec<Sample>, Vec<_>) =
+            self.datapath.samples.take().flatten().unzip();
         self.lookups.port_reuse.note_held(samples.first().map(|sample| sample.observation.time));
-        let known = |it: &Sample| self.datapath.flows.known(&it.packet, &self.datapath.control);
+        let known = |it: &Sample| {
+            self.datapath.flows.known(&it.packet, Probed::NOT, &self.datapath.control)
+        };
         let mut found = Vec::new();
         while found.len() < samples.len() && (found.is_empty() || now() < deadline) {
             let query = |it: &Sample| {
@@ -80,7 +86,13 @@ impl Driver {
                 1
             });
             let (flows, queries): (Vec<_>, Vec<_>) = batch.map(query).unzip();
-            found.extend(self.lookups.find(kernel, (&flows, &queries), None));
+            let probed = findings[found.len()].and_then(|finding| {
+                self.lookups.find_probed(kernel, (&flows[0], &queries[0]), &finding)
+            });
+            match probed {
+                Some(attribution) => found.push(attribution),
+                None => found.extend(self.lookups.find(kernel, (&flows, &queries), None)),
+            }
         }
         for (sample, attribution) in samples.iter().zip(&found) {
             let weight = samples.len() as f64 / found.len() as f64;
@@ -142,6 +154,10 @@ impl Surroundings for LiveSurroundings<'_> {
 
     fn next_incident_id(&mut self) -> u64 {
         self.services.reporter.history.next_id()
+    }
+
+    fn read_rules<T>(&self, read: impl FnOnce(&Rulebook) -> T) -> T {
+        self.services.rules.rules.in_force.read(read)
     }
 
     fn change_rules(

@@ -6,9 +6,9 @@ use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
 use std::thread;
 
 use anyhow::{Result, anyhow};
-use xfilter_datapath::{Datapath, Flags, QUEUE_PACKETS, Table};
+use xfilter_datapath::{Datapath, Flags, QUEUE_PACKETS, Selection, Table, TableSlots};
 use xfilter_engine::Ruleset;
-use xfilter_model::{OnFailure, Policy, Preset};
+use xfilter_model::{OnFailure, Policy, Preset, UnknownSenders};
 use xfilter_state::clock;
 
 use super::Driver;
@@ -19,17 +19,16 @@ use crate::worker::waker::Waker;
 type Waiter = Sender<Result<()>>;
 
 struct Update {
-    result: Receiver<Result<Compiled, String>>,
-    /// Another thread has been given the table, to put it into the datapath.
-    is_placed: bool,
+    /// Once its tables are in their slots, it comes with those.
+    result: Receiver<Result<(Compiled, Option<Selection>), String>>,
     /// How many of the fresh rules were made before it began.
     fresh: usize,
     waiters: Vec<Waiter>,
 }
 
 pub(super) struct Updates {
-    /// What the rules in force were made from. Other VMs can share their table while it is kept here.
-    installed: (Basis, Arc<Table>),
+    /// What the rules in force were made from. Other VMs can share their tables while they are kept here.
+    installed: (Basis, [Arc<Table>; 2]),
     policy: Arc<Policy>,
     is_unreadable: bool,
     running: Option<Update>,
@@ -41,7 +40,7 @@ pub(super) struct Updates {
 impl Updates {
     pub fn new(first: &Compiled, is_unreadable: bool, waker: Arc<Waker>) -> Self {
         let (installed, policy) =
-            ((first.basis, first.table.clone()), first.ruleset.policy.clone());
+            ((first.basis, first.tables.clone()), first.ruleset.policy.clone());
         Self { installed, policy, is_unreadable, running: None, waiters: Vec::new(), waker }
     }
 }
@@ -51,16 +50,29 @@ fn answer(waiters: Vec<Waiter>, outcome: &Result<()>) {
     waiters.into_iter().for_each(|waiter| drop(waiter.send(copy())));
 }
 
-/// Gives the datapath a compiled set, in place of an old one. With that comes whether the new table is
-/// in its slot already.
+/// Puts those of the `new` tables into the datapath's spare slots that differ from the `old`.
+pub(super) fn stage(
+    slots: &TableSlots,
+    in_use: Selection,
+    new: &[Arc<Table>; 2],
+    old: Option<&[Arc<Table>; 2]>,
+) -> Result<Selection> {
+    let table = |at: usize| (&*new[at], old.is_none_or(|old| !Arc::ptr_eq(&old[at], &new[at])));
+    Ok(slots.stage(in_use, [table(0), table(1)])?)
+}
+
+/// Has the datapath decide by a new rule set, whose tables have been staged.
 pub(super) fn install(
     datapath: &Datapath,
-    Compiled { ruleset: new, table, .. }: &Compiled,
-    old: Option<(&Ruleset, bool)>,
-) -> Result<()> {
+    (new, tables): (&Ruleset, Selection),
+    old: Option<&Ruleset>,
+    agent: &crate::Flags,
+) {
     let (policy, observe) = (&new.policy, !new.enforcement.drops());
     let flags = Flags {
         journal: policy.journal,
+        holds_for_senders: policy.journal || agent.wants_every_sender(),
+        distrusts_unknown: policy.unknown_senders == UnknownSenders::Deny,
         observe,
         fail_closed: policy.on_failure == OnFailure::Closed,
         holds_no_attempts: policy.preset == Preset::Router,
@@ -70,18 +82,14 @@ pub(super) fn install(
     if observe {
         datapath.control.set_flags(flags);
     }
-    let alike = old.map(|(old, _)| old).filter(|old| Arc::ptr_eq(&old.lists, &new.lists));
-    if alike.is_none() && old.is_none_or(|(_, is_placed)| !is_placed) {
-        datapath.table_slot.install(table)?;
-    }
+    let alike = old.filter(|_| tables == datapath.control.selection());
     // A new policy may change verdicts that are cached, so it counts as new rules.
     if alike.is_none_or(|old| {
         (old.enforcement, &old.policy) != (new.enforcement, policy) || old.fresh_rules() > 0
     }) {
-        datapath.renew(table, &new.needs);
+        datapath.renew(tables, &new.needs);
     }
     datapath.control.set_flags(flags);
-    Ok(())
 }
 
 impl Driver {
@@ -113,10 +121,14 @@ impl Driver {
         }
         let (its_source, vm, policy, waker) =
             (source.clone(), self.vm.id.clone(), policy.clone(), waker.clone());
-        let compile =
-            move || its_source.compile(&vm, policy, is_unreadable).map_err(|e| format!("{e:#}"));
+        let compile = move || {
+            its_source
+                .compile(&vm, policy, is_unreadable)
+                .map(|new| (new, None))
+                .map_err(|e| format!("{e:#}"))
+        };
         let result = source.compiler.run(compile, move |_| waker.wake());
-        *running = Some(Update { result, is_placed: false, fresh: ruleset.fresh_rules(), waiters });
+        *running = Some(Update { result, fresh: ruleset.fresh_rules(), waiters });
     }
 
     /// Puts an update into force if it is ready. One that has failed is tried again at the next tick.
@@ -127,42 +139,49 @@ impl Driver {
         };
         let Some(update) = self.updates.running.take() else { return Ok(()) };
         let outcome = match compiled {
-            Ok(new) if !update.is_placed && self.is_slow_to_install(&new.ruleset) => {
-                self.updates.running =
-                    Some(Update { result: self.place(new), is_placed: true, ..update });
+            Ok((new, None)) if self.has_other_tables(&new) => {
+                self.updates.running = Some(Update { result: self.place(new), ..update });
                 return Ok(());
             }
-            Ok(new) => self.adopt(new, &update),
+            Ok((new, staged)) => {
+                self.adopt(new, staged.unwrap_or(self.datapath.control.selection()), &update);
+                Ok(())
+            }
             Err(cause) => Err(anyhow!(cause)),
         };
         answer(update.waiters, &outcome);
         outcome.inspect(|()| self.begin_update())
     }
 
-    /// Whether putting its table into the slot would keep held packets waiting. None is held while observing.
-    fn is_slow_to_install(&self, new: &Ruleset) -> bool {
-        let old = self.engine.ruleset();
-        !Arc::ptr_eq(&old.lists, &new.lists) && old.enforcement.drops() && new.enforcement.drops()
+    fn has_other_tables(&self, new: &Compiled) -> bool {
+        self.updates.installed.1.iter().zip(&new.tables).any(|(old, new)| !Arc::ptr_eq(old, new))
     }
 
     /// It takes a thread of its own, so that all VMs wait for the kernel at once. If none can be had,
     /// the channel closes.
-    fn place(&self, new: Compiled) -> Receiver<Result<Compiled, String>> {
-        let (slot, waker) =
-            (Arc::clone(&self.datapath.table_slot), Arc::clone(&self.updates.waker));
+    fn place(&self, new: Compiled) -> Receiver<Result<(Compiled, Option<Selection>), String>> {
+        let (in_use, old) = (self.datapath.control.selection(), self.updates.installed.1.clone());
+        let (slots, waker) =
+            (Arc::clone(&self.datapath.table_slots), Arc::clone(&self.updates.waker));
         let (reply, result) = channel();
         let _ = thread::Builder::new().name("install".into()).spawn(move || {
-            let placed = slot.install(&new.table).map_err(|error| error.to_string());
-            let _ = reply.send(placed.map(|()| new));
+            let placed =
+                stage(&slots, in_use, &new.tables, Some(&old)).map_err(|error| error.to_string());
+            let _ = reply.send(placed.map(|staged| (new, Some(staged))));
             waker.wake();
         });
         result
     }
 
-    fn adopt(&mut self, new: Compiled, update: &Update) -> Result<()> {
-        install(&self.datapath, &new, Some((self.engine.ruleset(), update.is_placed)))?;
+    fn adopt(&mut self, new: Compiled, staged: Selection, update: &Update) {
+        install(
+            &self.datapath,
+            (&new.ruleset, staged),
+            Some(self.engine.ruleset()),
+            &self.services.flags,
+        );
         let (was_observing, held_attempts) = (self.is_observing(), self.engine.holds_attempts());
-        self.updates.installed = (new.basis, new.table);
+        self.updates.installed = (new.basis, new.tables);
         self.engine.adopt(new.ruleset, update.fresh);
         if self.is_observing() && !was_observing {
             self.queues.originals = usize::from(QUEUE_PACKETS) * self.datapath.queues().count();
@@ -171,6 +190,5 @@ impl Driver {
             self.forget_evidence();
         }
         self.update_watch();
-        Ok(())
     }
 }
