@@ -10,9 +10,9 @@ from . import costs, stats
 FEW_PORTS = 2
 FLAT = [f"deny ip 10.{it // 250}.{it % 250}.1 port {1000 + it}" for it in range(10_000)]
 NESTED = [
-    *(f"deny ip 10.0.0.0/{length} port 1" for length in range(1, 21)),
-    *(f"deny ip 10.0.0.0/21 port {2 * port}" for port in range(1, 1001)),
-    *(f"deny ip 10.0.{host // 250}.{host % 250} port 3" for host in range(1000)),
+    *(f"deny ip 2001:db8::/{length} port 1" for length in range(32, 52)),
+    *(f"deny ip 2001:db8::/52 port {2 * port}" for port in range(1, 1001)),
+    *(f"deny ip 2001:db8::{host:x} port 3" for host in range(1000)),
 ]
 
 
