@@ -91,7 +91,9 @@ def test_a_scan_is_stopped_after_every_event_of_a_domains_life(agent, libvirt, n
         f"ip link set eth0 down; ip link set eth1 up; ip address add {domain.address}/24 dev eth1"
     )
     domain.run("ip route add 198.51.100.0/24 via 192.0.2.1; ping -c 1 192.0.2.1")
+    probed = agent.counters()["probed_lookups"]
     assert_scan_is_stopped(agent, domain)
+    assert agent.counters()["probed_lookups"] > probed
     domain.plug("detach-device", nic)
     wait_for(lambda: len(agent.vm()["ports"]) == 1, "the port to go")
 

@@ -59,6 +59,7 @@ class Scene:
         wait_for(
             lambda: all(now > was + 20 for now, was in zip(blocked(), before, strict=True)), "hits"
         )
+        assert target.counters()["probe_verdicts"] > 0
         assert self.scanner.is_running() and self.transfer.is_running()
         assert connections(self.guest, 501, 5) == {"opened": 5, "refused": 0, "lost": 0}
         assert connections(self.guest, 700, 1)["opened"] == 0

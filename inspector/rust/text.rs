@@ -49,3 +49,9 @@ fn escapes_controls_quotes_and_broken_utf8() {
     let text = printable("é a\x1b[2J\n\"\u{202e}".as_bytes()) + &printable(b"\xff");
     assert_eq!(text, r"é a\x1b[2J\x0a\x22\xe2\x80\xae\xff");
 }
+
+#[test]
+fn text_is_verbatim_unless_an_escape_could_have_made_it() {
+    assert!(["nmap", "é", r"/system.slice/php\x2dfpm.service"].into_iter().all(is_verbatim));
+    assert!(![r"a\x0a", r"\xff", "a\n", "\""].into_iter().any(is_verbatim));
+}

@@ -117,6 +117,19 @@ mod tests {
     }
 
     #[test]
+    fn a_modules_types_and_names_count_on_from_the_kernels() {
+        // `struct ring { int a; struct inner last; }`. The kernel has 17 bytes of names.
+        let strings = b"ring\0last\0";
+        let types = [17, 4 << 24 | 2, 12, 13, 1, 0, 22, 2, 32].map(u32::to_le_bytes);
+        let header = [0x0001_eb9f, 24, 0, 36, 36, size(strings)].map(u32::to_le_bytes);
+        let (kernel, module) =
+            (btf(), [header.as_flattened(), types.as_flattened(), strings].concat());
+        let btf = Btf::parse(&kernel).unwrap().and_module(&module).unwrap();
+        let offsets = ["ring.a", "ring.last.b", "outer.b"].map(|path| btf.bit_offset(path));
+        assert_eq!(offsets, [Some(0), Some(67), Some(64)]);
+    }
+
+    #[test]
     fn a_union_that_contains_itself_ends_the_search() {
         let mut bytes = btf();
         let member = 24 + 4 * 19;

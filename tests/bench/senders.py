@@ -31,7 +31,8 @@ def run(network, report):
             )
             for uid, kind in enumerate(KINDS, FIRST_UID)
         }
-        guest.run("wait", timeout=900)
+        for job in jobs.values():
+            assert job.wait(timeout=900) == ""
     agent.await_verdicts("web")
 
     results = collections.defaultdict(set)

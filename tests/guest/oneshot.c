@@ -5,6 +5,7 @@
 #include "net.h"
 
 #include <errno.h>
+#include <netinet/udp.h>
 
 #define SHARED_PORT 6999
 
@@ -42,6 +43,30 @@ static void datagram(void)
     close(post(open_socket(SOCK_DGRAM)));
 }
 
+/* The guest's kernel cuts it into three fragments. */
+static void fragmented(void)
+{
+    static const char bytes[4000];
+    int fd = open_socket(SOCK_DGRAM);
+
+    MUST(sendto(fd, bytes, sizeof(bytes), 0, &to.any, sizeof(to)));
+    close(fd);
+}
+
+/* The guest's kernel makes two datagrams of each call's bytes, so every other call does nothing. */
+static void segmented(void)
+{
+    static int calls;
+    int fd, size = 1;
+
+    if (calls++ % 2)
+        return;
+    fd = open_socket(SOCK_DGRAM);
+    MUST(setsockopt(fd, SOL_UDP, UDP_SEGMENT, &size, sizeof(size)));
+    MUST(sendto(fd, "xy", 2, 0, &to.any, sizeof(to)));
+    close(fd);
+}
+
 static void syn(void)
 {
     int fd = open_socket(SOCK_STREAM);
@@ -71,7 +96,7 @@ static void shared_port(void)
 
 int main(int argc, char **argv)
 {
-    static const struct kind kinds[] = {KIND(datagram), KIND(syn), KIND(handed_port),
+    static const struct kind kinds[] = {KIND(datagram), KIND(fragmented), KIND(segmented), KIND(syn), KIND(handed_port),
                                         KIND(shared_port)};
 
     alarm(600);

@@ -63,13 +63,21 @@ static __always_inline struct xf_flow *find_flow(const struct xf_key *key)
     struct xf_flow_table *table = only_entry(&xf_flow_table);
     struct xf_flow_set *set;
     __u64 hash, way;
+    __u8 *hint;
 
     if (!table)
         return NULL;
     hash = flow_hash(table, key);
     set = set_of(table, hash);
-    way = way_with(set, tag_of(hash));
-    if (set->tags[way] != tag_of(hash) || !is_same_key(&set->ways[way].key, key))
+    hint = &set->hints[(hash >> 32) % XF_FLOW_HINTS];
+    way = *hint % XF_FLOW_WAYS;
+    if (__builtin_expect(set->tags[way] != tag_of(hash), 0)) {
+        way = way_with(set, tag_of(hash));
+        if (set->tags[way] != tag_of(hash))
+            return NULL;
+        *hint = way;
+    }
+    if (!is_same_key(&set->ways[way].key, key))
         return NULL;
     set->ways[way].flow.used = table->clock;
     return &set->ways[way].flow;

@@ -20,6 +20,7 @@
 #define XF_MAX_PORTS 64
 #define XF_FLOW_SET_BITS 11
 #define XF_FLOW_WAYS 8
+#define XF_FLOW_HINTS 32
 #define XF_FLOWS (XF_FLOW_WAYS << XF_FLOW_SET_BITS)
 #define XF_FLOW_SPREAD 0x5851f42d4c957f2dULL
 /* An entry with no verdict ages so much faster, so a flood from outside evicts its own first. */
@@ -101,6 +102,8 @@ struct xf_flow_entry {
 
 struct xf_flow_set {
     __u32 tags[XF_FLOW_WAYS];
+    /* By a part of the hash: the way in which such a flow was last found. It may be wrong. */
+    __u8 hints[XF_FLOW_HINTS];
     struct xf_flow_entry ways[XF_FLOW_WAYS];
 };
 

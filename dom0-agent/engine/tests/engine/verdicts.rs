@@ -89,3 +89,16 @@ fn a_guest_that_can_never_be_read_is_not_cut_off_by_failing_closed() {
         Verdict::Pass
     );
 }
+
+#[test]
+fn a_blocked_process_gains_nothing_by_closing_its_sockets_and_other_users_lose_nothing() {
+    let mut vm = Vm::new();
+    vm.scan(&process(7, 501), host(1));
+    assert_eq!(vm.in_force().len(), 1);
+    let mut drops = |to, uid, is_unheld| {
+        let user = found(&Sender::User { uid, cgroup: None });
+        verdict(&mut vm, to, &OPENING, &Attribution { is_unheld, ..user }).drops()
+    };
+    assert!(drops(1, 501, true));
+    assert!(!drops(1, 502, true) && !drops(2, 501, true) && !drops(1, 501, false));
+}
