@@ -135,6 +135,18 @@ def test_a_connection_accepted_before_protection_is_spared(agent, unprotected, n
     assert not opens(unprotected, 501)
 
 
+def test_so_is_the_rest_of_an_answer_whose_server_has_closed_it(agent, unprotected, network):
+    unprotected.run("sysctl -qw net.ipv4.tcp_wmem='4096 2000000 4194304'")
+    server = unprotected.spawn("busybox nc -l -p 7000 -e head -c 1000000 /dev/zero", 501)
+    with network.connect(unprotected, 7000) as connection:
+        server.wait()
+        unprotected.run("sysctl -qw net.ipv4.tcp_wmem='4096 16384 4194304'")
+        agent.protect(unprotected)
+        agent.add_rule("deny vm web uid 501 initiated")
+        assert len(connection.makefile("rb").read()) == 1_000_000
+    assert agent.counters()["probed_lookups"] > 0
+
+
 def test_a_generated_rule_lasts_while_it_is_hit_and_then_expires(agent, unprotected):
     agent.restart("--rule-idle", "3s").protect(unprotected)
     scanner, rule = scan_until_blocked(agent, unprotected, nmap("-sT --min-rate 20", HOST), 501)

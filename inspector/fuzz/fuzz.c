@@ -121,6 +121,24 @@ static void expect_unknown(uint8_t first_mode, uint64_t object, enum xf_field fi
                lookups[0].doubt >= XF_DOUBT_TORN);
 }
 
+/* The search for a holder runs out of steps, as a guest's user can make it do. */
+static void expect_the_probes_user(const struct xf_lookup *earlier)
+{
+    uint32_t field[XF_PROBE_FIELD_COUNT] = {[XF_SOCKET_INODE] = sample_member(0, XF_SOCKET_SOCK)};
+    struct xf_guest guest = {
+        {NULL, 0, read_sample, &pristine}, &pristine.profile, &(struct xf_memo){0}, 0};
+    uint64_t sock = earlier->ordinary.fit[0].sock;
+
+    for (uint32_t uid = 0; uid < 2; uid++) {
+        struct xf_finding finding = {.sock = sock, .inode = sock, .uid = uid};
+        struct xf_lookup lookup = {.flow = earlier->flow};
+
+        reads = 0;
+        xf_find_probed_sender(&guest, field, &finding, &lookup);
+        assert(lookup.kind == (uid ? XF_SENDER_USER : XF_SENDER_UNKNOWN) && lookup.task.uid == uid);
+    }
+}
+
 /* Shows that the sample is whole, and that the classic kinds of damage end in "unknown". */
 int LLVMFuzzerInitialize(void)
 {
@@ -134,6 +152,7 @@ int LLVMFuzzerInitialize(void)
             assert(lookups[i].kind != XF_SENDER_UNKNOWN && lookups[i].task.pid == SAMPLE_PID &&
                    !strcmp(lookups[i].cgroup, "/name"));
     }
+    expect_the_probes_user(&lookups[0]);
     expect_unknown(0, pristine.cgroup_node, XF_KERNFS_PARENT, pristine.cgroup_node);
     expect_unknown(0, pristine.sender, XF_TASK_CRED, 0xffffc90012345678);
     expect_unknown(0, pristine.sender, XF_TASK_FILES, 0x1000);

@@ -17,6 +17,8 @@ enum xf_probe_field {
     XF_SKB_DATA,
     XF_SKB_LENGTH,
     XF_SKB_PAGED_LENGTH,
+    XF_SKB_INNER_NETWORK,
+    XF_SKB_INNER_TRANSPORT,
     XF_SOCKET_INODE,
     XF_SIGNAL_THREAD_COUNT,
     XF_CGROUP_SERIAL,
@@ -78,7 +80,9 @@ struct xf_finding {
     /* 0 if the socket was closed, or not accepted yet. */
     uint32_t inode;
     /* It is a raw or packet socket. */
-    uint32_t is_raw;
+    uint16_t is_raw;
+    /* It is a TCP socket that has come from a listener. */
+    uint16_t is_accepted;
 };
 
 #endif

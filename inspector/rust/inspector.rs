@@ -6,7 +6,9 @@ use std::ffi::c_void;
 use crate::memory::describe;
 use crate::sys::*;
 use crate::text::{as_bytes, from_c};
-use crate::{Details, Filter, Finding, Found, GuestVirt, Memory, Query, Socket, Task, printable};
+use crate::{
+    Details, Filter, Found, GuestVirt, Memory, ProbeFinding, Query, Socket, Task, printable,
+};
 
 /// A step is a task, a descriptor or a table entry.
 const MAX_STEPS: u64 = 2_000_000;
@@ -88,7 +90,7 @@ impl Inspector {
         &mut self,
         memory: &dyn Memory,
         fields: &[u32; XF_PROBE_FIELD_COUNT as usize],
-        (query, finding): (&Query, &Finding),
+        (query, finding): (&Query, &ProbeFinding),
     ) -> Found {
         self.lookups.resize_with(self.lookups.len().max(1), xf_lookup::default);
         self.lookups[0].flow = query.into();

@@ -119,7 +119,7 @@ static void name_socket(struct xf_walk *w, struct xf_lookup *lookup, struct xf_f
         name_unheld(w, lookup, fit->sock);
 }
 
-bool xf_is_accepted(struct xf_walk *w, const struct xf_lookup *lookup, uint64_t sock)
+static bool is_accepted(struct xf_walk *w, const struct xf_lookup *lookup, uint64_t sock)
 {
     /* Only listen() sets the limit, and a connection inherits its listener's. */
     return !(lookup->flow.flags & XF_FLOW_SYN) && xf_get32(w, sock, XF_SOCK_BACKLOG_LIMIT);
@@ -139,7 +139,7 @@ static void conclude_tcp(struct xf_walk *w, struct xf_lookup *lookup)
         lookup->transient = true;
         return;
     }
-    lookup->accepted = xf_is_accepted(w, lookup, fit.sock);
+    lookup->accepted = is_accepted(w, lookup, fit.sock);
     name_socket(w, lookup, &fit);
 }
 

@@ -68,19 +68,24 @@ static bool names_telltale(struct xf_walk *w, const struct xf_finding *finding,
     return false;
 }
 
+static void name_user(struct xf_walk *w, struct probed probed, struct xf_lookup *lookup)
+{
+    xf_reset(lookup);
+    lookup->kind = XF_SENDER_USER;
+    lookup->transient = true;
+    lookup->doubt = XF_DOUBT_NO_SOCKET;
+    lookup->task.uid = probed.finding->uid;
+    read_cgroup(w, probed, lookup->cgroup);
+}
+
 static void name_closed(struct xf_walk *w, struct probed probed, struct xf_lookup *lookup)
 {
     if (probed.finding->is_raw && names_telltale(w, probed.finding, lookup))
         return;
     xf_mend(w);
-    xf_reset(lookup);
-    lookup->kind = XF_SENDER_USER;
-    lookup->transient = true;
-    lookup->doubt = lookup->flow.flags & XF_FLOW_SYN && !probed.finding->is_raw
-                        ? XF_DOUBT_ABANDONED
-                        : XF_DOUBT_NO_SOCKET;
-    lookup->task.uid = probed.finding->uid;
-    read_cgroup(w, probed, lookup->cgroup);
+    name_user(w, probed, lookup);
+    if (lookup->flow.flags & XF_FLOW_SYN && !probed.finding->is_raw)
+        lookup->doubt = XF_DOUBT_ABANDONED;
 }
 
 static void try_once(struct xf_walk *w, struct probed probed, struct xf_lookup *lookup)
@@ -90,8 +95,6 @@ static void try_once(struct xf_walk *w, struct probed probed, struct xf_lookup *
     xf_reset(lookup);
     if (has_same_holder(w, finding)) {
         name_holder(w, probed, lookup);
-        if (lookup->flow.proto == XF_TCP && !finding->is_raw && is_open(w, probed))
-            lookup->accepted = xf_is_accepted(w, lookup, finding->sock);
     } else if (!finding->process && is_open(w, probed)) {
         xf_conclude_from(w, lookup, finding->sock, finding->is_raw);
         if (w->status == XF_OK && !is_open(w, probed))
@@ -111,6 +114,13 @@ void xf_find_probed_sender(const struct xf_guest *guest, const uint32_t *field,
         xf_walk_begin(&w, guest);
         try_once(&w, (struct probed){field, finding}, lookup);
     } while (w.status == XF_TORN && --left);
-    if (w.status != XF_OK)
+    /* A user must gain nothing by making the search for a holder fail. Root's sockets say too
+     * little, as servers open theirs before they become another user. */
+    if (w.status != XF_OK && finding->uid) {
+        xf_walk_begin(&w, guest);
+        name_user(&w, (struct probed){field, finding}, lookup);
+    } else if (w.status != XF_OK) {
         xf_give_up(lookup, w.status);
+    }
+    lookup->accepted = finding->is_accepted && !(lookup->flow.flags & XF_FLOW_SYN);
 }

@@ -51,7 +51,6 @@ void xf_traverse(struct xf_walk *w, const struct xf_filter *filter, struct xf_lo
 void xf_conclude(struct xf_walk *w, struct xf_lookup *lookup);
 /* The same for a socket that is known to be the flow's. */
 void xf_conclude_from(struct xf_walk *w, struct xf_lookup *lookup, uint64_t sock, bool is_raw);
-bool xf_is_accepted(struct xf_walk *w, const struct xf_lookup *lookup, uint64_t sock);
 
 /* Both forget all but the lookup's flow. */
 void xf_reset(struct xf_lookup *lookup);

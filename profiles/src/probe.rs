@@ -30,6 +30,8 @@ const KERNELS: [(xf_probe_field, &str); XF_VIRTIO_DEVICE as usize] = [
     (XF_SKB_DATA, "sk_buff.data"),
     (XF_SKB_LENGTH, "sk_buff.len"),
     (XF_SKB_PAGED_LENGTH, "sk_buff.data_len"),
+    (XF_SKB_INNER_NETWORK, "sk_buff.inner_network_header"),
+    (XF_SKB_INNER_TRANSPORT, "sk_buff.inner_transport_header"),
     // It begins with the socket.
     (XF_SOCKET_INODE, "socket_alloc.vfs_inode.i_ino"),
     (XF_SIGNAL_THREAD_COUNT, "signal_struct.nr_threads"),

@@ -71,7 +71,7 @@ def workloads(network, listener):
 
 
 def compare(report, sender, treatments, work, cpu_seconds):
-    """Returns rows, and by workload the last treatment's share of the unfiltered rate and its CPU."""
+    """Returns rows, and by workload the last treatment's share of the usual rate and its CPU."""
     rows, shares = [], {}
     for name, rounds in ROUNDS.items():
 

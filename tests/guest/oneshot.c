@@ -1,7 +1,7 @@
 /* oneshot KIND IP PORT PORTS COUNT PAUSE_US: sends COUNT packets, going round PORTS ports from
- * PORT, each from a socket that is closed at once. All users share the source port of the kinds
- * that bind. A packet's DSCP is the last digit of its user's id, so that the receiver can tell
- * whose it is. */
+ * PORT, most kinds from a socket that is closed at once. All users share the source port of the
+ * kinds that bind. A packet's DSCP is the last digit of its user's id, so that the receiver can
+ * tell whose it is. */
 #include "net.h"
 
 #include <errno.h>
@@ -81,7 +81,7 @@ static void handed_port(void)
     close(post(bound(open_socket(SOCK_DGRAM))));
 }
 
-/* The one kind that keeps its socket, while other users have the port too. */
+/* It keeps its socket, while other users have the port too. */
 static void shared_port(void)
 {
     static int fd;
@@ -94,10 +94,20 @@ static void shared_port(void)
     post(fd);
 }
 
+/* It keeps its socket too, which gives up its port after each datagram. */
+static void disconnected(void)
+{
+    static int fd;
+
+    fd = post(fd ?: open_socket(SOCK_DGRAM));
+    MUST(connect(fd, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr)));
+}
+
 int main(int argc, char **argv)
 {
-    static const struct kind kinds[] = {KIND(datagram), KIND(fragmented), KIND(segmented), KIND(syn), KIND(handed_port),
-                                        KIND(shared_port)};
+    static const struct kind kinds[] = {KIND(datagram),    KIND(fragmented),  KIND(segmented),
+                                        KIND(syn),         KIND(handed_port), KIND(shared_port),
+                                        KIND(disconnected)};
 
     alarm(600);
     for (size_t i = 0; argc == 7 && i < sizeof(kinds) / sizeof(*kinds); i++) {

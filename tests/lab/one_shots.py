@@ -5,7 +5,7 @@ import collections
 from .network import OPEN_PORT, SILENT_HOST
 from .waiting import wait_for
 
-KINDS = ["datagram", "fragmented", "segmented", "handed_port", "shared_port"]
+KINDS = ["datagram", "fragmented", "segmented", "handed_port", "shared_port", "disconnected"]
 DENIED, INNOCENT = 501, 502
 
 

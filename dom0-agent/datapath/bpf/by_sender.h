@@ -91,7 +91,7 @@ __noinline int xf_apply_key(__u32 slot, __u64 kind, __u64 value, __u64 level)
     return 0;
 }
 
-/* Returns whether the sender could be read as far as the table's rules need. */
+/* What cannot be read of the sender fits no rule, and leaves the outcome UNDECIDED. */
 __noinline int xf_apply_table(__u32 slot)
 {
     void *cells = bpf_map_lookup_elem(&xf_tables, &slot);
@@ -106,12 +106,16 @@ __noinline int xf_apply_table(__u32 slot)
     fields = cell->outcome;
     refill(&w);
     s->lineage = 0;
-    if (fields & XF_WITH_CGROUP && !xf_read_cgroup())
-        return false;
-    if (s->traits & XF_IS_PROCESS &&
-        ((fields & XF_WITH_COMM && !read_comm(&w)) ||
-         (fields & XF_WITH_PID && !xf_read_lineage(fields & XF_WITH_CHILDREN))))
-        return false;
+    if (fields & XF_WITH_CGROUP && !xf_read_cgroup()) {
+        s->path[0] = 0;
+        s->outcome |= UNDECIDED;
+    }
+    if (s->traits & XF_IS_PROCESS) {
+        if (fields & XF_WITH_COMM && !read_comm(&w))
+            s->outcome |= UNDECIDED;
+        if (fields & XF_WITH_PID && !xf_read_lineage(fields & XF_WITH_CHILDREN))
+            s->outcome |= UNDECIDED;
+    }
     xf_apply_key(slot, XF_KEY_NONE, 0, 0);
     xf_apply_key(slot, XF_KEY_UID, s->finding.uid, 0);
     REPEAT_UP_TO (i, s->lineage, MAX_LINEAGE)
@@ -119,14 +123,14 @@ __noinline int xf_apply_table(__u32 slot)
     return true;
 }
 
-/* Returns XF_ALLOW or XF_DENY with their rule, or 0, or UNDECIDED. */
+/* Returns XF_ALLOW with its rule, or else XF_DENY with its rule, UNDECIDED, both or neither. */
 static __always_inline __u64 apply_rules(struct scratch *s, __u32 tables)
 {
     s->outcome = 0;
     REPEAT (which, XF_TABLES)
         if (has_table(tables, which) && !xf_apply_table(slot_of_table(tables, which)))
             return UNDECIDED;
-    return s->outcome & UNDECIDED && !(s->outcome & XF_ALLOW) ? UNDECIDED : s->outcome;
+    return s->outcome & XF_ALLOW ? s->outcome & ~UNDECIDED : s->outcome;
 }
 
 static __always_inline bool is_followed(const struct xf_probe *probe, __u64 outcome)
@@ -173,7 +177,10 @@ __noinline __u64 xf_by_sender(__u64 outcome, __u64 high, __u64 low, __u32 questi
     s->dst_low = low;
     s->service = question & SERVICE_BITS;
     own = apply_rules(s, control->tables);
-    if (own == UNDECIDED || (is_guess && !(own & XF_DENY)) ||
+    /* Another rule may be the older one, but none can let it pass. */
+    if (is_unattended && own & XF_DENY && !(outcome & XF_ALLOW_BY_SENDER))
+        own &= ~UNDECIDED;
+    if (own & UNDECIDED || (is_guess && !(own & XF_DENY)) ||
         (own & XF_DENY && !is_unattended && is_followed(w.probe, own)))
         return 0;
     w.probe->decided++;

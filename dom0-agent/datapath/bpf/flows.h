@@ -83,6 +83,9 @@ static __always_inline struct xf_flow *find_flow(const struct xf_key *key)
     return &set->ways[way].flow;
 }
 
+/* Another CPU can use an entry after the clock has been read here. It must not look the oldest. */
+#define CLOCK_SLACK 256
+
 /* The way that has the flow already, or an empty one, or the oldest. */
 __noinline int xf_way_for(__u64 hash)
 {
@@ -96,12 +99,14 @@ __noinline int xf_way_for(__u64 hash)
     REPEAT (i, XF_FLOW_WAYS)
         if (set->tags[i] == tag_of(hash))
             return i;
+    /* Or the tags would be kept on the stack, which has no room here. */
+    asm volatile("" ::: "memory");
     REPEAT (i, XF_FLOW_WAYS)
         if (!set->tags[i])
             return i;
     REPEAT (i, XF_FLOW_WAYS) {
         const struct xf_flow *flow = &set->ways[i].flow;
-        __u64 age = table->clock - flow->used;
+        __u64 age = table->clock + CLOCK_SLACK - flow->used;
 
         age = age << (flow->generation ? 0 : XF_UNJUDGED_AGE_SHIFT) << 8 | i;
         oldest = age > oldest ? age : oldest;

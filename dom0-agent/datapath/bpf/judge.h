@@ -290,8 +290,7 @@ static __always_inline int judge(const struct port *port, const struct packet *p
         if (port->control->flags & XF_JOURNAL && kind == DATAGRAM && flow && !released)
             journal_again(port, key, flow, action);
         if (flow && action == PASS)
-            note_sent(packet, flow);
-
+            note_sent(port, packet, flow);
         return action;
     }
     if (released || kind == NOT_IP)

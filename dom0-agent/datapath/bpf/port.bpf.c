@@ -186,7 +186,7 @@ int xf_to_guest(struct __sk_buff *skb)
     reverse(&packet.key);
     if (kind != OPENING && kind != DATAGRAM)
         note_milestone(&port, &packet, kind);
-    note_received(&port, &packet.key, kind, packet.fin);
+    note_received(&port, &packet, kind);
     return PASS;
 }
 

@@ -78,6 +78,7 @@ struct xf_flow {
     __u8 opener;
     __u8 awaits_answer;
     __u8 guest_fin;
+    /* Not 0 once it has come. See position_at in track.h. */
     __u8 peer_fin;
     /* Its attempt was not reported, so nothing else of it is. */
     __u8 is_quiet;
@@ -91,8 +92,9 @@ struct xf_flow {
 #define XF_ANY_SOCKET 0
 /* It holds for packets whose socket the probe cannot find. */
 #define XF_NO_SOCKET 0xffffffff
-/* The probe gives this for a closed socket. A verdict on one is cached as the next, so for none. */
+/* The probe gives this for a closed socket. */
 #define XF_CLOSED_SOCKET 0xfffffffe
+/* A verdict on a closed socket is stored with this, which matches no packet. */
 #define XF_NEVER_CACHED 0xfffffffd
 
 struct xf_flow_entry {

@@ -91,10 +91,33 @@ static __noinline void note_milestone(const struct port *port, const struct pack
             bpf_ntohl(numbers[0]) + bpf_ntohl(numbers[1]));
 }
 
-/* Accounts for a packet that leaves the guest. */
-static __always_inline void note_sent(const struct packet *packet, struct xf_flow *flow)
+#define SEQUENCE_OFFSET 4
+#define ACKNOWLEDGEMENT_OFFSET 8
+
+/* The last bits of one of those two numbers. It is never 0. */
+static __always_inline __u8 position_at(const struct port *port, const struct packet *packet,
+                                        __u32 offset)
 {
-    if (flow->peer_fin && (packet->fin || flow->guest_fin))
+    __u8 lowest = 0;
+
+    bpf_skb_load_bytes(port->skb, packet->transport_offset + offset + 3, &lowest, 1);
+    return lowest | 0x80;
+}
+
+/* Under deny rules the entry stays for the guest's last ACK, which would be held without it. That
+ * follows the guest's own FIN if the two FINs have crossed. */
+static __always_inline bool owes_ack(const struct port *port, const struct packet *packet,
+                                     const struct xf_flow *flow)
+{
+    return port->control->has_deny && packet->fin &&
+           position_at(port, packet, ACKNOWLEDGEMENT_OFFSET) == flow->peer_fin;
+}
+
+/* Accounts for a packet that leaves the guest. */
+static __always_inline void note_sent(const struct port *port, const struct packet *packet,
+                                      struct xf_flow *flow)
+{
+    if (flow->peer_fin && (packet->fin || flow->guest_fin) && !owes_ack(port, packet, flow))
         remove_flow(&packet->key);
     else if (packet->fin)
         flow->guest_fin = true;
@@ -113,10 +136,12 @@ static __always_inline void note_outcome(const struct port *port, const struct x
         remember_answer(key);
 }
 
-static __always_inline void note_received(const struct port *port, const struct xf_key *key,
-                                          enum kind kind, bool fin)
+static __always_inline void note_received(const struct port *port, const struct packet *packet,
+                                          enum kind kind)
 {
+    const struct xf_key *key = &packet->key;
     struct xf_flow *flow = find_flow(key);
+    bool fin = packet->fin;
     struct xf_flow accepted = {.opener = XF_OPENER_PEER};
 
     /* A stream that has been answered counts in no volume, and so speaks for none. */
@@ -140,11 +165,10 @@ static __always_inline void note_received(const struct port *port, const struct 
     }
     if (!flow)
         return;
-    /* Under deny rules the entry stays for the guest's last ACK, which would be held without it. */
     if (kind == RESET || (fin && flow->guest_fin && !port->control->has_deny))
         remove_flow(key);
     else if (fin)
-        flow->peer_fin = true;
+        flow->peer_fin = position_at(port, packet, SEQUENCE_OFFSET);
     else if (kind == DATAGRAM && flow->opener == XF_OPENER_PEER && flow->credit < MAX_CREDIT)
         flow->credit += CREDIT_PER_DATAGRAM;
 }

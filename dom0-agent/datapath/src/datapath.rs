@@ -9,7 +9,7 @@ use bytemuck::{bytes_of, pod_read_unaligned};
 use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
 use libbpf_rs::{MapCore, MapFlags, MapHandle, PrintLevel};
 use xfilter_detectors::{Needs, Observation, Sample, Watch};
-use xfilter_inspector::Finding;
+use xfilter_inspector::ProbeFinding;
 use xfilter_model::FlowStart;
 use xfilter_rules::RuleId;
 
@@ -36,7 +36,7 @@ pub struct Datapath {
     pub control: Control,
     pub flows: Flows,
     pub observations: Ring<Observation>,
-    pub samples: Ring<Option<(Sample, Option<Finding>)>>,
+    pub samples: Ring<Option<(Sample, Option<ProbeFinding>)>>,
     pub histograms: Histograms,
     pub flow_starts: Ring<FlowStart>,
     pub table_slots: Arc<TableSlots>,
@@ -101,7 +101,7 @@ impl Datapath {
             histograms: Histograms::map(&keep(&maps.xf_histograms)?)?,
             flow_starts: Ring::open::<xf_flow_start>(keep(&maps.xf_flow_starts)?)?,
             table_slots: Arc::new(TableSlots(keep(&maps.xf_tables)?)),
-            probe: Probe::open(&keep(&maps.xf_probe)?, keep(&maps.findings)?)?,
+            probe: Probe::open(&keep(&maps.xf_probe)?, keep(&maps.xf_findings)?)?,
             counters: keep(&maps.xf_counters)?,
             hits: keep(&maps.xf_hits)?,
             hold_devices: keep(&maps.xf_hold_devices)?,

@@ -36,9 +36,15 @@ impl Way<'_> {
         unsafe { self.entry.write_volatile(entry) }
     }
 
+    /// The verdict counts only once all of it is there.
     fn write_flow(self, flow: xf_flow) {
         // SAFETY: as above.
-        unsafe { (&raw mut (*self.entry).flow).write_volatile(flow) }
+        unsafe {
+            let place = &raw mut (*self.entry).flow;
+            (&raw mut (*place).generation).write_volatile(0);
+            place.write_volatile(xf_flow { generation: 0, ..flow });
+            (&raw mut (*place).generation).write_volatile(flow.generation);
+        }
     }
 }
 

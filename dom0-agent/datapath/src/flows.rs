@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use bytemuck::{bytes_of, cast};
 use libbpf_rs::{MapCore, MapFlags, MapHandle};
-use xfilter_inspector::Finding;
+use xfilter_inspector::ProbeFinding;
 use xfilter_model::{Known, Lifetime, Ruling};
 use xfilter_packets::{Kind, Packet};
 use xfilter_rules::{Flow, Proto, RuleId, Situation, Verdict};
@@ -76,9 +76,9 @@ impl Probed {
     /// The probe does not run, so all the flow's packets share a verdict.
     pub const NOT: Self = Self(XF_ANY_SOCKET);
 
-    pub fn new(finding: Option<&Finding>, probe: &Probe) -> Self {
+    pub fn new(finding: Option<&ProbeFinding>, probe: &Probe) -> Self {
         match finding {
-            Some(Finding { inode: 0, .. }) => Self(XF_CLOSED_SOCKET),
+            Some(ProbeFinding { inode: 0, .. }) => Self(XF_CLOSED_SOCKET),
             Some(finding) => Self(finding.inode),
             None if probe.is_aimed() => Self(XF_NO_SOCKET),
             None => Self::NOT,

@@ -7,7 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use procfs_core::FromRead;
 use procfs_core::net::InterfaceDeviceStatus;
-use xfilter_inspector::Finding;
+use xfilter_inspector::ProbeFinding;
 use xfilter_packets::{Parsed, parse};
 
 use crate::Interfaces;
@@ -26,7 +26,7 @@ pub struct HeldFrame {
     /// The hold device that it came through.
     pub(crate) device: u32,
     /// What the probe has found of its socket.
-    pub finding: Option<Finding>,
+    pub finding: Option<ProbeFinding>,
 }
 
 impl HeldFrame {

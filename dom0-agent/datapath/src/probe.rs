@@ -9,7 +9,7 @@ use bytemuck::pod_read_unaligned;
 use libbpf_rs::{MapHandle, MapType, OpenMapMut, libbpf_sys as sys};
 use lru::LruCache;
 use memmap2::{MmapOptions, MmapRaw};
-use xfilter_inspector::Finding;
+use xfilter_inspector::ProbeFinding;
 use xfilter_inspector::sys::xf_probed_guest;
 use xfilter_rules::RuleId;
 
@@ -40,7 +40,7 @@ pub(crate) fn share_scratch(map: &mut OpenMapMut<'_>) -> Result<(), Error> {
 }
 
 /// A finding, with its stamp and the bytes that the stamp has replaced.
-struct Stamped(Finding, u32, u32);
+struct Stamped(ProbeFinding, u32, u32);
 
 impl From<[u64; size_of::<xf_stamped>() / 8]> for Stamped {
     fn from(words: [u64; size_of::<xf_stamped>() / 8]) -> Self {
@@ -54,7 +54,7 @@ pub struct Probe {
     mapping: MmapRaw,
     findings: Ring<Stamped>,
     /// By stamp. A packet that the kernel splits on its way here needs its finding several times.
-    waiting: LruCache<u32, (Finding, u32)>,
+    waiting: LruCache<u32, (ProbeFinding, u32)>,
 }
 
 macro_rules! word {
@@ -74,6 +74,8 @@ impl Probe {
             waiting: LruCache::unbounded(),
         };
         probe.follow([]);
+        // Like the lookups that it is compared with, it starts over with the agent.
+        word!(probe, decided).store(0, SeqCst);
         Ok(probe)
     }
 
@@ -90,11 +92,16 @@ impl Probe {
     pub fn aim(&self, qemu: BorrowedFd<'_>, guest: &xf_probed_guest) -> Result<(), Error> {
         let address_space = address_space::number_of(qemu).inspect_err(|_| self.stop())?;
         let next = 1 - self.current();
+        // SAFETY: it lies in the mapping, and only the agent writes it.
+        let last_boot = unsafe { (*self.shared()).targets[self.current()].guest.boot };
+        let is_same_guest = self.is_aimed() && last_boot == guest.boot;
         let target = xf_target { address_space, guest: *guest };
         // SAFETY: it lies in the mapping, and no program reads it until the change below.
         unsafe { (&raw mut (*self.shared()).targets[next]).write_volatile(target) };
         word!(self, current).store(next as u64, SeqCst);
-        word!(self, listed_ns).store(0, SeqCst);
+        if !is_same_guest {
+            word!(self, listed_ns).store(0, SeqCst);
+        }
         Ok(())
     }
 

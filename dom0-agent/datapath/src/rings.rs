@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytemuck::{Pod, pod_read_unaligned};
 use libbpf_rs::{MapHandle, RingBuffer, RingBufferBuilder};
 use xfilter_detectors::{Happening, Observation, Sample};
-use xfilter_inspector::Finding;
+use xfilter_inspector::ProbeFinding;
 use xfilter_model::{Field, FlowStart};
 use xfilter_packets::{Parsed, parse};
 
@@ -49,7 +49,7 @@ impl From<xf_observation> for Observation {
 }
 
 /// `None` if its headers did not fit.
-impl From<xf_sample> for Option<(Sample, Option<Finding>)> {
+impl From<xf_sample> for Option<(Sample, Option<ProbeFinding>)> {
     fn from(record: xf_sample) -> Self {
         let (frame_bytes, value) = (record.frame_bytes as usize, record.value);
         let frame = &record.frame[..frame_bytes.min(record.frame.len())];
@@ -64,7 +64,7 @@ impl From<xf_sample> for Option<(Sample, Option<Finding>)> {
             frame[..packet.header_bytes].into(),
         );
         // SAFETY: a finding is made of integers alone.
-        let finding: Finding = unsafe { std::mem::transmute(record.finding) };
+        let finding: ProbeFinding = unsafe { std::mem::transmute(record.finding) };
         let finding = (finding.sock != 0).then_some(finding);
         Some((Sample { observation, packet, headers, frame_bytes }, finding))
     }

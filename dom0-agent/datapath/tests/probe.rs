@@ -110,6 +110,20 @@ fn without_the_agent_a_shared_socket_is_its_users_unless_that_is_root() {
 }
 
 #[test]
+fn without_the_agent_no_depth_of_parents_or_cgroups_frees_a_user_or_a_process() {
+    let (rig, mut guest) = aimed("deny uid 5\ndeny pid 7\ndeny ancestor 1\ndeny cgroup /a", false);
+    rig.datapath.control.beat(Duration::ZERO);
+    for (pid, uid, fate) in [(5, 5, Drop), (7, 6, Drop), (6, 6, Pass)] {
+        let parents = (100..120).map(|pid| Parent { pid, comm: String::new(), start_ns: 0 });
+        let (parents, cgroup) = (parents.collect(), Some("/deep".repeat(20)));
+        let task = guest.spawn(&Process { parents, cgroup, ..process(pid, uid) });
+        let sock = guest.socket(uid, None);
+        guest.open(sock, task, 3);
+        assert_eq!(send(&rig, &mut guest, sock, &udp(53)), fate, "{pid}");
+    }
+}
+
+#[test]
 fn an_old_process_is_confirmed_once_it_has_been_suggested_wherever_its_descriptor_is() {
     let (rig, mut guest) = aimed("deny pid 1", false);
     let old = guest.spawn(&process(1, 5));
@@ -160,9 +174,12 @@ fn nothing_is_read_in_another_address_space_or_outside_the_guests_ram() {
 #[test]
 fn a_tunnels_packet_and_the_kernels_are_not_their_sockets() {
     let (rig, mut guest) = aimed("deny uid 5", false);
-    for (name, value) in
-        [(XF_SOCK_SRC_PORT, 9), (XF_SOCK_KERNEL_BIT, 1), (XF_SOCK_STATE, 6), (XF_SOCK_FAMILY, 1)]
-    {
+    let sock = held_socket(&mut guest, 5);
+    let skb = guest.transmit(0, sock, &udp(53));
+    guest.set(skb + probe_field(XF_SKB_INNER_NETWORK), 64);
+    assert_eq!(rig.send(&udp(53)), Hold);
+    guest.complete();
+    for (name, value) in [(XF_SOCK_KERNEL_BIT, 1), (XF_SOCK_STATE, 6), (XF_SOCK_FAMILY, 1)] {
         let sock = held_socket(&mut guest, 5);
         guest.set(sock + field(name), value);
         assert_eq!(send(&rig, &mut guest, sock, &udp(53)), Hold, "{name}");

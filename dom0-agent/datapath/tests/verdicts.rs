@@ -72,6 +72,19 @@ fn a_closed_flow_leaves_the_cache_after_its_last_packet() {
 }
 
 #[test]
+fn the_last_ack_is_not_held_when_two_fins_cross() {
+    let rig = Rig::new("deny uid 5");
+    rule_on(&rig, &frame(&tcp(80), SYN), None, Lifetime::Flow);
+    rig.reply(&tcp(80), SYN | ACK);
+    // Its sequence number is 1, and the guest still asks for that.
+    rig.reply(&tcp(80), FIN | ACK);
+    let mut fin = frame(&tcp(80), FIN | ACK);
+    fin[45] = 1;
+    assert_eq!([rig.send(&fin), rig.send(&frame(&tcp(80), ACK))], [Pass; 2]);
+    assert!(!rig.datapath.flows.contains(&tcp(80)));
+}
+
+#[test]
 fn udp_verdicts_are_rechecked_but_outlast_a_hung_agent() {
     let rig = Rig::new("deny uid 5");
     let datagram = frame(&udp(53), 0);

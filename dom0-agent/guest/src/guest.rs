@@ -6,7 +6,7 @@ use std::time::Duration;
 use sha2::{Digest, Sha256};
 use xfilter_inspector::sys::{XF_INIT_NET, XF_NET_HASH_MIX, XF_PROBE_FIELD_COUNT, xf_profile};
 use xfilter_inspector::{
-    AddressSpace, Block, Details, Doubt, Finding, Found, GuestVirt, Inspector, Method, Query,
+    AddressSpace, Block, Details, Doubt, Found, GuestVirt, Inspector, Method, ProbeFinding, Query,
     Socket, Task, Who,
 };
 use xfilter_profiles::{Image, Names, Placed, Profile};
@@ -151,7 +151,7 @@ impl Guest {
     }
 
     /// The sender of a packet whose socket the probe has found.
-    pub fn probed_sender(&mut self, query: &Query, finding: &Finding) -> Option<Found> {
+    pub fn probed_sender(&mut self, query: &Query, finding: &ProbeFinding) -> Option<Found> {
         Some(self.inspector.probed_sender(
             &*self.ram,
             self.probe_fields.as_ref()?,

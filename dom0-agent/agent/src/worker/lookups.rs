@@ -9,7 +9,8 @@ use xfilter_engine::{Attribution, Blindness, Doubt, PortReuse};
 use xfilter_guest::Guest;
 use xfilter_helper::{Helper, Inspected};
 use xfilter_inspector::{
-    self as inspector, Block, Filter, Finding, Found, GuestVirt, Method, Origin, Query, Task, Who,
+    self as inspector, Block, Filter, Found, GuestVirt, Method, Origin, ProbeFinding, Query, Task,
+    Who,
 };
 use xfilter_model::Event;
 use xfilter_profiles::{Names, Profile};
@@ -87,7 +88,7 @@ impl Lookups {
         &mut self,
         kernel: &mut KernelTracker,
         (flow, query): (&Flow, &Query),
-        finding: &Finding,
+        finding: &ProbeFinding,
     ) -> Option<Attribution> {
         let (guest, start) = (kernel.current().ok()?, now());
         let found = guest.probed_sender(query, finding)?;

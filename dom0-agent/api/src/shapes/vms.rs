@@ -172,7 +172,9 @@ impl Vm {
         let (all, missed) = (probe_verdicts + lookups, lookups.saturating_sub(probed_lookups));
         match &self.sender_path_note {
             Some(why) => Some(format!("from held packets ({why})")),
-            None if all == 0 => self.is_probed().then(|| "by the probe".into()),
+            None if all == 0 => {
+                self.is_probed().then(|| "by the probe, which has not been needed yet".into())
+            }
             None => {
                 self.is_probed().then(|| format!("by the probe, which missed {missed} of {all}"))
             }

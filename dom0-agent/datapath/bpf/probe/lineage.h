@@ -5,14 +5,16 @@
 
 #include "memory.h"
 
-/* Without `with_parents`, the lineage is the process alone. */
+/* Without `with_parents`, the lineage is the process alone. If it fails, it leaves what is sure. */
 __noinline int xf_read_lineage(__u32 with_parents)
 {
+    bool is_whole = false;
     struct walk w;
     __u64 process;
 
     if (!resume(&w))
         return false;
+    mend(&w);
     process = w.scratch->finding.process;
     REPEAT (i, MAX_LINEAGE) {
         w.scratch->pids[i] = GET(&w, 32, process, XF_TASK_TGID);
@@ -22,10 +24,12 @@ __noinline int xf_read_lineage(__u32 with_parents)
             process = GET(&w, 64, process, XF_TASK_PARENT);
             process = GET(&w, 64, process, XF_TASK_LEADER);
         }
-        if (!with_parents || process == SYMBOL(&w, XF_INIT_TASK))
-            return !w.scratch->has_failed && w.scratch->pids[0] == w.scratch->finding.pid;
+        if ((is_whole = !with_parents || process == SYMBOL(&w, XF_INIT_TASK)))
+            break;
     }
-    return false;
+    if (w.scratch->has_failed || w.scratch->pids[0] != w.scratch->finding.pid)
+        w.scratch->lineage = 0;
+    return is_whole && w.scratch->lineage;
 }
 
 static __always_inline bool read_comm(const struct walk *w)

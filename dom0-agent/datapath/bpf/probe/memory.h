@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /* Reads the guest kernel's memory from the host's kernel, through QEMU's own mapping of it.
  *
- * Every read goes through `xf_host_address`, which counts it and allows only the guest's RAM. A
- * read that fails yields zeroes and sets `has_failed`, so callers need no check after each. No read
- * faults a page in, or waits. */
+ * Every read goes through `xf_host_address`, which allows only the guest's RAM, and counts it as
+ * one even if it takes up to five more in the page tables. A read that fails yields zeroes and sets
+ * `has_failed`, so callers need no check after each. No read faults a page in, or waits. */
 #pragma once
 
 #include <xf_probe.h>
@@ -55,7 +55,7 @@ struct scratch {
     struct xf_bank bank;
 
     /* Of the packet. */
-    __u32 proto, src_port, header_bytes;
+    __u32 proto, header_bytes;
     /* For sample.h: a bit for each field, and its value. */
     __u64 sampled_fields, sampled_values[SAMPLED_VALUES];
     /* For queues.h. */

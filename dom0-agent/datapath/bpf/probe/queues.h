@@ -156,6 +156,9 @@ __noinline int xf_is_in_queue(struct __sk_buff *skb, __u64 index)
     s->left = s->in_flight;
     if (s->offset >= s->in_flight)
         s->offset = 0;
+    /* The rest of the last packet's chain is no packet of its own. */
+    if (s->is_packed && s->offset)
+        id_at(&w, s->first + s->offset - 1);
     REPEAT (i, MAX_IN_FLIGHT)
         if ((attempt = xf_try_next(skb)) != TRY_NEXT)
             break;

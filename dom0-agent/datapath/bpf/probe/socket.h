@@ -21,19 +21,23 @@ static __always_inline void begin_probe(const struct packet *packet)
     s->stage = UNTRIED;
     s->sampled_fields = 0;
     s->proto = packet->key.proto;
-    s->src_port = packet->key.src_port;
     s->header_bytes = packet->transport_offset + (packet->key.src_port ? 4 : 0);
 }
 
-/* A tunnel's packet keeps the socket of the one inside it. A closed socket has given up its port.
- */
-static __always_inline bool could_send(const struct walk *w, __u64 sock)
+/* A tunnel's packet keeps the socket of the one inside it. In any other, these two offsets are
+ * equal. The socket's port would tell nothing, as a program can change that after sending. */
+static __always_inline bool is_tunnelled(const struct walk *w, __u64 skb)
+{
+    return PROBE_GET(w, 16, skb, XF_SKB_INNER_NETWORK) !=
+           PROBE_GET(w, 16, skb, XF_SKB_INNER_TRANSPORT);
+}
+
+static __always_inline bool has_its_protocol(const struct walk *w, __u64 sock)
 {
     /* MPTCP's number was chosen so that its low byte is TCP's. */
-    __u32 proto = GET(w, 8, sock, XF_SOCK_PROTOCOL), port = GET(w, 16, sock, XF_SOCK_SRC_PORT);
+    __u32 proto = GET(w, 8, sock, XF_SOCK_PROTOCOL);
 
-    return (proto == IPPROTO_ICMPV6 ? IPPROTO_ICMP : proto) == w->scratch->proto &&
-           (!port || !w->scratch->src_port || port == w->scratch->src_port);
+    return (proto == IPPROTO_ICMPV6 ? IPPROTO_ICMP : proto) == w->scratch->proto;
 }
 
 /* The kernel also makes TCP sockets in a user's name, for MPTCP and SMC. */
@@ -76,8 +80,12 @@ __noinline int xf_read_socket(void)
     *finding = (struct xf_finding){.sock = sock};
     finding->uid = GET(&w, 32, sock, XF_SOCK_UID);
     finding->is_raw = family == AF_PACKET || GET(&w, 16, sock, XF_SOCK_TYPE) == SOCK_RAW;
-    if (is_kernels(&w, sock) || (!finding->is_raw && !could_send(&w, sock)))
+    if (is_kernels(&w, sock) || is_tunnelled(&w, w.scratch->skb) ||
+        (!finding->is_raw && !has_its_protocol(&w, sock)))
         return false;
+    /* Only listen() sets the limit, and a connection inherits its listener's. */
+    if (!finding->is_raw && w.scratch->proto == IPPROTO_TCP)
+        finding->is_accepted = GET(&w, 32, sock, XF_SOCK_BACKLOG_LIMIT) != 0;
     w.scratch->socket = GET(&w, 64, sock, XF_SOCK_SOCKET);
     if (w.scratch->socket)
         finding->inode = PROBE_GET(&w, 32, w.scratch->socket, XF_SOCKET_INODE);

@@ -4,10 +4,11 @@
 
 #include "holder.h"
 
+/* Pinned, as a new agent takes the held packets a moment before it replaces the programs. */
 struct {
     __uint(type, BPF_MAP_TYPE_RINGBUF);
     __uint(max_entries, 64 * 1024);
-} findings SEC(".maps");
+} xf_findings SEC(".maps");
 
 #define NOT_STAMPED (1ULL << 32)
 
@@ -20,7 +21,7 @@ __noinline __u64 xf_stamp(struct __sk_buff *skb)
 
     if (!resume(&w) || w.scratch->stage != COMPLETE)
         return NOT_STAMPED;
-    record = bpf_ringbuf_reserve(&findings, sizeof(*record), 0);
+    record = bpf_ringbuf_reserve(&xf_findings, sizeof(*record), 0);
     if (!record)
         return NOT_STAMPED;
     /* An atomic add returns nothing before Linux 5.12, so two CPUs may read the same count. */
