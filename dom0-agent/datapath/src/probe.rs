@@ -161,6 +161,8 @@ impl Probe {
 
     /// Call it when no packet has been held for a while.
     pub fn forget_findings(&mut self) {
-        self.waiting = LruCache::unbounded();
+        if !self.waiting.is_empty() {
+            self.waiting = LruCache::unbounded();
+        }
     }
 }

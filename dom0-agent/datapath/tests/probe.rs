@@ -213,6 +213,8 @@ fn damage_to_rings_and_pointers_never_puts_the_blame_on_a_bystander() {
                 [0, random, !0, at, elsewhere & !4095, DIRECT_MAP + RAM_BYTES - random % 64];
             guest.set(at, values[usize::from(kind)]);
         }
+        // It then lists the queues again.
+        rig.datapath.probe.stop();
         guest.aim(&rig.datapath);
         rig.datapath.renew(rig.datapath.control.selection(), &Default::default());
         let fate = rig.send(&udp(53));

@@ -164,8 +164,12 @@ impl Guest {
         self.inspector.last_holder()
     }
 
-    pub(crate) fn hash_mix(&self) -> u32 {
-        u32::from_le_bytes(self.first_vitals.hash_mix)
+    /// Its value, and its address in the direct map.
+    pub(crate) fn hash_mix(&self) -> Option<(u32, GuestVirt)> {
+        let space = AddressSpace { memory: &*self.ram, paging: self.placed().paging };
+        let phys = space.translate(hash_mix_address(self.placed())).phys?;
+        let value = u32::from_le_bytes(self.first_vitals.hash_mix);
+        Some((value, GuestVirt(self.placed().direct_map) + phys.0))
     }
 
     /// Blocks of the kernel's virtual memory, or `None` for those that are not mapped.
@@ -213,13 +217,14 @@ impl Guest {
     }
 }
 
+fn hash_mix_address(profile: &xf_profile) -> GuestVirt {
+    GuestVirt(profile.symbol[XF_INIT_NET as usize]) + profile.field[XF_NET_HASH_MIX as usize].into()
+}
+
 fn vitals(ram: &dyn Ram, placed: &Placed) -> Option<Vitals> {
-    let profile = &placed.inspector;
-    let space = AddressSpace { memory: ram, paging: profile.paging };
-    let hash_mix = GuestVirt(profile.symbol[XF_INIT_NET as usize])
-        + profile.field[XF_NET_HASH_MIX as usize].into();
+    let space = AddressSpace { memory: ram, paging: placed.inspector.paging };
     Some(Vitals {
-        hash_mix: space.array(hash_mix)?,
+        hash_mix: space.array(hash_mix_address(&placed.inspector))?,
         system_state: space.array(placed.system_state).map(u32::from_le_bytes)?,
         last_page: space.word(placed.last_page)?,
         jiffies: space.word(placed.jiffies)?,

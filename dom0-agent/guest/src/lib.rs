@@ -61,6 +61,8 @@ pub enum Error {
     Refused { name: String, cause: xfilter_profiles::Error },
     #[error("the guest does not run under QEMU")]
     NotInQemu,
+    #[error("its kernel has just stopped")]
+    Gone,
     #[error(transparent)]
     Kernel(#[from] xfilter_profiles::Error),
 }

@@ -10,6 +10,22 @@
 /* Some packets are never found, and must not each cost a search. */
 #define LIST_EVERY_NS 20000000
 
+static __always_inline void describe_queue(const struct walk *w, struct xf_queue *it, __u64 queue)
+{
+    it->address = queue;
+    it->is_packed = PROBE_GET(w, 8, queue, XF_QUEUE_LAYOUT) & 1;
+    if (it->is_packed) {
+        it->ring = PROBE_GET(w, 64, queue, XF_PACKED_DESCRIPTORS);
+        it->states = PROBE_GET(w, 64, queue, XF_PACKED_STATES);
+        it->count = PROBE_GET(w, 32, queue, XF_PACKED_COUNT);
+    } else {
+        it->ring = PROBE_GET(w, 64, queue, XF_SPLIT_AVAILABLE);
+        it->used = PROBE_GET(w, 64, queue, XF_SPLIT_USED);
+        it->states = PROBE_GET(w, 64, queue, XF_SPLIT_STATES);
+        it->count = PROBE_GET(w, 32, queue, XF_SPLIT_COUNT);
+    }
+}
+
 /* These two take a node of a list, and return the next. */
 __noinline __u64 xf_list_queue(__u64 node, __u64 virtio)
 {
@@ -27,8 +43,8 @@ __noinline __u64 xf_list_queue(__u64 node, __u64 virtio)
         count = w.scratch->queue_count;
         if (count >= XF_MAX_QUEUES)
             return 0;
-        w.probe->queues[count] = queue;
         w.scratch->queue_count = count + 1;
+        describe_queue(&w, &w.probe->queues[count], queue);
     }
     return LOAD(&w, 64, node);
 }

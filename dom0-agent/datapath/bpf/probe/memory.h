@@ -254,5 +254,5 @@ static __always_inline bool enter_guest(struct walk *w)
     w->guest = &target->guest;
     w->scratch->bank.size = 0;
     refill(w);
-    return GET(w, 32, SYMBOL(w, XF_INIT_NET), XF_NET_HASH_MIX) == w->guest->hash_mix && !mend(w);
+    return LOAD(w, 32, w->guest->hash_mix_address) == w->guest->hash_mix && !mend(w);
 }

@@ -99,16 +99,11 @@ __noinline int xf_try_next(struct __sk_buff *skb)
 
 /* These two describe the ring in the scratch. Positions in it count on past its end. */
 
-static __always_inline void open_split(const struct walk *w, __u64 queue, __u16 cursor)
+static __always_inline void open_split(const struct walk *w, __u64 used, __u16 cursor)
 {
     struct scratch *s = w->scratch;
-    __u64 used = PROBE_GET(w, 64, queue, XF_SPLIT_USED);
 
     s->first = LOAD(w, 16, used + SPLIT_INDEX);
-
-    s->ring = PROBE_GET(w, 64, queue, XF_SPLIT_AVAILABLE);
-    s->count = PROBE_GET(w, 32, queue, XF_SPLIT_COUNT);
-    s->states = PROBE_GET(w, 64, queue, XF_SPLIT_STATES);
     s->state_size = PROBE_FIELD(w, XF_SPLIT_STATE_SIZE);
     s->in_flight = (__u16)(LOAD(w, 16, s->ring + SPLIT_INDEX) - s->first);
     s->offset = (__u16)(cursor - s->first);
@@ -120,10 +115,6 @@ static __always_inline void open_packed(const struct walk *w, __u64 queue, __u16
     struct scratch *s = w->scratch;
 
     s->first = PROBE_GET(w, 16, queue, XF_QUEUE_RECLAIMED) & ~PACKED_WRAP;
-
-    s->ring = PROBE_GET(w, 64, queue, XF_PACKED_DESCRIPTORS);
-    s->count = PROBE_GET(w, 32, queue, XF_PACKED_COUNT);
-    s->states = PROBE_GET(w, 64, queue, XF_PACKED_STATES);
     s->state_size = PROBE_FIELD(w, XF_PACKED_STATE_SIZE);
     s->last_id = NO_ID;
     s->in_flight =
@@ -138,19 +129,22 @@ __noinline int xf_is_in_queue(struct __sk_buff *skb, __u64 index)
     enum attempt attempt;
     struct scratch *s;
     struct walk w;
-    __u64 queue;
+    const struct xf_queue *queue;
 
     index %= XF_MAX_QUEUES;
     if (!resume(&w))
         return false;
     s = w.scratch;
     mend(&w);
-    queue = w.probe->queues[index];
-    s->is_packed = PROBE_GET(&w, 8, queue, XF_QUEUE_LAYOUT) & 1;
+    queue = &w.probe->queues[index];
+    s->is_packed = queue->is_packed;
+    s->ring = queue->ring;
+    s->states = queue->states;
+    s->count = queue->count;
     if (s->is_packed)
-        open_packed(&w, queue, w.probe->cursors[index]);
+        open_packed(&w, queue->address, w.probe->cursors[index]);
     else
-        open_split(&w, queue, w.probe->cursors[index]);
+        open_split(&w, queue->used, w.probe->cursors[index]);
     if (s->has_failed || !s->count)
         return false;
     s->left = s->in_flight;

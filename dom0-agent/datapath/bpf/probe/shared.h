@@ -16,6 +16,17 @@ struct xf_target {
     struct xf_probed_guest guest;
 };
 
+/* What does not change of a transmit queue while the guest uses it. */
+struct xf_queue {
+    uint64_t address;
+    /* The descriptors of a packed ring, or the available half of a split one and its used half. */
+    uint64_t ring, used;
+    /* The driver's notes on each buffer. */
+    uint64_t states;
+    uint32_t count;
+    uint32_t is_packed;
+};
+
 struct xf_probe {
     /* The agent writes the other one and then changes over, so no program sees half of each. */
     struct xf_target targets[2];
@@ -29,9 +40,9 @@ struct xf_probe {
     uint64_t stamps;
 
     /* The guest's transmit queues, and when they were last looked for. */
-    uint64_t queues[XF_MAX_QUEUES];
     uint64_t queue_count;
     uint64_t listed_ns;
+    struct xf_queue queues[XF_MAX_QUEUES];
     /* By queue: the position after the last packet that was found there. */
     uint16_t cursors[XF_MAX_QUEUES];
     /* By a hash of the port and its queue: the guest's queue that had its last packet. */

@@ -41,8 +41,10 @@ impl Driver {
 
     /// A kernel can be recognised before it has loaded its drivers.
     pub(super) fn look_for_virtio(&mut self, kernel: &mut KernelTracker, has_sent: bool) {
-        let is_awaited = kernel.guest().is_some_and(|it| it.kernel.profile.awaits_virtio());
-        if is_awaited && has_sent && self.aim.searches_for_virtio < SEARCHES_FOR_VIRTIO {
+        if has_sent
+            && self.aim.searches_for_virtio < SEARCHES_FOR_VIRTIO
+            && kernel.guest().is_some_and(|it| it.kernel.profile.awaits_virtio())
+        {
             self.aim.searches_for_virtio += u32::from(kernel.search_again());
         }
     }
