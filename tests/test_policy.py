@@ -144,7 +144,8 @@ def test_ignored_and_never_blocked_destinations(agent, guest):
 
 
 def test_unknown_senders_can_be_denied(agent, guest, network):
-    # Two raw sockets fit each of these packets, so neither holder is named.
+    # Two raw sockets fit each of these packets, so the tables name neither holder.
+    agent.restart("--lookup", "tables")
     agent.add_rule("deny vm web proto icmp uid 666")
     guest.spawn(f"ping -i 0.1 -c 600 {HOST}")
     guest.spawn(f"ping -i 0.1 -c 600 {SILENT_HOST}")

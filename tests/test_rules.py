@@ -170,14 +170,14 @@ def test_rules_and_vms_outlast_the_agent(agent, unprotected, flags):
     agent.add_rule(f"deny ip {HOST6} vm web")
     agent.add_rule("deny vm web uid 501")
     agent.stop(kill=True)
-    # Header rules hold, and what needs a sender passes.
-    assert (opens(unprotected, 502, HOST6), opens(unprotected, 501)) == (False, True)
+
+    def assert_both_hold():
+        assert not opens(unprotected, 502, HOST6) and not opens(unprotected, 501)
+        assert opens(unprotected, 502)
+
+    assert_both_hold()
     agent.start(*flags)
-    assert (opens(unprotected, 502, HOST6), opens(unprotected, 501), opens(unprotected, 502)) == (
-        False,
-        False,
-        True,
-    )
+    assert_both_hold()
 
 
 def test_an_exported_generated_rule_still_names_its_process(agent, guest, network):

@@ -170,7 +170,7 @@ __noinline __u64 xf_by_sender(__u64 outcome, __u64 high, __u64 low, __u32 questi
         return 0;
     s->traits = finding->process ? XF_IS_PROCESS : 0;
     if (!finding->process && !is_guess && question & OPENS)
-        s->traits = s->proto == IPPROTO_TCP || control->flags & XF_DISTRUST_UNKNOWN
+        s->traits = s->packet.key.proto == IPPROTO_TCP || control->flags & XF_DISTRUST_UNKNOWN
                         ? XF_IS_CLOSED | XF_IS_DISTRUSTED
                         : XF_IS_CLOSED;
     s->dst_high = high;
@@ -194,5 +194,6 @@ __noinline __u32 xf_judged_socket(void)
 
     if (!s || !s->finding.process)
         return XF_NEVER_CACHED;
-    return s->proto == IPPROTO_TCP && !s->finding.is_raw ? XF_ANY_SOCKET : s->finding.inode;
+    return s->packet.key.proto == IPPROTO_TCP && !s->finding.is_raw ? XF_ANY_SOCKET
+                                                                    : s->finding.inode;
 }

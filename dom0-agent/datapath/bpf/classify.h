@@ -122,7 +122,7 @@ static __always_inline bool has_rules(const struct xf_control *control)
     return control->tables & ((1 << XF_TABLES) - 1);
 }
 
-__noinline __u64 xf_classify_both(__u64 high, __u64 low, __u32 service, __u32 tables)
+static __always_inline __u64 classify_both(__u64 high, __u64 low, __u32 service, __u32 tables)
 {
     __u64 outcome = 0;
 
@@ -146,5 +146,5 @@ static __always_inline __u64 classify(const struct xf_control *control, const st
 {
     if (!has_rules(control))
         return 0;
-    return xf_classify_both(DST_NUMBER(key), service_of(key, situation), control->tables);
+    return classify_both(DST_NUMBER(key), service_of(key, situation), control->tables);
 }

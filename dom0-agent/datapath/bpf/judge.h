@@ -66,7 +66,7 @@ static __always_inline bool tie_to_socket(const struct port *port, struct xf_flo
 /* Whether the flow's last verdict, however stale, is all there is to go by. */
 static __always_inline bool is_for_this_socket(const struct port *port, const struct xf_flow *flow)
 {
-    return port->socket == XF_NO_SOCKET || port->socket == flow->socket;
+    return port->consulted->socket == XF_NO_SOCKET || port->consulted->socket == flow->socket;
 }
 
 static __noinline __u64 rule_that_denied_syn(const struct port *port, const struct packet *packet)
@@ -96,12 +96,12 @@ static __noinline int judge_opening(const struct port *port, const struct packet
 {
     const struct xf_key *key = &packet->key;
     struct xf_flow flow = {
-        .generation = port->generation,
+        .generation = port->consulted->generation,
         .last_epoch = reported_now(port->control),
         .situation = XF_INITIATED,
         .opener = XF_OPENER_GUEST,
     };
-    __u64 outcome = port->by_probe ?: classify(port->control, key, XF_INITIATED);
+    __u64 outcome = port->consulted->by_probe ?: classify(port->control, key, XF_INITIATED);
     __u64 denied_by = denying_rule(outcome);
     bool ask = needs_sender(outcome);
 
@@ -144,7 +144,7 @@ static __noinline int judge_again(const struct port *port, const struct xf_key *
                                   struct xf_flow *flow, enum xf_situation situation)
 {
     __u64 outcome =
-        port->by_probe
+        port->consulted->by_probe
             ?: classify(port->control, key, situation == XF_UNDETERMINED ? XF_ACCEPTED : situation);
     struct xf_flow fresh = {};
     bool ask = needs_sender(outcome);
@@ -167,7 +167,7 @@ static __noinline int judge_again(const struct port *port, const struct xf_key *
     fresh.denied_by = denying_rule(outcome);
     fresh.last_epoch = ~0U;
     fresh.situation = situation;
-    fresh.generation = port->generation;
+    fresh.generation = port->consulted->generation;
     if (outcome & XF_BY_PROBE) {
         if (outcome & XF_ALLOW)
             count_hit(outcome >> XF_RULE_SHIFT);
@@ -183,7 +183,7 @@ static __noinline int judge_again(const struct port *port, const struct xf_key *
         flow->situation = situation;
         flow->socket = fresh.socket;
         asm volatile("" ::: "memory");
-        flow->generation = port->generation;
+        flow->generation = port->consulted->generation;
     } else {
         add_flow(key, &fresh);
     }
@@ -232,7 +232,7 @@ static __always_inline int judge_flow(const struct port *port, const struct pack
     enum xf_situation situation = situation_of(kind, flow);
 
     if (is_current(control, flow, situation) &&
-        (flow->socket == XF_ANY_SOCKET || flow->socket == port->socket)) {
+        (flow->socket == XF_ANY_SOCKET || flow->socket == port->consulted->socket)) {
         port->counters->cache_hits++;
         return enforce(flow->denied_by);
     }

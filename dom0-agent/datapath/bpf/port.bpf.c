@@ -90,8 +90,8 @@ static __always_inline bool passes_at_once(const struct port *port, const struct
     return true;
 }
 
-static __noinline int decide(const struct port *port, const struct packet *packet, enum kind kind,
-                             bool released)
+static __always_inline int decide(const struct port *port, const struct packet *packet,
+                                  enum kind kind, bool released)
 {
     bool unasked = false;
     int action;
@@ -110,16 +110,37 @@ static __noinline int decide(const struct port *port, const struct packet *packe
     return action;
 }
 
+/* These two are not static, or the verifier would check them once for each way to their call. They
+ * take the packet from the scratch. */
+__noinline int xf_decide(struct __sk_buff *skb, __u32 kind, __u32 released)
+{
+    const struct scratch *s = only_entry(&scratch);
+    struct port port;
+
+    if (!s || !open_port(&port, skb))
+        return PASS;
+    port.consulted = &s->consulted;
+    return decide(&port, &s->packet, kind, released);
+}
+
+__noinline int xf_hold(struct __sk_buff *skb, __u32 kind)
+{
+    const struct scratch *s = only_entry(&scratch);
+    struct port port;
+
+    return s && open_port(&port, skb) ? hold(&port, &s->packet, kind) : DROP;
+}
+
 SEC("tc")
 int xf_from_guest(struct __sk_buff *skb)
 {
-    struct port port = {only_entry(&xf_control), only_entry(&xf_counters), skb, 0, 0, XF_NO_SOCKET};
     bool released = skb->mark == MARK_RELEASED, is_sampled, is_passing;
     struct packet packet;
     enum kind kind;
+    struct port port;
     int action = PASS;
 
-    if (!port.control || !port.counters)
+    if (!open_port(&port, skb))
         return PASS;
     if (released)
         skb->mark = 0;
@@ -129,23 +150,18 @@ int xf_from_guest(struct __sk_buff *skb)
     kind = parse(skb, &packet);
     is_sampled = port.control->sampled.count | port.control->changes_one_in;
     if (is_sampled)
-        begin_probe(&packet);
+        begin_work(&packet);
     if (released || !passes_at_once(&port, &packet, kind)) {
         kind = blur(skb, &packet, kind);
         if (!is_sampled)
-            begin_probe(&packet);
-        port.generation = *(volatile __u32 *)&port.control->generation;
+            begin_work(&packet);
         if (!released)
-            consult_probe(&port, &packet, kind);
-        /* Or the verifier would check the rest once for each way through that. */
-        port.by_probe += opaque_zero(skb);
-        port.socket += opaque_zero(skb);
-        kind = blur(skb, &packet, kind);
-        action = decide(&port, &packet, kind, released);
+            xf_consult(skb, kind);
+        action = xf_decide(skb, kind, released);
         if (action == HOLD) {
             if (is_sampled)
                 take_samples(skb);
-            action = hold(&port, &packet, kind);
+            action = xf_hold(skb, kind);
         }
         if (packet.fragmented && kind != LATER_FRAGMENT)
             remember_first_fragment(&packet, action);
@@ -179,9 +195,7 @@ int xf_to_guest(struct __sk_buff *skb)
 
     if (kind != OPENING && kind != SYN_ACK && kind != RESET && kind != DATAGRAM && !packet.fin)
         return PASS;
-    port =
-        (struct port){only_entry(&xf_control), only_entry(&xf_counters), skb, 0, 0, XF_NO_SOCKET};
-    if (!port.control || !port.counters)
+    if (!open_port(&port, skb))
         return PASS;
     reverse(&packet.key);
     if (kind != OPENING && kind != DATAGRAM)

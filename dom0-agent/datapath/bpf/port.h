@@ -13,17 +13,30 @@
 /* Dropped for want of room, and not by a verdict. It is never returned to the kernel. */
 #define SHED TC_ACT_STOLEN
 
-struct port {
-    struct xf_control *control;
-    struct xf_counters *counters;
-    struct __sk_buff *skb;
-    /* The packet's outcome with its sender's rules applied, or 0 if the probe has not told it. */
+/* What consult.h has learnt of a packet. */
+struct consulted {
+    /* The outcome with its sender's rules applied, or 0 if the probe has not told it. */
     __u64 by_probe;
     /* Of the rules. It is read before them: a verdict may carry an older one, never a newer. */
     __u32 generation;
     /* The packet's, if its flow's verdict depends on that. */
     __u32 socket;
 };
+
+struct port {
+    struct xf_control *control;
+    struct xf_counters *counters;
+    struct __sk_buff *skb;
+    /* Only while a packet is judged. */
+    const struct consulted *consulted;
+};
+
+static __always_inline bool open_port(struct port *port, struct __sk_buff *skb)
+{
+    *port = (struct port){
+        .control = only_entry(&xf_control), .counters = only_entry(&xf_counters), .skb = skb};
+    return port->control && port->counters;
+}
 
 static __always_inline __u32 *hold_device(const struct port *port)
 {

@@ -13,6 +13,7 @@ use xfilter_inspector::ProbeFinding;
 use xfilter_model::FlowStart;
 use xfilter_rules::RuleId;
 
+use crate::address_space::AddressSpaces;
 use crate::attach::{self, Programs};
 use crate::flow_table::FlowTable;
 use crate::hold::HoldDevice;
@@ -21,7 +22,7 @@ use crate::shared::{xf_flow_start, xf_observation, xf_sample};
 use crate::skeleton::PortSkelBuilder;
 use crate::{
     Control, Doing, Error, Flows, GuestPins, HeldFrame, Histograms, Hook, Placement, PortCheck,
-    Probe, Ring, Selection, TableSlots, address_space, probe, takeover,
+    Probe, Ring, Selection, TableSlots, probe, takeover,
 };
 
 const ONLY_KEY: &[u8] = &0u32.to_ne_bytes();
@@ -74,10 +75,9 @@ impl Datapath {
         let mut storage = MaybeUninit::uninit();
         let mut open =
             PortSkelBuilder::default().open(&mut storage).doing("open the BPF programs")?;
-        if let (Some(constants), Ok(offsets)) =
-            (&mut open.maps.rodata_data, address_space::offsets())
-        {
-            (constants.task_mm_offset, constants.mm_number_offset) = offsets;
+        let spaces = AddressSpaces::shared();
+        if let (Some(constants), Ok(spaces)) = (&mut open.maps.rodata_data, &spaces) {
+            (constants.task_mm_offset, constants.mm_number_offset) = spaces.offsets()?;
         }
         probe::share_scratch(&mut open.maps.scratch)?;
         let replaced = match pins {
@@ -101,7 +101,7 @@ impl Datapath {
             histograms: Histograms::map(&keep(&maps.xf_histograms)?)?,
             flow_starts: Ring::open::<xf_flow_start>(keep(&maps.xf_flow_starts)?)?,
             table_slots: Arc::new(TableSlots(keep(&maps.xf_tables)?)),
-            probe: Probe::open(&keep(&maps.xf_probe)?, keep(&maps.xf_findings)?)?,
+            probe: Probe::open(&keep(&maps.xf_probe)?, keep(&maps.xf_findings)?, spaces)?,
             counters: keep(&maps.xf_counters)?,
             hits: keep(&maps.xf_hits)?,
             hold_devices: keep(&maps.xf_hold_devices)?,

@@ -1,9 +1,9 @@
 //! The agent's side of the probe, which finds a packet's socket from the host's kernel.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
 
 use bytemuck::pod_read_unaligned;
 use libbpf_rs::{MapHandle, MapType, OpenMapMut, libbpf_sys as sys};
@@ -14,7 +14,8 @@ use xfilter_inspector::sys::xf_probed_guest;
 use xfilter_rules::RuleId;
 
 use self::shared::*;
-use crate::{Doing, Error, HeldFrame, QUEUE_PACKETS, Ring, address_space};
+use crate::address_space::AddressSpaces;
+use crate::{Doing, Error, HeldFrame, QUEUE_PACKETS, Ring};
 
 #[allow(non_camel_case_types, dead_code, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod shared {
@@ -52,6 +53,7 @@ impl From<[u64; size_of::<xf_stamped>() / 8]> for Stamped {
 
 pub struct Probe {
     mapping: MmapRaw,
+    spaces: Result<Arc<AddressSpaces>, Error>,
     findings: Ring<Stamped>,
     /// By stamp. A packet that the kernel splits on its way here needs its finding several times.
     waiting: LruCache<u32, (ProbeFinding, u32)>,
@@ -66,10 +68,15 @@ macro_rules! word {
 }
 
 impl Probe {
-    pub(crate) fn open(map: &MapHandle, findings: MapHandle) -> Result<Self, Error> {
+    pub(crate) fn open(
+        map: &MapHandle,
+        findings: MapHandle,
+        spaces: Result<Arc<AddressSpaces>, Error>,
+    ) -> Result<Self, Error> {
         let mapping = MmapOptions::new().len(size_of::<xf_probe>()).map_raw(&map.as_fd());
         let probe = Self {
             mapping: mapping.doing("map the probe's state")?,
+            spaces,
             findings: Ring::open::<[u64; size_of::<xf_stamped>() / 8]>(findings)?,
             waiting: LruCache::unbounded(),
         };
@@ -90,7 +97,8 @@ impl Probe {
     /// Lets it read a guest. `qemu` is a file in /proc of the process that has the guest's RAM. That
     /// lasts until the guest reboots, even if the agent ends.
     pub fn aim(&self, qemu: BorrowedFd<'_>, guest: &xf_probed_guest) -> Result<(), Error> {
-        let address_space = address_space::number_of(qemu).inspect_err(|_| self.stop())?;
+        let number = self.spaces.clone().and_then(|spaces| spaces.number_of(qemu));
+        let address_space = number.inspect_err(|_| self.stop())?;
         let next = 1 - self.current();
         // SAFETY: it lies in the mapping, and only the agent writes it.
         let last_boot = unsafe { (*self.shared()).targets[self.current()].guest.boot };

@@ -26,62 +26,62 @@ static __always_inline void describe_queue(const struct walk *w, struct xf_queue
     }
 }
 
-/* These two take a node of a list, and return the next. */
-__noinline __u64 xf_list_queue(__u64 node, __u64 virtio)
+/* Returns the next queue's node, or 0. */
+static __always_inline __u64 list_queue(const struct walk *w, __u64 node, __u64 virtio)
 {
-    struct walk w;
-    __u64 queue, count;
+    __u64 queue = node - PROBE_FIELD(w, XF_QUEUE_LIST), count;
 
-    if (!resume(&w))
-        return 0;
-    queue = node - PROBE_FIELD(&w, XF_QUEUE_LIST);
-    if (node == virtio + PROBE_FIELD(&w, XF_VIRTIO_QUEUES) ||
-        PROBE_GET(&w, 64, queue, XF_QUEUE_DEVICE) != virtio)
+    if (node == virtio + PROBE_FIELD(w, XF_VIRTIO_QUEUES) ||
+        PROBE_GET(w, 64, queue, XF_QUEUE_DEVICE) != virtio)
         return 0;
     /* Queues that receive and transmit take turns. */
-    if (PROBE_GET(&w, 32, queue, XF_QUEUE_INDEX) & 1) {
-        count = w.scratch->queue_count;
+    if (PROBE_GET(w, 32, queue, XF_QUEUE_INDEX) & 1) {
+        count = w->scratch->queue_count;
         if (count >= XF_MAX_QUEUES)
             return 0;
-        w.scratch->queue_count = count + 1;
-        describe_queue(&w, &w.probe->queues[count], queue);
+        w->scratch->queue_count = count + 1;
+        describe_queue(w, &w->probe->queues[count], queue);
     }
-    return LOAD(&w, 64, node);
+    return LOAD(w, 64, node);
 }
 
-__noinline __u64 xf_list_device(__u64 node)
+/* Takes the next queue of a device, or else the next device. Returns whether there was one. */
+__noinline int xf_list_next(void)
 {
+    struct scratch *s;
     struct walk w;
-    __u64 virtio, queue;
+    __u64 parent;
 
-    if (!resume(&w) || node == SYMBOL(&w, XF_INIT_NET) + FIELD(&w, XF_NET_DEVICES))
-        return 0;
-    virtio = PROBE_GET(&w, 64, node - FIELD(&w, XF_DEVICE_LIST), XF_DEVICE_PARENT);
-    if (virtio) {
-        virtio -= PROBE_FIELD(&w, XF_VIRTIO_DEVICE);
-        if (PROBE_GET(&w, 32, virtio, XF_VIRTIO_KIND) == VIRTIO_NIC) {
-            queue = PROBE_GET(&w, 64, virtio, XF_VIRTIO_QUEUES);
-            REPEAT (i, 2 * XF_MAX_QUEUES)
-                if (!(queue = xf_list_queue(queue, virtio)))
-                    break;
-        }
+    if (!resume(&w))
+        return false;
+    s = w.scratch;
+    if (s->queue_node) {
+        s->queue_node = list_queue(&w, s->queue_node, s->virtio);
+        return true;
     }
-    return LOAD(&w, 64, node);
+    if (!s->device_node || s->device_node == SYMBOL(&w, XF_INIT_NET) + FIELD(&w, XF_NET_DEVICES))
+        return false;
+    parent = PROBE_GET(&w, 64, s->device_node - FIELD(&w, XF_DEVICE_LIST), XF_DEVICE_PARENT);
+    s->virtio = parent - PROBE_FIELD(&w, XF_VIRTIO_DEVICE);
+    if (parent && PROBE_GET(&w, 32, s->virtio, XF_VIRTIO_KIND) == VIRTIO_NIC)
+        s->queue_node = PROBE_GET(&w, 64, s->virtio, XF_VIRTIO_QUEUES);
+    s->device_node = LOAD(&w, 64, s->device_node);
+    return true;
 }
 
 /* Returns whether it was due. A program that reads the list meanwhile can only miss its packet. */
 __noinline int xf_list_queues(void)
 {
-    __u64 now = bpf_ktime_get_ns(), node;
+    __u64 now = bpf_ktime_get_ns();
     struct walk w;
 
     if (!resume(&w) || now - w.probe->listed_ns < LIST_EVERY_NS)
         return false;
     refill(&w);
-    w.scratch->queue_count = 0;
-    node = GET(&w, 64, SYMBOL(&w, XF_INIT_NET), XF_NET_DEVICES);
-    REPEAT (i, MAX_DEVICES)
-        if (!(node = xf_list_device(node)))
+    w.scratch->queue_count = w.scratch->queue_node = 0;
+    w.scratch->device_node = GET(&w, 64, SYMBOL(&w, XF_INIT_NET), XF_NET_DEVICES);
+    REPEAT (i, MAX_DEVICES + 2 * XF_MAX_QUEUES)
+        if (!xf_list_next())
             break;
     w.probe->queue_count = w.scratch->queue_count;
     w.probe->listed_ns = now;

@@ -100,7 +100,7 @@ __noinline __u64 xf_has_run(__u64 node, __u64 head)
 /* A datagram from an idle holder's socket was sent by a child that has closed its copy. */
 static __always_inline bool can_have_sent(const struct walk *w, __u64 threads)
 {
-    __u32 proto = w->scratch->proto;
+    __u32 proto = w->scratch->packet.key.proto;
     __u64 node;
 
     if (!w->scratch->finding.is_raw &&

@@ -10,6 +10,8 @@
 
 #include "../key.h"
 #include "../maps.h"
+#include "../parse.h"
+#include "../port.h"
 #include "shared.h"
 
 #define PAGE_BYTES 4096
@@ -54,14 +56,16 @@ struct scratch {
     /* The one that was read last. */
     struct xf_bank bank;
 
-    /* Of the packet. */
-    __u32 proto, header_bytes;
+    struct packet packet;
+    struct consulted consulted;
     /* For sample.h: a bit for each field, and its value. */
     __u64 sampled_fields, sampled_values[SAMPLED_VALUES];
+    /* For devices.h. */
+    __u64 device_node, queue_node, virtio, queue_count;
     /* For queues.h. */
     __u64 ring, states, skb;
-    __u32 is_packed, count, state_size, last_id, queue_count, first, in_flight, left, offset,
-        position;
+    __u32 queue, next_queue, queues_left;
+    __u32 is_packed, count, state_size, last_id, first, in_flight, left, offset, position;
     /* For socket.h and holder.h. */
     __u64 socket, file;
     /* For lineage.h. The sender itself comes first. */
@@ -96,6 +100,17 @@ struct {
     __uint(key_size, sizeof(__u32));
     __uint(value_size, sizeof(struct xf_probe));
 } xf_probe SEC(".maps");
+
+static __always_inline void begin_work(const struct packet *packet)
+{
+    struct scratch *s = only_entry(&scratch);
+
+    if (!s)
+        return;
+    s->stage = UNTRIED;
+    s->sampled_fields = 0;
+    s->packet = *packet;
+}
 
 struct walk {
     struct scratch *scratch;
@@ -146,7 +161,10 @@ static __always_inline const struct xf_bank *bank_at(const struct xf_probed_gues
         __u64 step = XF_MAX_BANKS / 2 >> i, before = guest->banks[at + step].phys - 1 - phys;
 
         barrier_var(before);
-        at += (__s64)before >> 63 & step;
+        step &= (__s64)before >> 63;
+        /* Or the compiler would make an OR of this, whose bounds older verifiers do not know. */
+        barrier_var(step);
+        at += step;
     }
     return &guest->banks[at];
 }

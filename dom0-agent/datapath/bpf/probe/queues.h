@@ -30,13 +30,14 @@ static __always_inline bool is_same_packet(const struct walk *w, struct __sk_buf
     struct scratch *s = w->scratch;
     __u32 skipped = 2 * ETH_ALEN + (skb->vlan_present ? VLAN_TAG_BYTES : 0);
     __u32 length = PROBE_GET(w, 32, theirs, XF_SKB_LENGTH) - skipped;
+    __u32 header_bytes = s->packet.transport_offset + (s->packet.key.src_port ? 4 : 0);
     __u64 size, data, difference = 0;
 
     if (length != skb->len - 2 * ETH_ALEN)
         return false;
     size = length - PROBE_GET(w, 32, theirs, XF_SKB_PAGED_LENGTH);
     data = PROBE_GET(w, 64, theirs, XF_SKB_DATA);
-    if (size > length || size + 2 * ETH_ALEN < s->header_bytes)
+    if (size > length || size + 2 * ETH_ALEN < header_bytes)
         return false;
     /* The verifier wants to see both bounds of the size on the register that is passed. */
     size = size < COMPARED_BYTES ? size - 1 : COMPARED_BYTES - 1;
@@ -71,32 +72,6 @@ static __always_inline __u32 id_at(const struct walk *w, __u32 position)
     return (descriptor >> PACKED_AVAILABLE_BIT ^ descriptor >> PACKED_USED_BIT) & 1 ? id : NO_ID;
 }
 
-enum attempt {
-    TRY_NEXT,
-    NONE_LEFT,
-    FOUND,
-};
-
-__noinline int xf_try_next(struct __sk_buff *skb)
-{
-    struct scratch *s;
-    struct walk w;
-    __u32 id;
-
-    if (!resume(&w) || !w.scratch->left)
-        return NONE_LEFT;
-    s = w.scratch;
-    s->left--;
-    s->position = s->first + s->offset++ % s->in_flight;
-    mend(&w);
-    id = id_at(&w, s->position);
-    if (id >= s->count)
-        return TRY_NEXT;
-    w.scratch->skb =
-        LOAD(&w, 64, w.scratch->states + (__u64)id * w.scratch->state_size) & ~POINTER_FLAGS;
-    return is_same_packet(&w, skb, s->skb) ? FOUND : TRY_NEXT;
-}
-
 /* These two describe the ring in the scratch. Positions in it count on past its end. */
 
 static __always_inline void open_split(const struct walk *w, __u64 used, __u16 cursor)
@@ -124,54 +99,84 @@ static __always_inline void open_packed(const struct walk *w, __u64 queue, __u16
 
 /* The search goes on from the last packet that was found. That keeps it short in a batch, and takes
  * identical packets in their order. */
-__noinline int xf_is_in_queue(struct __sk_buff *skb, __u64 index)
+static __always_inline void open_queue(const struct walk *w, __u64 index)
 {
-    enum attempt attempt;
-    struct scratch *s;
-    struct walk w;
-    const struct xf_queue *queue;
+    const struct xf_queue *queue = &w->probe->queues[index];
+    struct scratch *s = w->scratch;
 
-    index %= XF_MAX_QUEUES;
-    if (!resume(&w))
-        return false;
-    s = w.scratch;
-    mend(&w);
-    queue = &w.probe->queues[index];
+    s->queue = index;
     s->is_packed = queue->is_packed;
     s->ring = queue->ring;
     s->states = queue->states;
     s->count = queue->count;
     if (s->is_packed)
-        open_packed(&w, queue->address, w.probe->cursors[index]);
+        open_packed(w, queue->address, w->probe->cursors[index]);
     else
-        open_split(&w, queue->used, w.probe->cursors[index]);
+        open_split(w, queue->used, w->probe->cursors[index]);
     if (s->has_failed || !s->count)
-        return false;
-    s->left = s->in_flight;
+        return;
+    s->left = s->in_flight < MAX_IN_FLIGHT ? s->in_flight : MAX_IN_FLIGHT;
     if (s->offset >= s->in_flight)
         s->offset = 0;
     /* The rest of the last packet's chain is no packet of its own. */
     if (s->is_packed && s->offset)
-        id_at(&w, s->first + s->offset - 1);
-    REPEAT (i, MAX_IN_FLIGHT)
-        if ((attempt = xf_try_next(skb)) != TRY_NEXT)
-            break;
-    if (attempt == FOUND)
-        w.probe->cursors[index] = s->position + 1;
-    return attempt == FOUND;
+        id_at(w, s->first + s->offset - 1);
 }
 
-/* The queue that had the port's last packet comes first. */
-static __always_inline bool is_in_a_queue(const struct walk *w, struct __sk_buff *skb)
-{
-    __u8 *hint = &w->probe->hints[(skb->ifindex * 13 + skb->queue_mapping) % XF_QUEUE_HINTS];
-    __u64 count = w->probe->queue_count, first = *hint, index;
+enum attempt {
+    TRY_NEXT,
+    NONE_LEFT,
+    FOUND,
+};
 
-    REPEAT_UP_TO (i, count, XF_MAX_QUEUES)
-        if (xf_is_in_queue(skb, index = (first + i) % count))
-            goto found;
-    return false;
-found:
-    *hint = index;
-    return true;
+/* Tries the next packet of a queue, or else opens the next queue. */
+__noinline int xf_try_next(struct __sk_buff *skb)
+{
+    struct scratch *s;
+    struct walk w;
+    __u32 id;
+
+    if (!resume(&w))
+        return NONE_LEFT;
+    s = w.scratch;
+    mend(&w);
+    if (!s->left) {
+        if (!s->queues_left)
+            return NONE_LEFT;
+        s->queues_left--;
+        open_queue(&w, s->next_queue++ % (w.probe->queue_count ?: 1) % XF_MAX_QUEUES);
+        return TRY_NEXT;
+    }
+    s->left--;
+    s->position = s->first + s->offset++ % s->in_flight;
+    id = id_at(&w, s->position);
+    if (id >= s->count)
+        return TRY_NEXT;
+    s->skb = LOAD(&w, 64, s->states + (__u64)id * s->state_size) & ~POINTER_FLAGS;
+    return is_same_packet(&w, skb, s->skb) ? FOUND : TRY_NEXT;
+}
+
+/* It begins with the queue that had the port's last packet, or in which the last search gave up. */
+__noinline int xf_is_in_a_queue(struct __sk_buff *skb)
+{
+    enum attempt attempt;
+    struct scratch *s;
+    struct walk w;
+    __u8 *hint;
+
+    if (!resume(&w))
+        return false;
+    s = w.scratch;
+    hint = &w.probe->hints[(skb->ifindex * 13 + skb->queue_mapping) % XF_QUEUE_HINTS];
+    s->next_queue = *hint;
+    s->queues_left = w.probe->queue_count;
+    s->left = 0;
+    REPEAT (i, 2 * MAX_IN_FLIGHT)
+        if ((attempt = xf_try_next(skb)) != TRY_NEXT)
+            break;
+    if (attempt != NONE_LEFT)
+        *hint = s->queue;
+    if (attempt == FOUND)
+        w.probe->cursors[s->queue % XF_MAX_QUEUES] = s->position + 1;
+    return attempt == FOUND;
 }

@@ -2,7 +2,6 @@
 /* Finds a packet's socket. The guest's sk_buff holds a reference to it, even once it is closed. */
 #pragma once
 
-#include "../parse.h"
 #include "queues.h"
 
 #define AF_INET 2
@@ -11,18 +10,6 @@
 #define SOCK_RAW 3
 #define TCP_TIME_WAIT 6
 #define TCP_NEW_SYN_RECV 12
-
-static __always_inline void begin_probe(const struct packet *packet)
-{
-    struct scratch *s = only_entry(&scratch);
-
-    if (!s)
-        return;
-    s->stage = UNTRIED;
-    s->sampled_fields = 0;
-    s->proto = packet->key.proto;
-    s->header_bytes = packet->transport_offset + (packet->key.src_port ? 4 : 0);
-}
 
 /* A tunnel's packet keeps the socket of the one inside it. In any other, these two offsets are
  * equal. The socket's port would tell nothing, as a program can change that after sending. */
@@ -37,7 +24,7 @@ static __always_inline bool has_its_protocol(const struct walk *w, __u64 sock)
     /* MPTCP's number was chosen so that its low byte is TCP's. */
     __u32 proto = GET(w, 8, sock, XF_SOCK_PROTOCOL);
 
-    return (proto == IPPROTO_ICMPV6 ? IPPROTO_ICMP : proto) == w->scratch->proto;
+    return (proto == IPPROTO_ICMPV6 ? IPPROTO_ICMP : proto) == w->scratch->packet.key.proto;
 }
 
 /* The kernel also makes TCP sockets in a user's name, for MPTCP and SMC. */
@@ -46,7 +33,7 @@ static __always_inline bool is_kernels(const struct walk *w, __u64 sock)
     __u32 bit = FIELD(w, XF_SOCK_KERNEL_BIT);
 
     return LOAD(w, 8, sock + bit / 8) >> bit % 8 & 1 &&
-           (w->scratch->proto != IPPROTO_TCP || !w->scratch->finding.uid);
+           (w->scratch->packet.key.proto != IPPROTO_TCP || !w->scratch->finding.uid);
 }
 
 static __always_inline __u64 cgroup_of_socket(const struct walk *w, __u64 sock)
@@ -84,7 +71,7 @@ __noinline int xf_read_socket(void)
         (!finding->is_raw && !has_its_protocol(&w, sock)))
         return false;
     /* Only listen() sets the limit, and a connection inherits its listener's. */
-    if (!finding->is_raw && w.scratch->proto == IPPROTO_TCP)
+    if (!finding->is_raw && w.scratch->packet.key.proto == IPPROTO_TCP)
         finding->is_accepted = GET(&w, 32, sock, XF_SOCK_BACKLOG_LIMIT) != 0;
     w.scratch->socket = GET(&w, 64, sock, XF_SOCK_SOCKET);
     if (w.scratch->socket)
@@ -102,7 +89,7 @@ __noinline __u32 xf_probe_socket(struct __sk_buff *skb)
     if (w.scratch->stage == UNTRIED) {
         w.scratch->stage = MISSED;
         if (enter_guest(&w) &&
-            (is_in_a_queue(&w, skb) || (xf_list_queues() && is_in_a_queue(&w, skb))) &&
+            (xf_is_in_a_queue(skb) || (xf_list_queues() && xf_is_in_a_queue(skb))) &&
             xf_read_socket())
             w.scratch->stage = HAS_SOCKET;
     }
