@@ -2,6 +2,7 @@
 
 dom0-agent/datapath/tests/probe.rs has the guests that are damaged on purpose."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -55,7 +56,8 @@ def test_connections_under_a_senders_rule_are_not_held(agent, guest):
     assert not opens(guest, DENIED)
     counters = agent.counters()
     assert counters["held"] == 0 and counters["probe_verdicts"] > 100
-    assert "by the probe, which missed 0 of" in agent("vm", "show", "web")
+    shown = r"by the probe: \d{3} decided, 0 left to the agent, 0 missed"
+    assert re.search(shown, agent("vm", "show", "web"))
     assert "senders are found by the probe" in agent.attempt("doctor").stdout
     assert 'xfilter_vm_probed{vm="web"} 1' in agent("metrics")
 

@@ -81,8 +81,6 @@ impl Probe {
             waiting: LruCache::unbounded(),
         };
         probe.follow([]);
-        // Like the lookups that it is compared with, it starts over with the agent.
-        word!(probe, decided).store(0, SeqCst);
         Ok(probe)
     }
 

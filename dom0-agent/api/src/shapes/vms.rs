@@ -169,15 +169,15 @@ impl Vm {
     /// How its senders are found, in words.
     pub fn describe_senders(&self) -> Option<String> {
         let Counters { probe_verdicts, lookups, probed_lookups, .. } = self.counters;
-        let (all, missed) = (probe_verdicts + lookups, lookups.saturating_sub(probed_lookups));
+        let missed = lookups.saturating_sub(probed_lookups);
         match &self.sender_path_note {
             Some(why) => Some(format!("from held packets ({why})")),
-            None if all == 0 => {
+            None if probe_verdicts + lookups == 0 => {
                 self.is_probed().then(|| "by the probe, which has not been needed yet".into())
             }
-            None => {
-                self.is_probed().then(|| format!("by the probe, which missed {missed} of {all}"))
-            }
+            None => self.is_probed().then(|| {
+                format!("by the probe: {probe_verdicts} decided, {probed_lookups} left to the agent, {missed} missed")
+            }),
         }
     }
 
