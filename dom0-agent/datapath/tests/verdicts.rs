@@ -199,7 +199,10 @@ fn a_denied_datagram_stays_denied_while_the_agent_is_hung() {
 fn an_answer_is_seen_even_after_a_flood_from_outside() {
     let rig = Rig::new("");
     assert_eq!(rig.send(&frame(&tcp(0), SYN)), Pass);
-    (1..=u16::MAX).for_each(|port| rig.reply(&tcp(port), SYN));
+    // A flow that has a verdict outlasts the table's size several times over.
+    for src_port in 1..=5 {
+        (1..=u16::MAX).for_each(|port| rig.reply(&Flow { src_port, ..tcp(port) }, SYN));
+    }
     assert!(!rig.datapath.flows.contains(&tcp(0)));
     rig.reply(&tcp(0), SYN | ACK);
     let last = rig.datapath.observations.take().last().unwrap();
