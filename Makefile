@@ -29,8 +29,8 @@ XEN_PACKAGES := bison build-essential debian-archive-keyring flex python3
 LINT_PACKAGES := clang-format python3-venv shellcheck
 
 # Guest tests run on the first kernel, unless they are marked otherwise.
-KERNELS := 6.1+kvm+xen,5.10,6.12,backport
-ALL_KERNELS := 6.1+debian+kvm+xen+suricata+strongswan,5.10,6.12,backport
+KERNELS := 6.1+tenant+kvm+xen,5.10,6.12,backport
+ALL_KERNELS := 6.1+debian+tenant+kvm+xen+suricata+strongswan,5.10,6.12,backport
 PYTHON := /usr/bin/python3 -B
 lab = $(SUDO) env PATH="$$PATH:/usr/sbin:/sbin" PYTHONPATH=tests CI="$(CI)" $(PYTHON) -m lab $(1) $(PYTHON)
 

@@ -10,13 +10,13 @@ groups:
           summary: The agent on {{ $labels.instance }} does not answer, so no new attack is stopped.
 
       - alert: XFilterAttack
-        expr: increase(xfilter_incidents_total{outcome="blocked"}[10m]) > 0
+        expr: increase(xfilter_incidents_total{outcome=~"blocked|limited"}[10m]) > 0
         labels: {severity: info}
         annotations:
-          summary: An attack from {{ $labels.vm }} was blocked; see xfilter incident list.
+          summary: An attack from {{ $labels.vm }} was blocked or limited; see xfilter incident list.
 
       - alert: XFilterAttackNotBlocked
-        expr: increase(xfilter_incidents_total{outcome=~"would-block|withheld"}[10m]) > 0
+        expr: increase(xfilter_incidents_total{outcome=~"would-block|would-limit|withheld"}[10m]) > 0
         labels: {severity: warning}
         annotations:
           summary: An attack from {{ $labels.vm }} was confirmed and not blocked.

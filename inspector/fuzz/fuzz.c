@@ -59,6 +59,7 @@ static void start_from_finding(const struct xf_guest *guest, const struct xf_loo
     xf_find_probed_sender(guest, field, &finding, &lookup);
     assert(lookup.parent_count <= XF_MAX_PARENTS && lookup.suspect_count <= XF_MAX_FITS);
     check_text(lookup.cgroup, sizeof(lookup.cgroup));
+    check_text(lookup.executable, sizeof(lookup.executable));
 }
 
 /* `mode` picks in-place or copied reads, the method, and a filter. */
@@ -105,7 +106,6 @@ static enum xf_status inspect(uint8_t mode, struct xf_lookup lookups[SAMPLE_FLOW
     xf_find_process(&guest, SAMPLE_PID, &(struct xf_lookup){0});
     reads = 0;
     xf_process_details(&guest, &(struct xf_task){.pid = SAMPLE_PID}, true, &details);
-    check_text(details.executable, sizeof(details.executable));
     assert(details.command_line_size <= sizeof(details.command_line));
     return status;
 }

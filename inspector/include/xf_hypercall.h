@@ -22,7 +22,7 @@
 /* __HYPERVISOR_arch_2 */
 #define XF_HYPERCALL 50
 /* Changes with the layout or meaning of anything that is passed, struct xf_lookup included. */
-#define XF_OP_VERSION 2
+#define XF_OP_VERSION 3
 
 #define XF_OP_MAX_LOOKUPS 32
 #define XF_OP_MAX_FILTER 64

@@ -180,6 +180,9 @@ struct xf_lookup {
     struct xf_task task;
     /* Empty if it cannot be read. */
     char cgroup[XF_PATH_BYTES];
+    /* Of a process: its program's path, which is empty if it cannot be read, and xf_image. */
+    char executable[XF_PATH_BYTES];
+    uint32_t image;
     uint32_t parent_count;
     struct xf_task parents[XF_MAX_PARENTS];
     /* Holders of raw and packet sockets that could have sent it, whether or not one is named. */
@@ -206,7 +209,7 @@ enum xf_status xf_find_senders(const struct xf_guest *guest, enum xf_method meth
                                uint32_t count);
 
 /* Finds the sender of the lookup's flow, starting from its socket. `field` has the probe's fields.
- * If that fails, the doubt is XF_DOUBT_TORN or XF_DOUBT_TOO_MANY_STEPS. */
+ * If that fails, the sender is the socket's user, or unknown if that is root. */
 void xf_find_probed_sender(const struct xf_guest *guest, const uint32_t *field,
                            const struct xf_finding *finding, struct xf_lookup *lookup);
 
@@ -254,8 +257,6 @@ enum xf_status xf_list_sockets(const struct xf_guest *guest,
 struct xf_details {
     /* Of the guest's youngest process. */
     uint64_t youngest_start_ns;
-    /* Empty if it cannot be read. */
-    char executable[XF_PATH_BYTES];
     /* NUL-separated, as far as it is resident. */
     uint32_t command_line_size;
     char command_line[4096];

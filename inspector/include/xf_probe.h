@@ -67,6 +67,16 @@ struct xf_probed_guest {
 
 #define XF_NO_BANK (1ULL << 62)
 
+/* Tells one start of a program from another, by the file that it opened and the place that its
+ * arguments drew. A fork keeps both. It is 0 for a process that has no program, and is too short to
+ * give the kernel's addresses away. */
+static inline uint32_t xf_image(uint64_t program, uint64_t arguments)
+{
+    const uint64_t spread = 0x9e3779b97f4a7c15;
+
+    return program ? (program * spread + arguments) * spread >> 32 | 1 : 0;
+}
+
 /* A packet's socket, as it was while the packet was in flight. */
 struct xf_finding {
     uint64_t sock;

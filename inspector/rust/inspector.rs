@@ -5,7 +5,7 @@ use std::ffi::c_void;
 
 use crate::memory::describe;
 use crate::sys::*;
-use crate::text::{as_bytes, from_c};
+use crate::text::as_bytes;
 use crate::{
     Details, Filter, Found, GuestVirt, Memory, ProbeFinding, Query, Socket, Task, printable,
 };
@@ -184,7 +184,6 @@ impl Inspector {
         let arguments = arguments.strip_suffix(&[0]).unwrap_or(arguments);
         Ok(Details {
             youngest_start_ns: found.youngest_start_ns,
-            executable: Some(from_c(&found.executable)).filter(|path| !path.is_empty()),
             command_line: (!arguments.is_empty())
                 .then(|| arguments.split(|byte| *byte == 0).map(printable).collect()),
         })

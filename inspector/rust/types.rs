@@ -111,6 +111,9 @@ pub enum Who {
         task: Task,
         parents: Vec<Task>,
         cgroup: Option<String>,
+        executable: Option<String>,
+        /// See `xf_image`.
+        image: u32,
         raw: bool,
     },
     User {
@@ -129,7 +132,6 @@ pub struct Found {
     pub accepted: bool,
     pub transient: bool,
     /// It is a SYN whose socket was closed before any answer.
-    #[serde(default)]
     pub abandoned: bool,
     /// The inode of a UDP socket whose port may have changed hands since the packet was sent.
     pub rebindable: Option<u64>,
@@ -156,16 +158,16 @@ impl Found {
     /// For one that comes from another process.
     #[must_use]
     pub fn made_printable(mut self) -> Self {
-        let (task, parents, cgroup) = match &mut self.who {
-            Who::Process { task, parents, cgroup, .. } => {
-                (Some(task), &mut parents[..], Some(cgroup))
+        let (task, parents, paths) = match &mut self.who {
+            Who::Process { task, parents, cgroup, executable, .. } => {
+                (Some(task), &mut parents[..], [cgroup.as_mut(), executable.as_mut()])
             }
-            Who::User { cgroup, .. } => (None, &mut [][..], Some(cgroup)),
-            _ => (None, &mut [][..], None),
+            Who::User { cgroup, .. } => (None, &mut [][..], [cgroup.as_mut(), None]),
+            _ => (None, &mut [][..], [None, None]),
         };
         let others = self.candidates.iter_mut().chain(&mut self.suspects);
         let names = task.into_iter().chain(parents).chain(others).map(|task| &mut task.comm);
-        for text in names.chain(cgroup.and_then(Option::as_mut)) {
+        for text in names.chain(paths.into_iter().flatten()) {
             // Escaping makes a byte into four at most.
             *text = printable(&text.as_bytes()[..text.len().min(4 * XF_PATH_BYTES as usize)]);
         }
@@ -178,12 +180,15 @@ impl From<&xf_lookup> for Found {
         let tasks = |tasks: &[xf_task], count: u32| {
             tasks.iter().take(count as usize).map(Task::from).collect()
         };
-        let cgroup = Some(from_c(&lookup.cgroup)).filter(|path| !path.is_empty());
+        let path = |text: &[_]| Some(from_c(text)).filter(|path| !path.is_empty());
+        let cgroup = path(&lookup.cgroup);
         let who = match (lookup.kind, lookup.doubt) {
             (XF_SENDER_PROCESS | XF_SENDER_RAW, _) => Who::Process {
                 task: (&lookup.task).into(),
                 parents: tasks(&lookup.parents, lookup.parent_count),
                 cgroup,
+                executable: path(&lookup.executable),
+                image: lookup.image,
                 raw: lookup.kind == XF_SENDER_RAW,
             },
             (XF_SENDER_USER, _) => Who::User { uid: lookup.task.uid, cgroup },
@@ -258,7 +263,6 @@ impl From<&sys::xf_socket> for Socket {
 pub struct Details {
     /// When the guest's youngest process started.
     pub youngest_start_ns: u64,
-    /// Absent once the process has gone, like the command line.
-    pub executable: Option<String>,
+    /// Absent once the process has gone.
     pub command_line: Option<Vec<String>>,
 }

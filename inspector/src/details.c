@@ -33,7 +33,6 @@ enum xf_status xf_process_details(const struct xf_guest *guest, const struct xf_
     uint64_t process, mm;
 
     xf_walk_begin(&w, guest);
-    details->executable[0] = 0;
     details->command_line_size = 0;
     processes = xf_processes(&w, XF_BACKWARDS);
     process = xf_next(&w, &processes);
@@ -45,8 +44,6 @@ enum xf_status xf_process_details(const struct xf_guest *guest, const struct xf_
         return w.status == XF_OK ? XF_NO_SUCH_PROCESS : w.status;
 
     mm = xf_get64(&w, xf_youngest_thread(&w, process), XF_TASK_MM);
-    if (mm)
-        xf_file_path(&w, xf_get64(&w, mm, XF_MM_EXE), details->executable);
     if (mm && with_command_line)
         read_command_line(&w, mm, details);
     if (xf_pid(&w, process) != wanted->pid)

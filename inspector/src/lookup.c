@@ -29,7 +29,8 @@ void xf_reset(struct xf_lookup *lookup)
     lookup->doubt = XF_DOUBT_NO_SOCKET;
     lookup->accepted = lookup->transient = lookup->evades_tracker = false;
     lookup->rebindable = 0;
-    lookup->cgroup[0] = 0;
+    lookup->cgroup[0] = lookup->executable[0] = 0;
+    lookup->image = 0;
     lookup->parent_count = lookup->candidate_count = lookup->suspect_count = 0;
     forget_fits(lookup);
 }

@@ -50,6 +50,19 @@ void xf_read_task(struct xf_walk *w, uint64_t process, struct xf_task *task)
     task->comm[XF_COMM_BYTES - 1] = 0;
 }
 
+/* A process can exit or start another program meanwhile, and is no less the sender for that. */
+static void read_program(struct xf_walk *w, uint64_t process, struct xf_lookup *lookup)
+{
+    uint64_t leaders = xf_get64(w, process, XF_TASK_MM);
+    uint64_t mm = leaders ?: xf_get64(w, xf_youngest_thread(w, process), XF_TASK_MM);
+    uint64_t program = xf_get64(w, mm, XF_MM_EXE);
+
+    lookup->image = xf_image(program, xf_get64(w, mm, XF_MM_ARG_START));
+    xf_file_path(w, program, lookup->executable);
+    if (xf_mend(w))
+        lookup->image = 0;
+}
+
 void xf_describe(struct xf_walk *w, uint64_t process, struct xf_lookup *lookup)
 {
     uint64_t parent = process;
@@ -64,6 +77,8 @@ void xf_describe(struct xf_walk *w, uint64_t process, struct xf_lookup *lookup)
     }
     if (xf_has(w, XF_TASK_CGROUPS))
         xf_cgroup_path(w, xf_cgroup_of(w, process), lookup->cgroup);
+    if (w->status == XF_OK)
+        read_program(w, process, lookup);
     /* Its memory may have gone to another process meanwhile. */
     if (w->status == XF_OK && (!xf_is_listed(w, process) || xf_pid(w, process) != lookup->task.pid))
         xf_tear(w);

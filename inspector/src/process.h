@@ -42,7 +42,7 @@ bool xf_is_active(struct xf_walk *w, uint64_t process);
 /* 0 if the kernel has none. */
 uint64_t xf_cgroup_of(struct xf_walk *w, uint64_t process);
 void xf_read_task(struct xf_walk *w, uint64_t process, struct xf_task *task);
-/* Fills in the lookup's task, parents and cgroup. */
+/* Fills in the lookup's task, parents, cgroup and program. */
 void xf_describe(struct xf_walk *w, uint64_t process, struct xf_lookup *lookup);
 
 /* Both write XF_PATH_BYTES at most, by leaving out the lowest levels, and "" if the walk fails. */

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 use jiff::{SignedDuration, Timestamp};
 
 use crate::limits::{RuleCount, SPARE_ALLOWS};
-use crate::{Action, MAX_RULES, Rule, VmId};
+use crate::{Action, MAX_LIMITS, MAX_RULES, Rule, VmId};
 
 /// It is never reused.
 pub type RuleId = u64;
@@ -19,6 +19,7 @@ pub struct Entry {
     pub rule: Rule,
     pub created: Timestamp,
     pub hits: u64,
+    /// The first, or the latest that renewed it.
     pub last_hit: Option<Timestamp>,
 }
 
@@ -43,6 +44,13 @@ impl Entry {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hits {
+    pub count: u64,
+    /// They look like the attack, and so give a generated rule more time.
+    pub renews: bool,
+}
+
 /// An edit that is applied whole or not at all.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Change {
@@ -65,7 +73,7 @@ pub enum BookError {
     #[error("there is no rule {0}; see xfilter rule list")]
     NoSuchRule(RuleId),
     #[error(
-        "a host holds at most {MAX_RULES} rules, and {SPARE_ALLOWS} more that allow; delete some, or use networks and port ranges"
+        "a host holds at most {MAX_RULES} rules, and {SPARE_ALLOWS} more that allow, with {MAX_LIMITS} limits for a VM; delete some, or use networks and port ranges"
     )]
     Full,
 }
@@ -187,10 +195,12 @@ impl Rulebook {
         }
     }
 
-    pub fn record_hits(&mut self, id: RuleId, hits: u64, now: Timestamp) {
+    pub fn record_hits(&mut self, id: RuleId, Hits { count, renews }: Hits, now: Timestamp) {
         if let Some(entry) = self.entries.get_mut(&id) {
-            entry.hits = entry.hits.saturating_add(hits);
-            entry.last_hit = Some(now);
+            entry.hits = entry.hits.saturating_add(count);
+            if renews || entry.last_hit.is_none() {
+                entry.last_hit = Some(now);
+            }
         }
     }
 

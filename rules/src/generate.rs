@@ -1,18 +1,18 @@
-//! Turns a confirmed attack into a rule, and merges generated rules by sender.
+//! Turns a confirmed attack into a rule.
 
-use std::collections::HashSet;
+use std::net::SocketAddr;
 use std::time::Duration;
 
+use itertools::Itertools;
 use jiff::Timestamp;
 
-use crate::sender::service_of;
+use crate::merge::{is_due, joins, merge, width};
+use crate::parse::MAX_LIST_ITEMS;
 use crate::{
     Action, Change, Entry, Full, Generated, Identity, Process, Proto, Rule, RuleId, Rulebook,
-    Selector, Sender, Target, VmId, parse_rule,
+    Selector, Sender, Target, Unit, VmId, parse_rule,
 };
 
-/// This many rules, processes or users merge into one rule.
-const MERGE_AT: usize = 5;
 /// Merging bounds the rest; this bounds unattributed rules, and rules under a cap on the width.
 const MAX_GENERATED_PER_VM: usize = 1000;
 
@@ -37,6 +37,15 @@ pub enum Culprit {
 }
 
 impl Culprit {
+    /// One that a rule against it would match.
+    pub fn sender(&self) -> Sender {
+        match self.clone() {
+            Self::Process(process) => Sender::Process(process),
+            Self::User { uid, cgroup } => Sender::User { uid, cgroup },
+            Self::Unattributed => Sender::Unknown,
+        }
+    }
+
     pub fn includes(&self, sender: &Sender) -> bool {
         match self {
             Self::Process(Process { pid, start_ns, .. }) => {
@@ -76,6 +85,24 @@ pub enum GenerateError {
     Inexpressible,
 }
 
+/// The rule that an attack calls for.
+pub struct Order<'a> {
+    pub action: Action,
+    pub culprit: &'a Culprit,
+    /// The start time of the guest's youngest process. Children that start later are covered with
+    /// their parent.
+    pub youngest_ns: u64,
+    pub target: Target,
+    /// What to spare, the most valued first.
+    pub usual: &'a [SocketAddr],
+    /// The attack's packets do not show who opened their flows.
+    pub includes_replies: bool,
+    /// Its list of destinations may become a wildcard.
+    pub may_widen: bool,
+    /// Rules that have lately ended with their processes. They still count towards a merge.
+    pub former: &'a [Rule],
+}
+
 impl Rulebook {
     pub fn check_not_allowed(
         &self,
@@ -83,11 +110,7 @@ impl Rulebook {
         culprit: &Culprit,
         target: &Target,
     ) -> Result<(), GenerateError> {
-        let sender = match culprit.clone() {
-            Culprit::Process(process) => Sender::Process(process),
-            Culprit::User { uid, cgroup } => Sender::User { uid, cgroup },
-            Culprit::Unattributed => Sender::Unknown,
-        };
+        let sender = culprit.sender();
         let allow = self.entries_for(vm).find(|Entry { rule, .. }| {
             rule.action == Action::Allow
                 && rule.target.covers(target)
@@ -96,15 +119,11 @@ impl Rulebook {
         allow.map_or(Ok(()), |allow| Err(GenerateError::Allowed(allow.id)))
     }
 
-    /// Plans the rule that stops `culprit` from reaching `target`, merged with earlier ones.
-    ///
-    /// `youngest_ns` is the start time of the guest's youngest process: children that start later
-    /// are covered with their parent.
+    /// Plans the rule, merged with earlier ones.
     pub fn generate(
         &self,
         vm: &VmId,
-        (culprit, youngest_ns): (&Culprit, u64),
-        target: Target,
+        order: &Order<'_>,
         settings: &Generation,
         now: Timestamp,
     ) -> Result<Change, GenerateError> {
@@ -115,13 +134,13 @@ impl Rulebook {
                 idle_secs: Some(settings.idle_secs),
                 ..Generated::default()
             }),
-            ..Rule::new(Action::Deny)
+            ..Rule::new(order.action)
         };
-        let mut rule = against(culprit, youngest_ns, Rule { target, ..blank.clone() });
+        let mut rule = against(order, settings.widest, blank.clone());
         if width(&rule) > settings.widest {
             return Err(GenerateError::TooWide);
         }
-        self.check_not_allowed(vm, culprit, &target)?;
+        self.check_not_allowed(vm, order.culprit, &order.target)?;
 
         let is_live = |e: &&Entry| e.rule.generated.is_some() && !e.has_expired(now);
         let mut kept: Vec<&Entry> = self.entries_for(vm).filter(is_live).collect();
@@ -131,12 +150,13 @@ impl Rulebook {
             if step > settings.widest || rule.is_unattributed() {
                 break;
             }
-            let (group, others): (Vec<&Entry>, _) =
-                kept.iter().partition(|e| joins(step, &rule, &e.rule));
+            let joins = |old: &Rule| joins(step, &rule, old, order.may_widen);
+            let (group, others): (Vec<&Entry>, _) = kept.iter().partition(|e| joins(&e.rule));
+            let former = order.former.iter().filter(|old| joins(old));
             let members: Vec<&Rule> =
-                group.iter().map(|entry| &entry.rule).chain([&rule]).collect();
+                former.chain(group.iter().map(|entry| &entry.rule)).chain([&rule]).collect();
             if is_due(step, &members) {
-                rule = merge(step, &members, &blank);
+                rule = merge(step, &members, &blank, order);
                 removed.extend(group.into_iter().cloned());
                 kept = others;
             }
@@ -154,98 +174,50 @@ impl Rulebook {
     }
 }
 
-fn against(culprit: &Culprit, youngest_ns: u64, mut rule: Rule) -> Rule {
+fn against(order: &Order<'_>, widest: Width, mut rule: Rule) -> Rule {
     let generated = rule.generated.get_or_insert_default();
-    match culprit {
+    match order.culprit {
         Culprit::Process(process) => {
-            rule.sender =
-                Selector { pid: Some(process.pid), uid: Some(process.uid), ..rule.sender };
-            generated.service = process.cgroup.as_deref().and_then(service_of).map(str::to_owned);
-            generated.identity = Some(Identity {
-                boot: process.boot,
-                start_ns: process.start_ns,
-                children_after_ns: youngest_ns,
-            });
+            rule.sender.uid = Some(process.uid);
+            if let Some(service) = process.service_as_worker().filter(|_| widest > Width::Process) {
+                rule.sender.cgroup = Some(service.into());
+            } else {
+                rule.sender.pid = Some(process.pid);
+                generated.service = process.service().map(Into::into);
+                generated.identity = Some(Identity {
+                    boot: process.boot,
+                    start_ns: process.start_ns,
+                    children_after_ns: order.youngest_ns,
+                    image: process.image,
+                });
+            }
         }
         Culprit::User { uid, cgroup } => {
             rule.sender = Selector { uid: Some(*uid), cgroup: cgroup.clone(), ..rule.sender };
         }
         Culprit::Unattributed => generated.unattributed = true,
     }
+    rule.target = order.target.into();
     // A named sender is kept from the target altogether. Others' nameless packets meet an
     // unattributed rule too, so it stays with the attack's protocol. So does one against pings, which
     // have no port to narrow it, and against the protocols that a bare port does not mean.
-    if *culprit != Culprit::Unattributed && rule.target.proto.is_some_and(Proto::is_tcp_or_udp) {
+    if !generated.unattributed && rule.target.proto.is_some_and(Proto::is_tcp_or_udp) {
         rule.target.proto = None;
     }
-    rule.initiated = rule.sender.pid.is_none();
-    rule
+    rule.initiated =
+        rule.sender.pid.is_none() && spares_replies(rule.action) && !order.includes_replies;
+    spare(rule, order.usual.iter().copied())
 }
 
-fn width(rule: &Rule) -> Width {
-    match rule.sender {
-        Selector { pid: Some(_), .. } => Width::Process,
-        Selector { uid: Some(_), .. } => Width::User,
-        _ => Width::Vm,
-    }
+/// Replies can be the attack that a limit on packets or bits is against, and it cuts no visitor off.
+pub(crate) fn spares_replies(action: Action) -> bool {
+    action.rate().is_none_or(|rate| rate.unit == Unit::Flows)
 }
 
-fn process_of(rule: &Rule) -> Option<(u32, Option<(u64, u64)>)> {
-    rule.sender.pid.map(|pid| (pid, rule.identity().map(|id| (id.boot, id.start_ns))))
-}
-
-/// Whether `old` would be absorbed if `new` were merged at this width.
-fn joins(step: Width, new: &Rule, old: &Rule) -> bool {
-    let same_user = new.sender.uid.is_some() && old.sender.uid == new.sender.uid;
-    match step {
-        Width::Process => {
-            same_user && new.sender.pid.is_some() && process_of(old) == process_of(new)
-        }
-        Width::User => same_user,
-        Width::Vm => !old.is_unattributed(),
-    }
-}
-
-fn is_due(step: Width, members: &[&Rule]) -> bool {
-    let as_wide = members.iter().filter(|rule| width(rule) == step).count();
-    let narrower = match step {
-        Width::Process => 0,
-        Width::User => {
-            members.iter().filter_map(|rule| process_of(rule)).collect::<HashSet<_>>().len()
-        }
-        Width::Vm => {
-            members.iter().filter_map(|rule| rule.sender.uid).collect::<HashSet<_>>().len()
-        }
-    };
-    as_wide >= MERGE_AT || narrower >= MERGE_AT
-}
-
-/// `members` is oldest first, and not empty.
-fn merge(step: Width, members: &[&Rule], blank: &Rule) -> Rule {
-    fn shared<'a, T: PartialEq>(
-        rules: &[&'a Rule],
-        field: impl Fn(&'a Rule) -> Option<T>,
-    ) -> Option<T> {
-        let first = field(rules[0]);
-        rules.iter().all(|rule| field(rule) == first).then_some(first).flatten()
-    }
-    let mut rule = Rule { initiated: true, ..blank.clone() };
-    match step {
-        Width::Process => rule = Rule { expires: blank.expires, ..members[0].clone() },
-        Width::User => {
-            rule.sender.uid = members[0].sender.uid;
-            rule.sender.cgroup = shared(members, Rule::service).cloned();
-        }
-        Width::Vm => {}
-    }
-    rule.target = Target {
-        ip: shared(members, |rule| rule.target.ip),
-        port: shared(members, |rule| rule.target.port),
-        proto: shared(members, |rule| rule.target.proto),
-    };
-    // Without a protocol, a port would leave out the members that are neither TCP's nor UDP's.
-    if !members.iter().all(|member| rule.target.covers(&member.target)) {
-        rule.target.port = None;
-    }
+/// The first so many that the rule would reach.
+pub(crate) fn spare(mut rule: Rule, usual: impl Iterator<Item = SocketAddr>) -> Rule {
+    let reached = usual.filter(|destination| rule.target.has(*destination)).unique();
+    let spared = reached.take(MAX_LIST_ITEMS).sorted().collect();
+    rule.generated.get_or_insert_default().spared = spared;
     rule
 }

@@ -6,23 +6,28 @@ mod book;
 mod flow;
 mod generate;
 mod limits;
+mod merge;
 mod parse;
 mod print;
+mod rate;
 mod rule;
 mod sender;
+mod target;
 mod verdict;
 mod words;
 
-pub use book::{BookError, Change, Entry, RuleId, Rulebook};
+pub use book::{BookError, Change, Entry, Hits, RuleId, Rulebook};
 pub use flow::{Flow, Proto, Situation};
-pub use generate::{Culprit, GenerateError, Generation, Width};
-pub use limits::MAX_RULES;
+pub use generate::{Culprit, GenerateError, Generation, Order, Width};
+pub use limits::{MAX_LIMITS, MAX_RULES};
 pub use parse::{
     MAX_FILE_BYTES, decode, is_ambiguous_duration, is_export, parse_duration, parse_file,
     parse_rule,
 };
-pub use print::{EXPORT_HEADER, Full};
-pub use rule::{Action, Generated, Identity, PortRange, Rule, Selector, Target, VmId, VmRef};
+pub use print::{EXPORT_HEADER, Full, Reach};
+pub use rate::{Period, Rate, Unit};
+pub use rule::{Action, Generated, Identity, Rule, Selector, VmId, VmRef};
 pub use sender::{Parent, Process, Sender};
-pub use verdict::{Question, Verdict, decide, decide_among};
+pub use target::{PortRange, Target, Targets};
+pub use verdict::{Limits, Question, Verdict, decide, decide_among};
 pub use words::ParseError;

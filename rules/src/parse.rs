@@ -1,7 +1,8 @@
 //! Reads rules from text.
 
 use std::borrow::Cow;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroU32;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -11,12 +12,19 @@ use jiff::{Span, SpanRelativeTo};
 use crate::limits::RuleCount;
 use crate::print::FORMAT_PREFIX;
 use crate::words::{Word, Words};
-use crate::{Action, Generated, Identity, MAX_RULES, ParseError, PortRange, Proto, Rule, VmRef};
+use crate::{
+    Action, Generated, Identity, MAX_LIMITS, MAX_RULES, ParseError, PortRange, Proto, Rate, Rule,
+    VmRef,
+};
 
 pub const MAX_FILE_BYTES: usize = 32 << 20;
 /// The kernel keeps this much of a process's name.
 const MAX_COMM_BYTES: usize = 15;
-const FIELDS: &str = "ip, port, proto, vm, pid, uid, cgroup, ancestor, comm or initiated";
+const FIELDS: &str = "ip, port, proto, vm, pid, uid, cgroup, ancestor, comm, exe or initiated";
+const ACTIONS: &str = "allow, deny or limit";
+pub(crate) const MAX_LIST_ITEMS: usize = 256;
+/// The inspector keeps this much of a path.
+const MAX_PATH_BYTES: usize = 511;
 
 /// Decodes a file: UTF-8, or UTF-16 with a byte order mark. Bytes that are neither become U+FFFD,
 /// which a comment may hold and a rule may not.
@@ -46,7 +54,7 @@ pub fn parse_file(text: &str) -> Result<Vec<(usize, Rule)>, ParseError> {
         if !count.admit(&rule) {
             return Err(Words::new(text, line)?
                 .take()?
-                .error(format!("at most {MAX_RULES} rules")));
+                .error(format!("at most {MAX_RULES} rules, with {MAX_LIMITS} limits for a VM")));
         }
         rules.push((line, rule));
     }
@@ -63,7 +71,7 @@ pub fn parse_rule(text: &str) -> Result<Rule, ParseError> {
     let mut rules = parse_file(text)?.into_iter();
     match (rules.next(), rules.next()) {
         (Some((_, rule)), None) => Ok(rule),
-        (None, _) => Err(Words::new("", 1)?.take()?.error("allow or deny")),
+        (None, _) => Err(Words::new("", 1)?.take()?.error(ACTIONS)),
         (_, Some((line, _))) => Err(ParseError {
             line,
             column: 1,
@@ -95,7 +103,8 @@ fn rule(mut words: Words<'_>) -> Result<Rule, ParseError> {
     let mut rule = Rule::new(match first.text.to_ascii_lowercase().as_str() {
         "allow" => Action::Allow,
         "deny" => Action::Deny,
-        _ => return Err(first.error("allow or deny")),
+        "limit" => Action::Limit(rate(&mut words)?),
+        _ => return Err(first.error(ACTIONS)),
     });
     let mut generated = Generated::default();
     let mut auto = false;
@@ -107,8 +116,8 @@ fn rule(mut words: Words<'_>) -> Result<Rule, ParseError> {
             return Err(word.error("each field only once"));
         }
         match field.as_str() {
-            "ip" => rule.target.ip = wildcard_or(words.take()?, network)?,
-            "port" => rule.target.port = wildcard_or(words.take()?, ports)?,
+            "ip" => rule.target.ips = list(&mut words, network)?,
+            "port" => rule.target.ports = list(&mut words, ports)?,
             "proto" => rule.target.proto = wildcard_or(words.take()?, proto)?,
             "vm" => rule.vm = wildcard_or(words.take()?, vm)?,
             "pid" => rule.sender.pid = wildcard_or(words.take()?, pid)?,
@@ -116,6 +125,7 @@ fn rule(mut words: Words<'_>) -> Result<Rule, ParseError> {
             "cgroup" => rule.sender.cgroup = wildcard_or(words.take()?, cgroup)?,
             "ancestor" => rule.sender.ancestor = wildcard_or(words.take()?, pid)?,
             "comm" => rule.sender.comm = wildcard_or(words.take()?, comm)?,
+            "exe" => rule.sender.exe = wildcard_or(words.take()?, exe)?,
             "initiated" => rule.initiated = true,
             "expires" => {
                 rule.expires = Some(value(words.take()?, "a time such as 2030-01-31T12:00:00Z")?)
@@ -124,6 +134,7 @@ fn rule(mut words: Words<'_>) -> Result<Rule, ParseError> {
             "idle" => generated.idle_secs = Some(idle_secs(words.take()?)?),
             "process" => generated.identity = Some(identity(words.take()?)?),
             "service" => generated.service = Some(cgroup(words.take()?)?),
+            "spares" => generated.spared = list(&mut words, destination)?,
             "unattributed" => generated.unattributed = true,
             _ => return Err(word.error(FIELDS)),
         }
@@ -133,7 +144,7 @@ fn rule(mut words: Words<'_>) -> Result<Rule, ParseError> {
         let word = seen.iter().find(|(name, _)| fields.contains(&name.as_str()));
         word.map_or(Ok(()), |(_, word)| Err(word.error(expected)))
     };
-    if rule.target.port.is_some() && rule.target.proto.is_some_and(|proto| !proto.has_ports()) {
+    if !rule.target.ports.is_empty() && rule.target.proto.is_some_and(|proto| !proto.has_ports()) {
         refuse(&["port"], "a port only with proto tcp or udp, or 33, 132 or 136")?;
     }
     if rule.sender.pid.is_none() {
@@ -141,12 +152,14 @@ fn rule(mut words: Words<'_>) -> Result<Rule, ParseError> {
     }
     if !auto {
         refuse(
-            &["idle", "process", "service", "unattributed"],
+            &["idle", "process", "service", "spares", "unattributed"],
             "this field only with origin auto",
         )?;
     } else if rule.action == Action::Allow || rule.vm.is_none() {
-        refuse(&["origin"], "origin auto only on a deny rule that names a vm")?;
+        refuse(&["origin"], "origin auto only on a deny rule or a limit that names a vm")?;
     }
+    generated.spared.sort();
+    rule.target = rule.target.normalized();
     rule.generated = auto.then_some(generated);
     Ok(rule)
 }
@@ -156,6 +169,38 @@ fn wildcard_or<T>(
     parse: fn(Word<'_>) -> Result<T, ParseError>,
 ) -> Result<Option<T>, ParseError> {
     if word.is_wildcard() { Ok(None) } else { parse(word).map(Some) }
+}
+
+/// Its number and its unit may be one word or two.
+fn rate(words: &mut Words<'_>) -> Result<Rate, ParseError> {
+    let first = words.take()?;
+    let is_bare = first.text.starts_with(|c: char| c.is_ascii_digit())
+        && first.text.trim_start_matches(|c: char| !c.is_alphabetic()).len() <= 1;
+    let unit = if is_bare { words.take()?.text } else { "" };
+    Rate::parse(&format!("{}{unit}", first.text))
+        .map_err(|expected| first.error_about(format!("{} {unit}", first.text).trim(), expected))
+}
+
+/// It is empty for a wildcard.
+fn list<T, List: FromIterator<T>>(
+    words: &mut Words<'_>,
+    parse: fn(Word<'_>) -> Result<T, ParseError>,
+) -> Result<List, ParseError> {
+    let mut items = words.take_list()?;
+    if let Some(extra) = items.get(MAX_LIST_ITEMS) {
+        return Err(extra.error(format!("a list of at most {MAX_LIST_ITEMS}")));
+    }
+    match items.iter().find(|item| item.is_wildcard()) {
+        Some(wildcard) if items.len() > 1 => return Err(wildcard.error("either a list or *")),
+        Some(_) => items.clear(),
+        None => {}
+    }
+    items.into_iter().map(parse).collect()
+}
+
+fn destination(word: Word<'_>) -> Result<SocketAddr, ParseError> {
+    let found: SocketAddr = value(word, "an address and a port, such as 192.0.2.1:443")?;
+    Ok(SocketAddr::new(found.ip().to_canonical(), found.port()))
 }
 
 fn value<T: FromStr>(word: Word<'_>, expected: &str) -> Result<T, ParseError> {
@@ -204,7 +249,7 @@ fn vm(word: Word<'_>) -> Result<VmRef, ParseError> {
 }
 
 fn pid(word: Word<'_>) -> Result<u32, ParseError> {
-    value::<std::num::NonZeroU32>(word, "a process id or *").map(Into::into)
+    value::<NonZeroU32>(word, "a process id or *").map(Into::into)
 }
 
 fn uid(word: Word<'_>) -> Result<u32, ParseError> {
@@ -227,10 +272,26 @@ fn cgroup(word: Word<'_>) -> Result<String, ParseError> {
     Ok(format!("/{}", printable(word)?.trim_matches('/')))
 }
 
+fn exe(word: Word<'_>) -> Result<String, ParseError> {
+    let text = printable(word)?;
+    let is_plain = text
+        .strip_prefix('/')
+        .is_some_and(|path| path.split('/').all(|name| !["", ".", ".."].contains(&name)));
+    if !is_plain || unescaped_length(text) > MAX_PATH_BYTES {
+        return Err(word.error(format!(
+            "a program's full path of at most {MAX_PATH_BYTES} bytes, such as /usr/bin/curl, or *"
+        )));
+    }
+    Ok(text.to_owned())
+}
+
+fn unescaped_length(text: &str) -> usize {
+    text.len().saturating_sub(3 * text.matches(r"\x").count())
+}
+
 fn comm(word: Word<'_>) -> Result<String, ParseError> {
     let text = printable(word)?;
-    let bytes = text.len().saturating_sub(3 * text.matches(r"\x").count());
-    if text.is_empty() || bytes > MAX_COMM_BYTES {
+    if text.is_empty() || unescaped_length(text) > MAX_COMM_BYTES {
         return Err(
             word.error(format!("the first {MAX_COMM_BYTES} bytes of a process's name, or *"))
         );
@@ -255,13 +316,13 @@ fn idle_secs(word: Word<'_>) -> Result<u32, ParseError> {
 
 fn identity(word: Word<'_>) -> Result<Identity, ParseError> {
     let parse = || {
-        let (boot, times) = word.text.split_once(':')?;
-        let (start, children_after) = times.split_once(':')?;
+        let mut parts = word.text.splitn(4, ':');
         Some(Identity {
-            boot: u64::from_str_radix(boot, 16).ok()?,
-            start_ns: start.parse().ok()?,
-            children_after_ns: children_after.parse().ok()?,
+            boot: u64::from_str_radix(parts.next()?, 16).ok()?,
+            start_ns: parts.next()?.parse().ok()?,
+            children_after_ns: parts.next()?.parse().ok()?,
+            image: parts.next().map(str::parse).transpose().ok()?,
         })
     };
-    parse().ok_or_else(|| word.error("BOOT:START:AFTER, as rule export writes it"))
+    parse().ok_or_else(|| word.error("BOOT:START:AFTER:IMAGE, as rule export writes it"))
 }

@@ -1,15 +1,39 @@
 //! A rule, and what each of its parts matches.
 
-use ipnet::IpNet;
+use std::net::SocketAddr;
+use std::num::NonZeroU32;
+
 use jiff::Timestamp;
 use uuid::Uuid;
 
-use crate::{Flow, Process, Proto, Sender, Situation};
+use crate::{Flow, Process, Proto, Rate, Sender, Situation, Target, Targets, Unit};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Action {
     Allow,
     Deny,
+    Limit(Rate),
+}
+
+impl Action {
+    pub fn rate(self) -> Option<Rate> {
+        match self {
+            Self::Limit(rate) => Some(rate),
+            Self::Allow | Self::Deny => None,
+        }
+    }
+
+    pub fn limits(self, unit: Unit) -> bool {
+        self.rate().is_some_and(|rate| rate.unit == unit)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Allow => "allow",
+            Self::Deny => "deny",
+            Self::Limit(_) => "limit",
+        }
+    }
 }
 
 /// A VM as a rule names it.
@@ -61,60 +85,6 @@ impl VmId {
     }
 }
 
-/// Inclusive.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct PortRange {
-    pub first: u16,
-    pub last: u16,
-}
-
-impl From<u16> for PortRange {
-    fn from(port: u16) -> Self {
-        Self { first: port, last: port }
-    }
-}
-
-/// The destination fields of a rule. `None` is a wildcard.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Target {
-    pub ip: Option<IpNet>,
-    pub port: Option<PortRange>,
-    pub proto: Option<Proto>,
-}
-
-impl Target {
-    pub fn matches(&self, flow: &Flow) -> bool {
-        self.ip.is_none_or(|net| net.contains(&flow.dst))
-            && self.includes(flow.proto)
-            && self.port.is_none_or(|range| (range.first..=range.last).contains(&flow.dst_port))
-    }
-
-    fn includes(&self, proto: Proto) -> bool {
-        self.proto.map_or(self.port.is_none() || proto.is_tcp_or_udp(), |own| own == proto)
-    }
-
-    /// Whether every flow that `other` matches is matched by this target too.
-    pub fn covers(&self, other: &Self) -> bool {
-        self.ip.is_none_or(|net| other.ip.is_some_and(|inner| net.contains(&inner)))
-            && other.proto.map_or(self.proto.is_none(), |proto| self.includes(proto))
-            && self.port.is_none_or(|range| {
-                other
-                    .port
-                    .is_some_and(|inner| range.first <= inner.first && inner.last <= range.last)
-            })
-    }
-
-    /// Whether both could match one flow.
-    pub fn overlaps(&self, other: &Self) -> bool {
-        self.ip
-            .zip(other.ip)
-            .is_none_or(|(one, other)| one.contains(&other) || other.contains(&one))
-            && self.proto.zip(other.proto).is_none_or(|(one, other)| one == other)
-            && (self.port.zip(other.port))
-                .is_none_or(|(one, other)| one.first <= other.last && other.first <= one.last)
-    }
-}
-
 /// The sender fields of a rule. `None` is a wildcard.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Selector {
@@ -125,12 +95,14 @@ pub struct Selector {
     /// Matches the process and its descendants.
     pub ancestor: Option<u32>,
     pub comm: Option<String>,
+    /// The path of its program.
+    pub exe: Option<String>,
 }
 
 impl Selector {
     /// Whether a user and a cgroup are too little to match it.
     pub fn names_process(&self) -> bool {
-        self.pid.or(self.ancestor).is_some() || self.comm.is_some()
+        self.pid.or(self.ancestor).is_some() || self.comm.is_some() || self.exe.is_some()
     }
 
     /// Whether it matches the sender, or could if the sender's process were known.
@@ -150,12 +122,20 @@ pub struct Identity {
     pub start_ns: u64,
     /// Children that start later than this, on the guest's clock, are covered too.
     pub children_after_ns: u64,
+    /// Its [`Process::image`], by which later forks are known after they have left its lineage.
+    pub image: Option<NonZeroU32>,
 }
 
 impl Identity {
     fn covers(&self, pid: u32, process: &Process) -> bool {
         if self.boot != process.boot {
             return false;
+        }
+        if self.image.is_some()
+            && self.image == process.image
+            && process.start_ns > self.children_after_ns
+        {
+            return true;
         }
         let mut child_start_ns = process.start_ns;
         for parent in &process.parents {
@@ -178,13 +158,16 @@ pub struct Generated {
     pub service: Option<String>,
     /// No sender could be named, so the rule stops those that cannot be.
     pub unattributed: bool,
+    /// The VM's usual destinations, which the rule does not match. They are sorted, and a ping's
+    /// port is 0.
+    pub spared: Vec<SocketAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Rule {
     pub action: Action,
     pub vm: Option<VmRef>,
-    pub target: Target,
+    pub target: Targets,
     pub sender: Selector,
     /// Spares flows that were opened from outside.
     pub initiated: bool,
@@ -199,7 +182,7 @@ impl Rule {
         Self {
             action,
             vm: None,
-            target: Target::default(),
+            target: Targets::default(),
             sender: Selector::default(),
             initiated: false,
             expires: None,
@@ -219,6 +202,32 @@ impl Rule {
         }
     }
 
+    pub fn spared(&self) -> &[SocketAddr] {
+        self.generated.as_ref().map_or(&[], |generated| &generated.spared)
+    }
+
+    pub fn matches_destination(&self, flow: &Flow) -> bool {
+        let is_spared = || {
+            (flow.proto.is_tcp_or_udp() || flow.proto == Proto::ICMP)
+                && self.spared().binary_search(&SocketAddr::new(flow.dst, flow.dst_port)).is_ok()
+        };
+        self.target.matches(flow) && !is_spared()
+    }
+
+    /// Whether what it matches has been dealt with, so that detectors do not count it again.
+    pub fn is_generated_flow_limit(&self) -> bool {
+        self.generated.is_some() && self.action.limits(Unit::Flows)
+    }
+
+    /// Whether it is a generated rule that reaches beyond what was attacked, so that honest
+    /// work can hit it too.
+    pub fn is_open_ended(&self) -> bool {
+        let Targets { ips, ports, proto } = &self.target;
+        self.generated.is_some()
+            && self.action.rate().is_none_or(|rate| rate.unit == Unit::Flows)
+            && (ips.is_empty() || (ports.is_empty() && proto.is_none_or(Proto::has_ports)))
+    }
+
     /// Whether headers alone cannot tell if the rule matches.
     pub fn names_sender(&self) -> bool {
         self.sender != Selector::default() || self.is_unattributed()
@@ -231,7 +240,7 @@ impl Rule {
     /// Whether it also stops new flows whose sender could be the one that it names. An attacker must
     /// not get past its rule by closing each socket at once.
     pub fn stops_unknown_senders(&self) -> bool {
-        self.generated.is_some() && (self.target.ip.is_some() || self.target.port.is_some())
+        self.generated.is_some() && !(self.target.ips.is_empty() && self.target.ports.is_empty())
     }
 
     /// The rule as it applies to a guest in which no sender can ever be named.
@@ -243,13 +252,15 @@ impl Rule {
 
     /// Whether it takes every VM off the network, or off one of IPv4 and IPv6.
     pub fn denies_everything(&self) -> bool {
-        let Target { ip, port, proto } = self.target;
+        let is_everything = |Target { ip, port, proto }| {
+            ip.is_none_or(|net| net.prefix_len() == 0)
+                && port.is_none_or(|range| range.first <= 1 && range.last == u16::MAX)
+                && proto.is_none_or(|proto| proto == Proto::TCP)
+        };
         self.action == Action::Deny
             && self.vm.is_none()
             && !self.names_sender()
-            && ip.is_none_or(|net| net.prefix_len() == 0)
-            && port.is_none_or(|range| range.first <= 1 && range.last == u16::MAX)
-            && proto.is_none_or(|proto| proto == Proto::TCP)
+            && self.target.each().any(is_everything)
     }
 
     pub fn identity(&self) -> Option<Identity> {
@@ -261,13 +272,15 @@ impl Rule {
         fn includes<T: PartialEq>(wide: &Option<T>, narrow: &Option<T>) -> bool {
             wide.is_none() || wide == narrow
         }
-        let (Selector { pid, uid, cgroup, ancestor, comm }, inner) = (&self.sender, &other.sender);
+        let (Selector { pid, uid, cgroup, ancestor, comm, exe }, inner) =
+            (&self.sender, &other.sender);
         includes(&self.vm, &other.vm)
-            && self.target.covers(&other.target)
+            && other.target.each().all(|its| self.target.covers(&its))
             && includes(pid, &inner.pid)
             && includes(uid, &inner.uid)
             && includes(ancestor, &inner.ancestor.or(inner.pid))
             && includes(comm, &inner.comm)
+            && includes(exe, &inner.exe)
             && cgroup
                 .as_ref()
                 .is_none_or(|top| other.service().is_some_and(|own| is_below(own, top)))
@@ -279,7 +292,7 @@ impl Rule {
     }
 
     pub fn matches_sender(&self, sender: &Sender) -> bool {
-        let Selector { pid, ancestor, comm, .. } = &self.sender;
+        let Selector { pid, ancestor, comm, exe, .. } = &self.sender;
         let process = sender.process();
         (!self.is_unattributed() || *sender == Sender::Unknown)
             && self.sender.fits_user(sender)
@@ -293,6 +306,7 @@ impl Rule {
                 process.is_some_and(|p| p.pid == pid || p.parents.iter().any(|up| up.pid == pid))
             })
             && comm.as_ref().is_none_or(|comm| process.is_some_and(|p| p.comm == *comm))
+            && (exe.is_none() || process.is_some_and(|p| p.exe == *exe))
     }
 }
 

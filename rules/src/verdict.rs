@@ -1,8 +1,8 @@
-//! Deciding one flow. Rules have no order: `allow` beats `deny`.
+//! Deciding one flow. Rules have no order: `allow` beats `deny`, and that beats `limit`.
 
 use std::mem::discriminant;
 
-use crate::{Action, Flow, Rule, RuleId, Sender, Situation};
+use crate::{Action, Flow, Rule, RuleId, Sender, Situation, Unit};
 
 /// A packet, as far as its headers and the datapath know it.
 #[derive(Clone, Copy, Debug)]
@@ -21,13 +21,13 @@ pub struct Question {
 impl Question {
     /// Whether `rule` would match if the sender were the one it names.
     pub fn concerns(&self, rule: &Rule) -> bool {
-        rule.applies_in(self.situation) && rule.target.matches(&self.flow)
+        rule.applies_in(self.situation) && rule.matches_destination(&self.flow)
     }
 
     /// Whether `rule` stops this packet even though its sender is unknown.
     pub fn suspects_unknown(&self, rule: &Rule) -> bool {
         self.opens
-            && rule.action == Action::Deny
+            && rule.action != Action::Allow
             && (self.distrusts_unknown || rule.stops_unknown_senders())
     }
 
@@ -38,6 +38,20 @@ impl Question {
     }
 }
 
+/// In each unit, the tightest limit that matches.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Limits([Option<RuleId>; 3]);
+
+impl Limits {
+    pub fn on(self, unit: Unit) -> Option<RuleId> {
+        self.0[unit as usize]
+    }
+
+    pub fn rules(self) -> impl Iterator<Item = RuleId> {
+        self.0.into_iter().flatten()
+    }
+}
+
 /// An action, and the rule behind it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -45,6 +59,8 @@ pub enum Verdict {
     Pass,
     Allow(RuleId),
     Deny(RuleId),
+    /// It passes as far as these have room.
+    Limit(Limits),
 }
 
 impl Verdict {
@@ -52,11 +68,19 @@ impl Verdict {
         match self {
             Self::Pass => None,
             Self::Allow(id) | Self::Deny(id) => Some(id),
+            Self::Limit(limits) => limits.rules().next(),
         }
     }
 
     pub fn drops(self) -> bool {
         matches!(self, Self::Deny(_))
+    }
+
+    pub fn limits(self) -> Limits {
+        match self {
+            Self::Limit(limits) => limits,
+            _ => Limits::default(),
+        }
     }
 
     pub fn denied_by(self) -> Option<RuleId> {
@@ -70,18 +94,25 @@ pub fn decide<'a>(
     question: &Question,
     sender: &Sender,
 ) -> Verdict {
-    let mut verdict = Verdict::Pass;
+    let (mut denied_by, mut tightest) = (None, [None; 3]);
     for (id, rule) in rules.into_iter().filter(|(_, rule)| question.concerns(rule)) {
         if !question.suspects(rule, sender) && !rule.matches_sender(sender) {
             continue;
         }
         match rule.action {
             Action::Allow => return Verdict::Allow(id),
-            Action::Deny if verdict == Verdict::Pass => verdict = Verdict::Deny(id),
-            Action::Deny => {}
+            Action::Deny => denied_by = denied_by.or(Some(id)),
+            Action::Limit(rate) => {
+                let so_far = &mut tightest[rate.unit as usize];
+                *so_far = so_far.iter().copied().chain([(rate.rank(), id)]).min();
+            }
         }
     }
-    verdict
+    match denied_by {
+        Some(id) => Verdict::Deny(id),
+        None if tightest == [None; 3] => Verdict::Pass,
+        None => Verdict::Limit(Limits(tightest.map(|limit| limit.map(|(_, id)| id)))),
+    }
 }
 
 /// Decides a flow that any of `suspects` may have sent, if the rules treat them all alike. Otherwise

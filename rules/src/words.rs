@@ -10,7 +10,7 @@ pub struct ParseError {
     pub found: String,
 }
 
-const MAX_LINE_BYTES: usize = 8192;
+const MAX_LINE_BYTES: usize = 32 << 10;
 const MAX_ECHOED_CHARS: usize = 60;
 
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +24,10 @@ pub(crate) struct Word<'a> {
 impl Word<'_> {
     pub fn is_wildcard(&self) -> bool {
         self.text == "*" && !self.quoted
+    }
+
+    pub fn error_about(&self, text: &str, expected: &str) -> ParseError {
+        Word { text, ..*self }.error(expected)
     }
 
     pub fn error(&self, expected: impl Into<String>) -> ParseError {
@@ -63,6 +67,10 @@ impl<'a> Words<'a> {
 
     /// The next word, which is empty at the end of the line.
     pub fn take(&mut self) -> Result<Word<'a>, ParseError> {
+        self.take_until('#')
+    }
+
+    fn take_until(&mut self, mark: char) -> Result<Word<'a>, ParseError> {
         let at_end = self.at_end();
         let mut word = Word { text: "", quoted: false, line: self.line, column: self.column };
         if at_end {
@@ -74,11 +82,23 @@ impl<'a> Words<'a> {
             word.text = inside.split_once('"').ok_or_else(|| word.error("a closing quote"))?.0;
             self.advance(word.text.len() + 2);
         } else {
-            let end = self.rest.find(|c| is_blank(c) || c == '#').unwrap_or(self.rest.len());
+            let end = self.rest.find(|c| is_blank(c) || c == '#' || c == mark);
+            // An empty item is shown as the mark that stands in its place.
+            let end = end.unwrap_or(self.rest.len()).max(usize::from(self.rest.starts_with(mark)));
             word.text = &self.rest[..end];
             self.advance(end);
         }
         Ok(word)
+    }
+
+    /// The items of a list with commas, which may have blanks around them.
+    pub fn take_list(&mut self) -> Result<Vec<Word<'a>>, ParseError> {
+        let mut items = vec![self.take_until(',')?];
+        while !self.at_end() && self.rest.starts_with(',') {
+            self.advance(1);
+            items.push(self.take_until(',')?);
+        }
+        Ok(items)
     }
 
     fn advance(&mut self, bytes: usize) {

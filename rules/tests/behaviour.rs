@@ -1,8 +1,10 @@
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use xfilter_rules::*;
 
+const FIVE: &str = "192.0.2.1,192.0.2.2,192.0.2.3,192.0.2.4,192.0.2.5";
 const T0: Timestamp = Timestamp::UNIX_EPOCH;
 
 fn web() -> VmId {
@@ -18,8 +20,13 @@ fn child_of(parent: &Process, pid: u32) -> Process {
     Process { parents: [vec![link], parent.parents.clone()].concat(), ..process(pid, parent.uid) }
 }
 
+fn target(fields: &str) -> Target {
+    parse_rule(&format!("deny {fields}")).unwrap().target.each().next().unwrap()
+}
+
 #[derive(Default)]
 struct Host {
+    usual: Vec<SocketAddr>,
     book: Rulebook,
     settings: Generation,
 }
@@ -33,8 +40,26 @@ impl Host {
     }
 
     fn convict(&mut self, culprit: Culprit, victim: u32) -> Result<(), GenerateError> {
-        let target = parse_rule(&format!("deny ip 192.0.2.{victim} proto tcp")).unwrap().target;
-        let change = self.book.generate(&web(), (&culprit, 1000), target, &self.settings, T0)?;
+        self.stop(culprit, &format!("ip 192.0.2.{victim} proto tcp"), true)
+    }
+
+    fn stop(
+        &mut self,
+        culprit: Culprit,
+        fields: &str,
+        may_widen: bool,
+    ) -> Result<(), GenerateError> {
+        let order = Order {
+            action: Action::Deny,
+            culprit: &culprit,
+            youngest_ns: 1000,
+            target: target(fields),
+            usual: &self.usual,
+            includes_replies: false,
+            may_widen,
+            former: &[],
+        };
+        let change = self.book.generate(&web(), &order, &self.settings, T0)?;
         self.book.apply(&change);
         Ok(())
     }
@@ -48,16 +73,17 @@ impl Host {
     }
 
     fn denies_in(&self, situation: Situation, opens: bool, sender: &Sender) -> bool {
+        self.verdict(situation, opens, sender).drops()
+    }
+
+    fn verdict(&self, situation: Situation, opens: bool, sender: &Sender) -> Verdict {
         let (src, dst) = ("192.0.2.200".parse().unwrap(), "192.0.2.1".parse().unwrap());
         let flow = Flow { proto: Proto::TCP, src, dst, src_port: 4000, dst_port: 80 };
         let rules = self.book.entries().map(|entry| (entry.id, &entry.rule));
-        matches!(
-            decide(
-                rules,
-                &Question { flow, situation, opens, distrusts_unknown: false, is_unheld: false },
-                sender
-            ),
-            Verdict::Deny(_)
+        decide(
+            rules,
+            &Question { flow, situation, opens, distrusts_unknown: false, is_unheld: false },
+            sender,
         )
     }
 
@@ -116,7 +142,7 @@ fn unknown_senders_pass_unless_they_open_a_flow_to_what_a_generated_rule_names()
 fn five_rules_against_a_process_become_one() {
     let mut host = Host::default();
     (1..=5).for_each(|victim| host.scan(process(100, 501), victim));
-    assert_eq!(host.texts(), ["deny ip * port * vm web pid 100 uid 501"]);
+    assert_eq!(host.texts(), [format!("deny ip {FIVE} port * vm web pid 100 uid 501")]);
     assert!(!host.denies(Process { start_ns: 1, ..process(100, 501) }));
 }
 
@@ -145,7 +171,7 @@ fn a_user_rule_is_narrowed_to_a_shared_service_but_not_to_a_login() {
             .for_each(|n| host.scan(Process { cgroup: Some(cgroup.into()), ..process(n, 33) }, n));
         assert_eq!(
             host.texts(),
-            [format!("deny ip * port * vm web pid * uid 33{suffix} initiated")]
+            [format!("deny ip {FIVE} port * vm web pid * uid 33{suffix} initiated")]
         );
     }
 }
@@ -191,7 +217,7 @@ fn hits_postpone_expiry_but_not_past_a_day() {
     host.scan(process(1, 501), 1);
     assert_eq!(host.book.expire(at(29)).removed.len(), 0);
     assert_eq!(host.book.expire(at(30)).removed.len(), 1);
-    host.book.record_hits(2, 1, at(24 * 60 - 2));
+    host.book.record_hits(2, Hits { count: 1, renews: true }, at(24 * 60 - 2));
     assert_eq!(host.book.expire(at(24 * 60 - 1)).removed.len(), 0);
     assert_eq!(host.book.expire(at(24 * 60)).removed[0].id, 2);
 }
@@ -290,17 +316,128 @@ fn a_full_host_takes_a_generated_rule_its_own_export_and_the_allow_that_lifts_it
 
 #[test]
 fn a_bare_port_is_tcps_or_udps_and_rules_against_other_protocols_keep_theirs() {
-    let target = |text| parse_rule(text).unwrap().target;
-    assert!(!target("deny port 22").covers(&target("deny port 22 proto 132")));
-    let (mut book, culprit) = (Rulebook::default(), Culprit::Process(process(7, 501)));
-    for (proto, host) in [132, 6, 6, 17, 6].into_iter().zip(1..) {
-        let attack = parse_rule(&format!("deny ip 192.0.2.{host} port 22 proto {proto}")).unwrap();
-        let settings = Generation::default();
-        book.apply(&book.generate(&web(), (&culprit, 0), attack.target, &settings, T0).unwrap());
-        let covers = |entry: &Entry| {
-            entry.rule.target.covers(&target("deny ip 192.0.2.1 port 22 proto 132"))
-        };
-        assert!(book.entries().any(covers));
+    assert!(!target("port 22").covers(&target("port 22 proto 132")));
+    let mut host = Host::default();
+    for (proto, n) in [132, 6, 6, 17, 6, 6].into_iter().zip(0..) {
+        host.stop(
+            Culprit::Process(process(7, 501)),
+            &format!("ip 192.0.2.{n} port 22 proto {proto}"),
+            true,
+        )
+        .unwrap();
     }
-    assert_eq!(book.entries().count(), 1);
+    let merged = format!("deny ip {FIVE} port 22 vm web pid 7 uid 501");
+    assert_eq!(host.texts(), ["deny ip 192.0.2.0 port 22 proto 132 vm web pid 7 uid 501", &merged]);
+}
+
+#[test]
+fn merging_keeps_a_list_of_what_was_attacked_and_never_crosses_a_host_with_a_port() {
+    let mut host = Host::default();
+    host.scan(process(9, 33), 1);
+    for (pid, port) in (1..=5).zip([23, 8080, 23, 8080, 23]) {
+        host.stop(Culprit::Process(process(pid, 33)), &format!("port {port}"), true).unwrap();
+    }
+    let expected = [
+        "deny ip 192.0.2.1 port * vm web pid 9 uid 33",
+        "deny ip * port 23,8080 vm web pid * uid 33 initiated",
+    ];
+    assert_eq!(host.texts(), expected);
+}
+
+#[test]
+fn a_list_becomes_a_wildcard_only_when_it_grows_long_and_may() {
+    let texts = |victims, may_widen| {
+        let mut host = Host::default();
+        for n in 1..=victims {
+            host.stop(Culprit::Process(process(7, 501)), &format!("ip 192.0.2.{n}"), may_widen)
+                .unwrap();
+        }
+        host.texts()
+    };
+    assert!(matches!(&texts(32, true)[..], [only] if only.matches(',').count() == 31));
+    assert_eq!(texts(33, true), ["deny ip * port * vm web pid 7 uid 501"]);
+    assert!(
+        matches!(&texts(100, false)[..], all if all.len() < 10 && !all.concat().contains("ip *"))
+    );
+}
+
+#[test]
+fn usual_destinations_are_spared_through_a_merge_unless_they_were_attacked() {
+    let (mut host, culprit) = (Host::default(), Culprit::User { uid: 33, cgroup: None });
+    host.stop(culprit.clone(), "ip 192.0.2.1 port 80", true).unwrap();
+    host.usual =
+        ["192.0.2.1:80", "192.0.2.1:443", "192.0.2.9:443"].map(|it| it.parse().unwrap()).into();
+    (2..=5).for_each(|n| {
+        host.stop(culprit.clone(), &format!("ip 192.0.2.{n} port 443"), true).unwrap()
+    });
+    let rule = &host.book.entries().next().unwrap().rule;
+    assert_eq!((rule.target.pairs(), rule.spared()), (10, &host.usual[1..2]));
+    assert!(
+        Reach(rule)
+            .to_string()
+            .ends_with("192.0.2.5 on ports 80, 443, except one usual destination")
+    );
+}
+
+#[test]
+fn a_workers_rule_is_its_services_and_that_of_a_program_that_it_starts_is_not() {
+    let in_pool = |pid| Process {
+        comm: "php-fpm".into(),
+        cgroup: Some("/php.service".into()),
+        ..process(pid, 33)
+    };
+    let worker = Process { parents: child_of(&in_pool(10), 11).parents, ..in_pool(11) };
+    let dropper = Process { cgroup: worker.cgroup.clone(), ..child_of(&worker, 12) };
+    let text = |process: &Process, widest| {
+        let mut host = Host::default();
+        host.settings.widest = widest;
+        host.scan(process.clone(), 1);
+        host.texts().concat().split_off("deny ip 192.0.2.1 port * vm web ".len())
+    };
+    assert_eq!(text(&worker, Width::Vm), "pid * uid 33 cgroup /php.service initiated");
+    assert_eq!(text(&worker, Width::Process), "pid 11 uid 33");
+    assert_eq!(text(&dropper, Width::Vm), "pid 12 uid 33");
+}
+
+#[test]
+fn a_daemonized_fork_stays_covered_and_another_start_of_the_program_does_not() {
+    let of = |pid, image: u32| Process { image: image.try_into().ok(), ..process(pid, 501) };
+    let mut host = Host::default();
+    host.scan(of(100, 77), 1);
+    assert!(host.denies(of(1001, 77)));
+    assert!(![of(1001, 78), of(1001, 0), of(999, 77)].into_iter().any(|it| host.denies(it)));
+}
+
+#[test]
+fn allow_beats_deny_beats_limit_and_in_each_unit_the_tightest_decides() {
+    let verdict =
+        |rules: &str| Host::with(rules).verdict(Situation::Initiated, true, &Sender::Kernel);
+    assert_eq!(verdict("limit 1 flows/h\nallow\ndeny"), Verdict::Allow(2));
+    assert_eq!(verdict("limit 1 flows/h\ndeny"), Verdict::Deny(2));
+    let limits =
+        verdict("limit 1 flows/s\nlimit 59 flows/min\nlimit 1 Gbit/s\nlimit 1 flows/h port 9")
+            .limits();
+    assert_eq!(
+        [Unit::Flows, Unit::Packets, Unit::Bits].map(|it| limits.on(it)),
+        [Some(2), None, Some(3)]
+    );
+}
+
+#[test]
+fn exe_is_the_whole_path() {
+    let running = |path: &str| Process { exe: Some(path.into()), ..process(9, 0) };
+    let host = Host::with("deny exe /usr/bin/nmap");
+    assert!(host.denies(running("/usr/bin/nmap")));
+    assert!(!host.denies(running("/usr/bin/nmap2")) && !host.denies(process(9, 0)));
+}
+
+#[test]
+fn hits_that_do_not_look_like_the_attack_give_a_rule_no_more_time() {
+    let at = |minutes: u64| T0 + Duration::from_secs(minutes * 60);
+    let mut host = Host::default();
+    host.scan(process(1, 501), 1);
+    [0, 10, 29]
+        .into_iter()
+        .for_each(|it| host.book.record_hits(1, Hits { count: 2, renews: false }, at(it)));
+    assert_eq!(host.book.expire(at(30)).removed[0].hits, 6);
 }

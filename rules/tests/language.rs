@@ -23,6 +23,30 @@ fn fields_come_in_any_order_and_case_and_default_to_wildcards() {
 }
 
 #[test]
+fn limits_and_lists_read_as_people_write_them() {
+    for (typed, rate) in [
+        ("30 flows/min", "30 flows/min"),
+        ("1 Flow/HOUR", "1 flows/h"),
+        ("10Mbit/s", "10 Mbit/s"),
+        ("1.5 mbit/s", "1500 kbit/s"),
+        ("100 Mbps", "100 Mbit/s"),
+        ("2k packets/sec", "2000 packets/s"),
+        ("500pps", "500 packets/s"),
+    ] {
+        assert_eq!(
+            canonical(&format!("limit {typed} uid 5")),
+            format!("limit {rate} ip * port * vm * pid * uid 5")
+        );
+    }
+    assert_eq!(
+        canonical(
+            "deny port 587, 25 ,465,20-30 ip 2001:db8::1,10.1.0.0/16,10.0.0.0/8 exe /bin/a,b"
+        ),
+        "deny ip 10.0.0.0/8,2001:db8::1 port 20-30,465,587 vm * pid * uid * exe /bin/a,b"
+    );
+}
+
+#[test]
 fn a_file_saved_on_any_system_reads_the_same() {
     let clean = include_str!("../examples/host.rules");
     let expected = parse_file(clean).unwrap();
@@ -45,7 +69,20 @@ fn a_file_saved_on_any_system_reads_the_same() {
 #[test]
 fn mistakes_are_located_and_explained() {
     for (text, column, expected) in [
-        ("block ip *", 1, "allow or deny"),
+        ("block ip *", 1, "allow, deny or limit"),
+        ("limit port 22", 7, "a rate such as"),
+        ("limit 30 port 22", 7, "a rate such as"),
+        ("limit 10 MB/s", 7, "a rate such as"),
+        ("limit 30 flows/day", 7, "per s, min or h"),
+        ("limit 0 flows/s", 7, "use deny"),
+        ("limit 1.000 packets/s", 7, "whole number"),
+        ("limit 10 bit/s", 7, "from 1 kbit/s"),
+        ("deny port 25,", 14, "a port"),
+        ("deny port 25,,26", 14, "a port"),
+        ("deny port 25,x", 14, "a port"),
+        ("deny port 25,*", 14, "either a list or *"),
+        ("deny exe curl", 10, "full path"),
+        ("deny spares 192.0.2.1:1", 6, "origin auto"),
         ("deny port 70000", 11, "a port from 0 to 65535"),
         ("deny port 9-1", 11, "lower port first"),
         ("deny port", 10, "a port"),
@@ -75,8 +112,17 @@ fn control_characters_are_not_echoed() {
 
 #[test]
 fn oversized_input_is_refused() {
-    assert!(parse_file(&"x".repeat(10_000)).unwrap_err().expected.contains("at most"));
+    assert!(parse_file(&"x".repeat(40_000)).unwrap_err().expected.contains("at most"));
     assert_eq!(parse_file(&"deny\n".repeat(MAX_RULES + 1)).unwrap_err().line, MAX_RULES + 1);
+    assert_eq!(parse_file(&"limit 1 flows/s vm a\n".repeat(300)).unwrap_err().line, MAX_LIMITS + 1);
+    let list = |count, item: fn(u16) -> String| (0..count).map(item).collect::<Vec<_>>().join(",");
+    assert!(parse_rule(&format!("deny port {}", list(257, |n| n.to_string()))).is_err());
+    let widest = format!(
+        "deny ip {} port {}\n",
+        list(256, |n| format!("10.0.0.{n}")),
+        list(256, |n| n.to_string())
+    );
+    assert_eq!(parse_file(&widest.repeat(2)).unwrap_err().line, 2);
 }
 
 #[test]
@@ -84,6 +130,8 @@ fn the_full_form_keeps_origin_expiry_and_identity() {
     let line = "deny ip 192.0.2.1 port * vm web pid 9 uid 5 expires 2030-01-01T00:00:00Z \
                 origin auto idle 1800s process ab12:100:200 service /system.slice/a.service";
     assert_eq!(canonical(line), line);
+    let line = line.replace(":200", ":200:7") + " spares 192.0.2.1:443,[2001:db8::1]:53";
+    assert_eq!(canonical(&line), line);
 }
 
 #[test]
@@ -101,7 +149,7 @@ proptest! {
 
     #[test]
     fn whatever_parses_prints_to_the_same_rule(
-        text in r#"(deny|allow)( (ip (\*|10\.0\.0\.[0-9](/3[0-3])?|::ffff:0:0/9[5-7])|port [0-9-]{1,5}|proto (tcp|58|[0-9]{1,3})|vm [a-c0-2*]{1,3}|[pu]id [0-9*]{1,2}|(comm|cgroup) "?/?\PC{0,4}"?|initiated|\PC{0,3})){0,4}"#
+        text in r#"(deny|allow|limit [0-9.]{1,4} ?[kMG]?(flows|packets|bit)/(s|min|h))( (ip (\*|10\.0\.0\.[0-9](/3[0-3])?|::ffff:0:0/9[5-7])|port [0-9, -]{1,8}|proto (tcp|58|[0-9]{1,3})|vm [a-c0-2*]{1,3}|[pu]id [0-9*]{1,2}|(comm|cgroup|exe) "?/?\PC{0,4}"?|initiated|\PC{0,3})){0,4}"#
     ) {
         if let Ok(rule) = parse_rule(&text) {
             prop_assert_eq!(parse_rule(&Full(&rule).to_string()), Ok(rule));

@@ -1,9 +1,9 @@
 """Runs a command in the lab: `python3 -m lab KERNELS COMMAND...`, as root.
 
 KERNELS are separated by commas. With "+debug" one gets its debug vmlinux too, with "+debian" a
-Debian system to boot, with "+xen" a Xen to run on, with "+kvm" the kernel of a KVM host, and with
-"+suricata" or "+strongswan" that program. The command gets network, mount and pid namespaces of its
-own. It has no route out, and however it ends, the kernel then removes every process, device, mount
+Debian system that acts as a host, with "+tenant" one that runs a shop, with "+xen" a Xen to run on,
+with "+kvm" the kernel of a KVM host, and with "+suricata" or "+strongswan" that program. The
+command gets network, mount and pid namespaces of its own. It has no route out, and however it ends, the kernel then removes every process, device, mount
 and scratch file that it made.
 """
 
@@ -18,7 +18,8 @@ from .paths import CACHE, SCRATCH
 ENTER = 'mount -t tmpfs lab "$0" && mount -t sysfs lab /sys && ip link set lo up && "$@"; exit'
 EXTRAS = {
     "debug": kernels.fetch_debug,
-    "debian": debian.fetch,
+    "debian": debian.HOST.fetch,
+    "tenant": debian.TENANT.fetch,
     "kvm": lambda _: kernels.fetch(kvm.HOST_KERNEL),
     "xen": lambda _: xen_tools.fetch(),
     "strongswan": lambda _: strongswan.fetch(),

@@ -17,8 +17,8 @@ HOST, HOST6 = "198.51.100.1", "2001:db8:1::1"
 # ...and these answer on the open port alone.
 SILENT_HOST, SILENT_HOST6 = "198.51.100.254", "2001:db8:1::254"
 OPEN_PORT = 8080
-# No host of this network is there.
-EMPTY_NETWORK = "203.0.113"
+# No host of these networks is there.
+EMPTY_NETWORK, EMPTY_NETWORK6 = "203.0.113", "2001:db8:2::"
 
 CLONE_NEWNET = 0x40000000
 ETH_P_ALL, ETH_P_UNUSED = 3, 0x88B5
@@ -34,6 +34,7 @@ address add 2001:db8::1/64 dev target0 nodad
 route add local 198.51.100.0/24 dev lo
 route add local 2001:db8:1::/64 dev lo
 route add blackhole {EMPTY_NETWORK}.0/24
+route add blackhole {EMPTY_NETWORK6}/64
 """
 TARGET_FIREWALL = f"""
 table inet silence {{

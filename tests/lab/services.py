@@ -1,6 +1,7 @@
 """Servers on every address of the target, and a capture of a guest's port."""
 
 import contextlib
+import socket
 import socketserver
 import subprocess
 import threading
@@ -19,8 +20,8 @@ class Server(socketserver.ThreadingTCPServer):
 
 
 @contextlib.contextmanager
-def serving(network, port, talk=lambda _: None):
-    """`talk` gets each connection as a file."""
+def serving(network, port, talk=lambda _: None, family=socket.AF_INET):
+    """`talk` gets each connection as a file. With IPv6 it serves both families."""
 
     class Handler(socketserver.BaseRequestHandler):
         def handle(self):
@@ -28,8 +29,11 @@ def serving(network, port, talk=lambda _: None):
             with self.request.makefile("rwb", buffering=0) as connection:
                 talk(connection)
 
+    class Bound(Server):
+        address_family = family
+
     with network.at_target():
-        server = Server(("", port), Handler)
+        server = Bound(("", port), Handler)
     server.hosts = []
     threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
     with server:
@@ -39,13 +43,13 @@ def serving(network, port, talk=lambda _: None):
             server.shutdown()
 
 
-def smtp(connection):
+def smtp(connection, read_line=lambda _: None):
     connection.write(b"220 lab\r\n")
     for line in connection:
         if line.startswith(b"DATA"):
             connection.write(b"354 go on\r\n")
-            while connection.readline() not in (b".\r\n", b""):
-                pass
+            while (text := connection.readline()) not in (b".\r\n", b""):
+                read_line(text)
         connection.write(b"221 bye\r\n" if line.startswith(b"QUIT") else b"250 ok\r\n")
 
 

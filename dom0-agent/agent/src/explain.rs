@@ -44,9 +44,11 @@ impl Agent {
         let mut guest = is_readable.then_some(GuestProcesses { vms: &self.vms, name });
         let given = given.filter(|_| !status.is_unreadable());
         let mut explanation = explain(&ruleset, flow, given, guest.as_mut())?;
-        if (explanation.fate, status.phase) == (Fate::Drop, Phase::Unfiltered) {
-            explanation.fate = Fate::WouldDrop;
-        }
+        explanation.fate = match (explanation.fate, status.phase) {
+            (Fate::Drop, Phase::Unfiltered) => Fate::WouldDrop,
+            (Fate::Limit, Phase::Unfiltered) => Fate::WouldLimit,
+            (fate, _) => fate,
+        };
         explanation.notes.splice(..0, notes.into_iter().map(Into::into));
         Ok((vm.id.clone(), explanation))
     }
@@ -74,8 +76,11 @@ impl Processes for GuestProcesses<'_> {
             let mut fitting = Vec::new();
             for task in tasks.iter().filter(|_| tasks.len() <= MAX_PROCESSES) {
                 let found = process_of(guest, task.pid)?;
-                fitting
-                    .extend(found.filter(|it| given.cgroup.is_none() || it.cgroup == given.cgroup));
+                let fits =
+                    |given: &Option<String>, own: &Option<String>| given.is_none() || given == own;
+                fitting.extend(
+                    found.filter(|it| fits(&given.cgroup, &it.cgroup) && fits(&given.exe, &it.exe)),
+                );
             }
             Ok(fitting)
         })

@@ -1,6 +1,6 @@
 //! The detectors' part of a policy. Each declares its keys, so nothing here names one.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Map, json};
 use toml::{Table, Value};
@@ -73,7 +73,19 @@ fn read(path: &str, key: &Key, value: Value) -> Result<Setting> {
         }
         Kind::Destinations => {
             let destinations: Vec<Destination> = section(path, value)?;
-            Setting::Destinations(destinations.iter().map(|destination| destination.0).collect())
+            Setting::Destinations(destinations.iter().flat_map(|it| it.0.each()).collect())
+        }
+        Kind::Networks => {
+            let destinations: Vec<Destination> = section(path, value)?;
+            let targets = destinations.iter().flat_map(|it| it.0.each());
+            let networks =
+                targets.map(|it| it.ip.filter(|_| it.port.is_none() && it.proto.is_none()));
+            let networks = networks.collect::<Option<_>>();
+            Setting::Networks(
+                networks.with_context(|| {
+                    format!("{path}: expected only networks, such as 10.20.0.0/16")
+                })?,
+            )
         }
         Kind::Fields => Setting::Fields(section::<Choices<Field>>(path, value)?.0),
     })
@@ -90,6 +102,9 @@ pub fn describe(settings: &Settings) -> Map<String, serde_json::Value> {
         Kind::Span(_) => json!(format!("{}s", settings.span(key).as_secs())),
         Kind::Ports(_) => json!(settings.ports(key)),
         Kind::Destinations => settings.destinations(key).iter().map(ToString::to_string).collect(),
+        Kind::Networks => json!(
+            settings.networks(key).map(|all| Vec::from_iter(all.iter().map(ToString::to_string)))
+        ),
         Kind::Fields => settings.fields(key).iter().map(ToString::to_string).collect(),
     };
     let table = |detector: &Registration| {

@@ -114,8 +114,10 @@ impl Overrides {
         set(&mut policy.unknown_senders, self.unknown_senders.map(|it| it.0));
         set(&mut policy.on_failure, self.on_failure.map(|it| it.0));
         set(&mut policy.cpu_percent, self.cpu_percent.map(|percent| percent.0));
-        policy.ignore.extend(self.ignore.iter().map(|destination| destination.0));
-        policy.never_block.extend(self.never_block.iter().map(|destination| destination.0));
+        policy.ignore.extend(self.ignore.iter().flat_map(|destination| destination.0.each()));
+        policy
+            .never_block
+            .extend(self.never_block.iter().flat_map(|destination| destination.0.each()));
         set(&mut policy.scrub, self.scrub.clone().map(|fields| fields.0));
         policy.detection.override_with(&self.detection);
         // A packet in a routing loop would never die.

@@ -10,7 +10,7 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use strum::{VariantArray, VariantNames};
 use toml::{Table, Value};
-use xfilter_rules::{Action, Rule, Target, is_ambiguous_duration, parse_duration, parse_rule};
+use xfilter_rules::{Action, Rule, Targets, is_ambiguous_duration, parse_duration, parse_rule};
 
 pub const AMBIGUOUS_DURATION: &str =
     "M could mean minutes or months; write m for minutes, or days such as 30d";
@@ -128,9 +128,9 @@ impl<T: VariantArray + Copy + Display> TryFrom<Value> for Choices<T> {
 }
 
 /// The destination fields of a rule, of which a leading `ip` may be left out.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Destination(pub Target);
+pub struct Destination(pub Targets);
 
 impl TryFrom<String> for Destination {
     type Error = String;
@@ -139,7 +139,7 @@ impl TryFrom<String> for Destination {
         let has_keyword = matches!(text.split_whitespace().next(), Some("ip" | "port" | "proto"));
         let rule = parse_rule(&format!("allow {} {text}", if has_keyword { "" } else { "ip" }))
             .map_err(|error| format!("expected {}, found {}", error.expected, error.found))?;
-        if rule != (Rule { target: rule.target, ..Rule::new(Action::Allow) }) {
+        if rule != (Rule { target: rule.target.clone(), ..Rule::new(Action::Allow) }) {
             return Err(
                 "a destination has only ip, port and proto; for more, add an allow rule".into()
             );

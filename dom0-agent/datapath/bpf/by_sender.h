@@ -38,6 +38,9 @@ static __always_inline bool fits_lineage(const struct walk *w, const struct xf_g
 {
     const __u64 *starts = w->scratch->starts;
 
+    if (group->fields & XF_WITH_IMAGE)
+        return identity && identity->boot == w->guest->boot && w->scratch->lineage &&
+               identity->image == w->scratch->image && starts[0] > identity->children_after_ns;
     if (level && !(group->fields & XF_WITH_CHILDREN))
         return false;
     if (!(group->fields & XF_WITH_IDENTITY))
@@ -47,14 +50,13 @@ static __always_inline bool fits_lineage(const struct walk *w, const struct xf_g
            (!level || starts[(level - 1) % MAX_LINEAGE] > identity->children_after_ns);
 }
 
-/* These two add to the outcome in the scratch. */
-__noinline int xf_apply_group(__u32 slot, __u32 at, __u64 level)
+/* Returns the group's root if the sender fits it, and otherwise 0. */
+__noinline __u32 xf_fit_group(__u32 slot, __u32 at, __u64 level)
 {
     void *cells = bpf_map_lookup_elem(&xf_tables, &slot);
     const struct xf_group *group = cells ? bpf_map_lookup_elem(cells, &at) : NULL;
-    struct scratch *s;
+    const struct scratch *s;
     struct walk w;
-    __u64 outcome;
 
     if (!group || !resume(&w))
         return 0;
@@ -65,8 +67,20 @@ __noinline int xf_apply_group(__u32 slot, __u32 at, __u64 level)
     if (!fits_lineage(&w, group, bpf_map_lookup_elem(cells, &at), level) ||
         !fits_texts(s, cells, group))
         return 0;
-    outcome = xf_classify(s->dst_high, s->dst_low, s->service, slot, group->root);
-    s->outcome = combine(s->outcome, outcome && group->fields & XF_WITH_MORE ? UNDECIDED : outcome);
+    return group->root;
+}
+
+/* These two add to the outcome in the scratch. */
+__noinline int xf_apply_group(__u32 slot, __u32 at, __u64 level)
+{
+    __u32 root = xf_fit_group(slot, at, level);
+    struct scratch *s = only_entry(&scratch);
+    __u64 outcome;
+
+    if (!root || !s)
+        return 0;
+    outcome = xf_classify(s->dst_high, s->dst_low, s->service, slot, root);
+    s->outcome = combine(s->outcome, outcome);
     return 0;
 }
 
@@ -115,6 +129,8 @@ __noinline int xf_apply_table(__u32 slot)
             s->outcome |= UNDECIDED;
         if (fields & XF_WITH_PID && !xf_read_lineage(fields & XF_WITH_CHILDREN))
             s->outcome |= UNDECIDED;
+        if (fields & XF_WITH_IMAGE)
+            xf_read_image();
     }
     xf_apply_key(slot, XF_KEY_NONE, 0, 0);
     xf_apply_key(slot, XF_KEY_UID, s->finding.uid, 0);
@@ -123,7 +139,7 @@ __noinline int xf_apply_table(__u32 slot)
     return true;
 }
 
-/* Returns XF_ALLOW with its rule, or else XF_DENY with its rule, UNDECIDED, both or neither. */
+/* Returns XF_ALLOW with its rule, or else any of XF_DENY with its rule, XF_LIMIT and UNDECIDED. */
 static __always_inline __u64 apply_rules(struct scratch *s, __u32 tables)
 {
     s->outcome = 0;

@@ -7,8 +7,7 @@
 #include <stdbool.h>
 #include <bpf/bpf_endian.h>
 
-#include "key.h"
-#include "maps.h"
+#include "probe/memory.h"
 
 static __always_inline bool starts_by(const struct xf_cell *cell, __u64 high, __u64 low)
 {
@@ -76,17 +75,34 @@ static __noinline const struct xf_cell *search(void *cells, const struct xf_cell
     return found == list ? bpf_map_lookup_elem(cells, &first) : found;
 }
 
+#define OUTCOME_FLAGS ((1 << XF_RULE_SHIFT) - 1)
+
 /* An allow beats all. The oldest deny keeps its id, and the rest only add flags. */
 static __always_inline __u64 combine(__u64 one, __u64 other)
 {
-    __u64 flags = (one | other) & ((1 << XF_RULE_SHIFT) - 1);
+    __u64 flags = (one | other) & OUTCOME_FLAGS;
 
     if (flags & XF_ALLOW)
         return one & XF_ALLOW ? one : other;
     return (!(other & XF_DENY) || (one & XF_DENY && one < other) ? one : other) | flags;
 }
 
-/* Not static, so that the verifier checks it once and not at every call. */
+__noinline int xf_tighten(__u32 slot, __u32 at)
+{
+    void *cells = bpf_map_lookup_elem(&xf_tables, &slot);
+    const struct xf_limits *limits = cells ? bpf_map_lookup_elem(cells, &at) : NULL;
+    struct scratch *s = only_entry(&scratch);
+
+    if (!limits || !s)
+        return 0;
+    REPEAT (unit, XF_UNITS)
+        if (limits->tightest[unit] - 1 < s->consulted.tightest[unit] - 1)
+            s->consulted.tightest[unit] = limits->tightest[unit];
+    return 0;
+}
+
+/* It notes the limits that match in the scratch. Not static, so that the verifier checks it once
+ * and not at every call. */
 __noinline __u64 xf_classify(__u64 high, __u64 low, __u32 service, __u32 slot, __u32 root)
 {
     void *cells = bpf_map_lookup_elem(&xf_tables, &slot);
@@ -99,8 +115,10 @@ __noinline __u64 xf_classify(__u64 high, __u64 low, __u32 service, __u32 slot, _
             break;
         if (cell->outcome & XF_ALLOW)
             return cell->outcome;
+        if (cell->outcome & XF_LIMIT)
+            xf_tighten(slot, cell->outcome >> XF_RULE_SHIFT);
         /* The first deny keeps its id; the rest only add flags. */
-        outcome |= cell->outcome & (outcome & XF_DENY ? (1 << XF_RULE_SHIFT) - 1 : ~0ULL);
+        outcome |= cell->outcome & (~outcome & cell->outcome & XF_DENY ? ~0ULL : OUTCOME_FLAGS);
         high = 0;
         low = service;
     }

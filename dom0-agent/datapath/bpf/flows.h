@@ -137,7 +137,7 @@ static __noinline void add_flow(const struct xf_key *key, const struct xf_flow *
     set->tags[way] = tag_of(hash);
     /* It is a fence too. */
     __sync_fetch_and_add(&table->clock, 1);
-    difference = (entry->flow.denied_by ^ flow->denied_by) | (entry->flow.opener ^ flow->opener) |
+    difference = (entry->flow.verdict ^ flow->verdict) | (entry->flow.opener ^ flow->opener) |
                  (entry->flow.generation ^ flow->generation) | (entry->flow.socket ^ flow->socket);
     if (difference || !is_same_key(&entry->key, key))
         set->tags[way] = 0;

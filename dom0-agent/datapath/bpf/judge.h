@@ -9,29 +9,52 @@
 
 #include "by_sender.h"
 #include "journal.h"
+#include "limit.h"
 #include "track.h"
 
-static __noinline void count_hit(__u64 rule)
+static __noinline void count_hit(__u64 rule, bool is_novel)
 {
-    __u64 one = 1, *hits = bpf_map_lookup_elem(&xf_hits, &rule);
+    __u64 one = 1 | (__u64)is_novel << XF_NOVEL_HITS_SHIFT;
+    __u64 *hits = bpf_map_lookup_elem(&xf_hits, &rule);
 
     if (hits)
-        __sync_fetch_and_add(hits, 1);
+        __sync_fetch_and_add(hits, one);
     else
         bpf_map_update_elem(&xf_hits, &rule, &one, BPF_NOEXIST);
 }
 
-static __always_inline int enforce(__u64 denied_by)
+/* Limits are applied afterwards, where the stack has room. */
+static __always_inline int enforce(const struct port *port, __u64 verdict)
 {
-    if (!denied_by)
+    if (!denier(verdict)) {
+        port->consulted->limited = verdict;
         return PASS;
-    count_hit(denied_by);
+    }
+    count_hit(verdict, false);
     return DROP;
 }
 
-static __always_inline __u64 denying_rule(__u64 outcome)
+static __always_inline __u64 verdict_of(const struct port *port, __u64 outcome)
 {
-    return outcome & XF_DENY ? outcome >> XF_RULE_SHIFT : 0;
+    if (outcome & XF_DENY)
+        return outcome >> XF_RULE_SHIFT;
+    return outcome & XF_ALLOW ? 0 : limits_on_packets(port->consulted);
+}
+
+/* Whether the detectors have dealt with such attempts already. */
+__noinline int xf_is_muted(__u64 outcome)
+{
+    const struct xf_control *control = only_entry(&xf_control);
+    const struct scratch *s = only_entry(&scratch);
+
+    if (!control || !s)
+        return false;
+    if (!(outcome & XF_ALLOW))
+        return bucket_for(&s->consulted, XF_IN_FLOWS) & XF_BUCKET_MUTES;
+    REPEAT (i, XF_MUTED_RULES)
+        if (control->muted[i] == outcome >> XF_RULE_SHIFT)
+            return true;
+    return false;
 }
 
 static __always_inline bool is_attended(const struct port *port)
@@ -51,7 +74,9 @@ static __always_inline bool needs_sender(__u64 outcome)
 {
     if (outcome & XF_ALLOW)
         return false;
-    return outcome & (outcome & XF_DENY ? XF_ALLOW_BY_SENDER : XF_DENY_BY_SENDER);
+    if (outcome & XF_DENY)
+        return outcome & XF_ALLOW_BY_SENDER;
+    return outcome & (XF_DENY_BY_SENDER | (outcome & XF_LIMIT ? XF_ALLOW_BY_SENDER : 0));
 }
 
 /* A verdict by sender is rechecked when the agent's would be. Returns whether it can be cached. */
@@ -86,13 +111,14 @@ static __always_inline bool is_wanted(const struct port *port, const struct xf_k
     if (outcome & XF_ALLOW_BY_SENDER ||
         (outcome & XF_LISTED && !(port->control->flags & XF_HOLD_NO_ATTEMPTS)))
         return true;
-    return !is_quiet && (must_await_review(port) || fit(WATCHED, key, 0));
+    return !is_quiet &&
+           ((!(outcome & XF_ALLOW) && must_await_review(port)) || fit(WATCHED, key, 0));
 }
 
 /* The first packet of a flow that the guest opens. A stale verdict counts only without the agent.
  */
 static __noinline int judge_opening(const struct port *port, const struct packet *packet,
-                                    __u64 was_denied_by, bool *unasked)
+                                    __u64 was_denied_by)
 {
     const struct xf_key *key = &packet->key;
     struct xf_flow flow = {
@@ -102,18 +128,19 @@ static __noinline int judge_opening(const struct port *port, const struct packet
         .opener = XF_OPENER_GUEST,
     };
     __u64 outcome = port->consulted->by_probe ?: classify(port->control, key, XF_INITIATED);
-    __u64 denied_by = denying_rule(outcome);
+    __u64 denied_by = outcome & XF_DENY ? outcome >> XF_RULE_SHIFT : 0;
     bool ask = needs_sender(outcome);
 
     if (outcome & XF_BY_PROBE)
         tie_to_socket(port, &flow);
 
-    /* What a rule allows is no evidence of an attack, so the detectors never see it. */
-    flow.awaits_answer = !(outcome & (XF_ALLOW | XF_DENY | XF_IGNORED));
-    *unasked &= flow.awaits_answer;
-    flow.is_quiet =
-        (ask || !denied_by) && xf_is_repeat(destination_hash(key), port->control->epoch);
-    if (ask || (flow.awaits_answer && is_wanted(port, key, outcome, flow.is_quiet))) {
+    flow.awaits_answer = !(outcome & (XF_DENY | XF_IGNORED));
+    if (!flow.awaits_answer)
+        port->consulted->traffic = XF_UNCOUNTED;
+    flow.is_routine =
+        (ask || !denied_by) && ((outcome & (XF_ALLOW | XF_LIMIT) && xf_is_muted(outcome)) ||
+                                xf_is_repeat(destination_hash(key), port->control->epoch));
+    if (ask || (flow.awaits_answer && is_wanted(port, key, outcome, flow.is_routine))) {
         if (agent_is_there(port))
             return HOLD;
         if (key->proto == IPPROTO_TCP)
@@ -123,16 +150,22 @@ static __noinline int judge_opening(const struct port *port, const struct packet
         if ((ask || outcome & XF_LISTED) && !denied_by && port->control->flags & XF_FAIL_CLOSED)
             denied_by = XF_FAILED_CLOSED;
     }
+    if (!denied_by && !(outcome & XF_ALLOW) && port->consulted->tightest[XF_IN_FLOWS])
+        denied_by = xf_spend_flow();
     journal(port->control, port->counters, key, denied_by);
-    if (denied_by)
-        return enforce(denied_by);
+    if (denied_by) {
+        count_hit(denied_by, is_novel(key));
+        return DROP;
+    }
     if (outcome & XF_ALLOW)
-        count_hit(outcome >> XF_RULE_SHIFT);
+        count_hit(outcome >> XF_RULE_SHIFT, false);
+    else
+        port->consulted->limited = flow.verdict = limits_on_packets(port->consulted);
     /* Passed for want of an agent, which decides when it is back. */
     if (ask)
         flow.generation = 0;
     add_flow(key, &flow);
-    if (flow.awaits_answer && !flow.is_quiet) {
+    if (flow.awaits_answer && !flow.is_routine) {
         note_attempt(key);
         observe(port, key, XF_ATTEMPT, 0);
     }
@@ -152,33 +185,35 @@ static __noinline int judge_again(const struct port *port, const struct xf_key *
     if (situation == XF_UNDETERMINED) {
         __u64 if_initiated = classify(port->control, key, XF_INITIATED);
 
-        ask |= needs_sender(if_initiated) || (if_initiated ^ outcome) & XF_DENY;
+        ask |= needs_sender(if_initiated) || (if_initiated ^ outcome) & XF_DENY ||
+               if_initiated & XF_LIMIT;
     }
     if (ask) {
         if (agent_is_there(port))
             return HOLD;
         if (flow && flow->generation && is_for_this_socket(port, flow))
-            return enforce(flow->denied_by);
+            return enforce(port, flow->verdict);
         if (!(outcome & XF_DENY) && port->control->flags & XF_FAIL_CLOSED &&
             situation != XF_ESSENTIAL)
             return DROP;
-        return enforce(denying_rule(outcome));
+        return enforce(port, verdict_of(port, outcome));
     }
-    fresh.denied_by = denying_rule(outcome);
+    fresh.verdict = verdict_of(port, outcome);
     fresh.last_epoch = ~0U;
     fresh.situation = situation;
     fresh.generation = port->consulted->generation;
     if (outcome & XF_BY_PROBE) {
         if (outcome & XF_ALLOW)
-            count_hit(outcome >> XF_RULE_SHIFT);
+            count_hit(outcome >> XF_RULE_SHIFT, false);
         /* Two queues that race could mix one socket's denial with another's inode. */
-        if (!tie_to_socket(port, &fresh) || (fresh.denied_by && fresh.socket != XF_ANY_SOCKET))
-            return enforce(fresh.denied_by);
+        if (!tie_to_socket(port, &fresh) ||
+            (denier(fresh.verdict) && fresh.socket != XF_ANY_SOCKET))
+            return enforce(port, fresh.verdict);
     }
     if (flow) {
         flow->generation = 0;
         asm volatile("" ::: "memory");
-        flow->denied_by = fresh.denied_by;
+        flow->verdict = fresh.verdict;
         flow->last_epoch = fresh.last_epoch;
         flow->situation = situation;
         flow->socket = fresh.socket;
@@ -187,7 +222,7 @@ static __noinline int judge_again(const struct port *port, const struct xf_key *
     } else {
         add_flow(key, &fresh);
     }
-    return enforce(denying_rule(outcome));
+    return enforce(port, fresh.verdict);
 }
 
 static __always_inline enum xf_situation situation_of(enum kind kind, const struct xf_flow *flow)
@@ -210,11 +245,11 @@ static __noinline int judge_reset(const struct port *port, const struct xf_key *
     if (!flow && needs_sender(outcome) && agent_is_there(port))
         return HOLD;
     /* A flow that was allowed by its sender may end as it ran. */
-    if (flow && flow->generation == port->control->generation && !flow->denied_by)
-        outcome = 0;
+    if (flow && flow->generation == port->control->generation && !denier(flow->verdict))
+        outcome = XF_ALLOW;
     if (flow)
         remove_flow(key);
-    return enforce(denying_rule(outcome));
+    return enforce(port, verdict_of(port, outcome));
 }
 
 static __always_inline bool is_current(const struct xf_control *control, const struct xf_flow *flow,
@@ -225,7 +260,7 @@ static __always_inline bool is_current(const struct xf_control *control, const s
 }
 
 static __always_inline int judge_flow(const struct port *port, const struct packet *packet,
-                                      enum kind kind, struct xf_flow *flow, bool *unasked)
+                                      enum kind kind, struct xf_flow *flow)
 {
     const struct xf_key *key = &packet->key;
     const struct xf_control *control = port->control;
@@ -234,11 +269,11 @@ static __always_inline int judge_flow(const struct port *port, const struct pack
     if (is_current(control, flow, situation) &&
         (flow->socket == XF_ANY_SOCKET || flow->socket == port->consulted->socket)) {
         port->counters->cache_hits++;
-        return enforce(flow->denied_by);
+        return enforce(port, flow->verdict);
     }
     if (kind == DATAGRAM && (!flow || flow->opener == XF_OPENER_UNKNOWN))
         return judge_opening(port, packet,
-                             flow && is_for_this_socket(port, flow) ? flow->denied_by : 0, unasked);
+                             flow && is_for_this_socket(port, flow) ? denier(flow->verdict) : 0);
     if (!has_rules(control))
         return PASS;
     if (kind == SYN_ACK && situation == XF_ACCEPTED) {
@@ -258,20 +293,11 @@ static __noinline void journal_again(const struct port *port, const struct xf_ke
         return;
     flow->last_epoch = reported_now(port->control);
     journal(port->control, port->counters, key,
-            action == PASS ? 0 : flow->denied_by ?: XF_FAILED_CLOSED);
-}
-
-/* Whether a datagram counts towards a flood. A kernel answers pings without anyone taking part. */
-static __always_inline bool is_unasked(const struct xf_key *key, const struct xf_flow *flow)
-{
-    if (key->proto == IPPROTO_ICMP)
-        return !flow || flow->opener != XF_OPENER_PEER;
-    return is_udp(key->proto) &&
-           (!flow || flow->opener == XF_OPENER_UNKNOWN || flow->awaits_answer);
+            action == PASS ? 0 : denier(flow->verdict) ?: XF_FAILED_CLOSED);
 }
 
 static __always_inline int judge(const struct port *port, const struct packet *packet,
-                                 enum kind kind, bool released, bool *unasked)
+                                 enum kind kind, bool released)
 {
     const struct xf_key *key = &packet->key;
 
@@ -282,22 +308,26 @@ static __always_inline int judge(const struct port *port, const struct packet *p
         return PASS;
     if (released && (kind == OPENING || kind == DATAGRAM))
         note_attempt(key);
-    if (kind == STREAM || kind == SYN_ACK || kind == DATAGRAM || kind == DHCP) {
+    if (kind == STREAM || kind == SYN_ACK || kind == DATAGRAM || kind == DHCP ||
+        (released && kind == OPENING)) {
         flow = find_flow(key);
-        *unasked = kind == DATAGRAM && is_unasked(key, flow);
+        if (released)
+            port->consulted->limited = flow && flow->verdict & XF_LIMITED ? flow->verdict : 0;
+        else if (kind == DATAGRAM)
+            port->consulted->traffic = traffic_of_datagram(key, flow);
         if (!released)
-            action = judge_flow(port, packet, kind, flow, unasked);
+            action = judge_flow(port, packet, kind, flow);
         if (port->control->flags & XF_JOURNAL && kind == DATAGRAM && flow && !released)
             journal_again(port, key, flow, action);
-        if (flow && action == PASS)
+        if (flow && action == PASS && kind != OPENING)
             note_sent(port, packet, flow);
         return action;
     }
     if (released || kind == NOT_IP)
         return PASS;
     if (kind == OPENING) {
-        *unasked = true;
-        return judge_opening(port, packet, 0, unasked);
+        port->consulted->traffic = XF_UNASKED;
+        return judge_opening(port, packet, 0);
     }
     if (kind == RESET)
         return judge_reset(port, key);
@@ -305,8 +335,9 @@ static __always_inline int judge(const struct port *port, const struct packet *p
         port->counters->malformed++;
         return port->control->has_deny || port->control->flags & XF_SCRUB ? DROP : PASS;
     }
-    return enforce(denying_rule(
-        classify(port->control, key, kind == ICMP_ERROR ? XF_ACCEPTED : XF_ESSENTIAL)));
+    return enforce(port,
+                   verdict_of(port, classify(port->control, key,
+                                             kind == ICMP_ERROR ? XF_ACCEPTED : XF_ESSENTIAL)));
 }
 
 /* The IP id takes the place of the ports, which later fragments lack. */

@@ -81,6 +81,14 @@ struct {
 } xf_hits SEC(".maps");
 
 struct {
+    __uint(type, BPF_MAP_TYPE_HASH);
+    __uint(map_flags, BPF_F_NO_PREALLOC);
+    __uint(max_entries, 2048);
+    __type(key, __u32);
+    __type(value, struct xf_bucket);
+} xf_buckets SEC(".maps");
+
+struct {
     __uint(type, BPF_MAP_TYPE_RINGBUF);
     __uint(max_entries, 128 * 1024);
 } xf_observations SEC(".maps");
@@ -98,22 +106,26 @@ struct {
     __type(value, struct xf_histograms);
 } xf_histograms SEC(".maps");
 
-#define VOLUME_SLOTS 256
+#define VOLUME_BITS 9
 #define ATTEMPT_SLOTS 1024
+#define DENIED_BITS 10
 
 struct xf_volume {
-    __u64 dst_first, dst_second;
+    __u64 network_first, network_second;
     __u64 reported_ns;
     __u32 proto;
     __u32 sent;
     __u32 heard;
+    struct xf_volume_counts counts;
 };
 
 /* For volume.h. */
 struct xf_volumes {
-    struct xf_volume by_address[VOLUME_SLOTS];
+    struct xf_volume by_network[1 << VOLUME_BITS];
     /* A tag of the destination and the epoch, above a count. */
     __u32 attempts[ATTEMPT_SLOTS];
+    /* Tags of the destinations that were last denied. */
+    __u32 denied[1 << DENIED_BITS];
 };
 
 struct {
@@ -121,7 +133,7 @@ struct {
     __uint(max_entries, 1);
     __type(key, __u32);
     __type(value, struct xf_volumes);
-} xf_volumes SEC(".maps");
+} volumes SEC(".maps");
 
 #define FLOW_START_BYTES (256 * 1024)
 

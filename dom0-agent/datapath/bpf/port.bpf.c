@@ -53,29 +53,50 @@ static __always_inline int hold(const struct port *port, const struct packet *pa
     return PASS;
 }
 
-/* What is held counts too, as a flood may come faster than the agent lets it out. */
-static __always_inline void count_sent(const struct port *port, const struct packet *packet,
-                                       int action)
+/* Applies the packet's limits, and counts it in its volume. What is held counts too, as a flood may
+ * come faster than the agent lets it out. */
+__noinline int xf_weigh(struct __sk_buff *skb, int action)
 {
-    const struct xf_key *key = &packet->key;
+    const struct scratch *s = only_entry(&scratch);
+    const struct xf_key *key;
+    struct size size;
+    __u32 traffic;
+    __u64 refused_by;
 
-    if (action == PASS || !fit(ATTACKED, key, ip_bytes(port->skb, packet)))
-        xf_count_sent(DST_HALVES(key), key->proto << 16 | key->dst_port,
-                      packets_of(port->skb, packet));
+    if (!s || (!s->consulted.limited && s->consulted.traffic == XF_UNCOUNTED))
+        return action;
+    key = &s->packet.key;
+    size = size_of(skb, &s->packet);
+    if (s->consulted.limited &&
+        (refused_by = spend_packets(s->consulted.limited, size.packets, size.bytes))) {
+        count_hit(refused_by, false);
+        return DROP;
+    }
+    traffic = s->consulted.traffic;
+    /* A fast connection gets about one acknowledgement for all the segments of a packet. */
+    if (key->proto == IPPROTO_TCP && traffic != XF_UNASKED)
+        size = (struct size){1 << XF_STREAM_SHIFT, size.bytes << XF_STREAM_SHIFT};
+    if (traffic != XF_UNCOUNTED &&
+        (action == PASS || !fit(ATTACKED, key, ip_bytes(skb, &s->packet))))
+        xf_count_sent(DST_HALVES(key), SERVICE(traffic, key), size.packets, size.bytes);
+    return action;
 }
 
 /* Nearly every packet does, and so leaves `decide` out. */
 static __always_inline bool passes_at_once(const struct port *port, const struct packet *packet,
                                            enum kind kind)
 {
+    enum xf_traffic traffic;
     struct xf_flow *flow;
+    struct size size;
 
-    if ((kind != STREAM && kind != DATAGRAM) || packet->fin || packet->fragmented)
+    if ((kind != STREAM && kind != DATAGRAM) || packet->fin || packet->fragmented ||
+        (kind == STREAM && is_counted(port->counters->packets)))
         return false;
     if (kind == STREAM && !port->control->has_deny)
         return true;
     flow = find_flow(&packet->key);
-    if (!flow || flow->denied_by | flow->socket | flow->guest_fin ||
+    if (!flow || flow->verdict | flow->socket | flow->guest_fin ||
         (kind == DATAGRAM && port->control->flags & XF_JOURNAL))
         return false;
     /* With no rule, what a peer has opened gets no verdict. */
@@ -85,36 +106,34 @@ static __always_inline bool passes_at_once(const struct port *port, const struct
         return false;
     if (flow->credit)
         flow->credit--;
-    if (kind == DATAGRAM && is_unasked(&packet->key, flow))
-        count_sent(port, packet, PASS);
+    if (kind == STREAM || (traffic = traffic_of_datagram(&packet->key, flow)) == XF_UNCOUNTED)
+        return true;
+    size = size_of(port->skb, packet);
+    xf_count_sent(DST_HALVES(&packet->key), SERVICE(traffic, &packet->key), size.packets,
+                  size.bytes);
     return true;
 }
 
 static __always_inline int decide(const struct port *port, const struct packet *packet,
                                   enum kind kind, bool released)
 {
-    bool unasked = false;
-    int action;
-
+    if (!released && (kind == RESET || kind == STREAM) && is_counted(port->counters->packets))
+        port->consulted->traffic = traffic_of_stream(find_flow(&packet->key));
     if (!released && (kind == RESET || (kind == STREAM && packet->fin))) {
         note_milestone(port, packet, kind);
         if (packet->aborts)
-            xf_count_heard(DST_HALVES(&packet->key), IPPROTO_TCP, 1);
+            count_heard(&packet->key, XF_UNASKED, 1, 0);
     }
     if (kind == LATER_FRAGMENT)
-        action = judge_later_fragment(port, packet, released);
-    else
-        action = judge(port, packet, kind, released, &unasked);
-    if (unasked && !released && action != DROP)
-        count_sent(port, packet, action);
-    return action;
+        return judge_later_fragment(port, packet, released);
+    return judge(port, packet, kind, released);
 }
 
 /* These two are not static, or the verifier would check them once for each way to their call. They
  * take the packet from the scratch. */
 __noinline int xf_decide(struct __sk_buff *skb, __u32 kind, __u32 released)
 {
-    const struct scratch *s = only_entry(&scratch);
+    struct scratch *s = only_entry(&scratch);
     struct port port;
 
     if (!s || !open_port(&port, skb))
@@ -158,6 +177,8 @@ int xf_from_guest(struct __sk_buff *skb)
         if (!released)
             xf_consult(skb, kind);
         action = xf_decide(skb, kind, released);
+        if (action != DROP)
+            action = xf_weigh(skb, action);
         if (action == HOLD) {
             if (is_sampled)
                 take_samples(skb);
@@ -193,6 +214,14 @@ int xf_to_guest(struct __sk_buff *skb)
     enum kind kind = parse(skb, &packet);
     struct port port;
 
+    if (kind == STREAM && !packet.fin) {
+        if (is_picked(1 << XF_STREAM_SHIFT)) {
+            reverse(&packet.key);
+            count_heard(&packet.key, traffic_of_stream(find_flow(&packet.key)),
+                        1 << XF_STREAM_SHIFT, 0);
+        }
+        return PASS;
+    }
     if (kind != OPENING && kind != SYN_ACK && kind != RESET && kind != DATAGRAM && !packet.fin)
         return PASS;
     if (!open_port(&port, skb))

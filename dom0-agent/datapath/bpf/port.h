@@ -13,7 +13,7 @@
 /* Dropped for want of room, and not by a verdict. It is never returned to the kernel. */
 #define SHED TC_ACT_STOLEN
 
-/* What consult.h has learnt of a packet. */
+/* What consult.h and judge.h learn of a packet. */
 struct consulted {
     /* The outcome with its sender's rules applied, or 0 if the probe has not told it. */
     __u64 by_probe;
@@ -21,6 +21,12 @@ struct consulted {
     __u32 generation;
     /* The packet's, if its flow's verdict depends on that. */
     __u32 socket;
+    /* Those of the rules that have matched so far, as struct xf_limits has them. */
+    __u64 tightest[XF_UNITS];
+    /* The limits that its verdict has, as XF_LIMITED has them, or 0. */
+    __u64 limited;
+    /* enum xf_traffic */
+    __u32 traffic;
 };
 
 struct port {
@@ -28,7 +34,7 @@ struct port {
     struct xf_counters *counters;
     struct __sk_buff *skb;
     /* Only while a packet is judged. */
-    const struct consulted *consulted;
+    struct consulted *consulted;
 };
 
 static __always_inline bool open_port(struct port *port, struct __sk_buff *skb)
@@ -43,4 +49,9 @@ static __always_inline __u32 *hold_device(const struct port *port)
     __u32 ifindex = port->skb->ifindex;
 
     return bpf_map_lookup_elem(&xf_hold_devices, &ifindex);
+}
+
+static __always_inline __u64 denier(__u64 verdict)
+{
+    return verdict & XF_LIMITED ? 0 : verdict;
 }

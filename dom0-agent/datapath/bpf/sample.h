@@ -13,14 +13,14 @@ static __always_inline bool is_picked(__u32 one_in)
     return one_in && bpf_get_prandom_u32() % one_in == 0;
 }
 
-static __always_inline void ask_for_sample(__u64 field, __u32 value, bool in_flow)
+static __always_inline void ask_for_sample(__u64 field, __u32 value, __u32 detail)
 {
     struct scratch *s = only_entry(&scratch);
 
     if (!s)
         return;
     s->sampled_fields |= 1 << field;
-    s->sampled_values[field % SAMPLED_VALUES] = (__u64)in_flow << 32 | value;
+    s->sampled_values[field % SAMPLED_VALUES] = (__u64)detail << 32 | value;
 }
 
 __noinline int xf_take_sample(struct __sk_buff *skb, __u64 field)
@@ -44,7 +44,7 @@ __noinline int xf_take_sample(struct __sk_buff *skb, __u64 field)
     sample->frame_bytes = size;
     sample->field = field;
     sample->value = s->sampled_values[field % SAMPLED_VALUES];
-    sample->in_flow = s->sampled_values[field % SAMPLED_VALUES] >> 32;
+    sample->detail = s->sampled_values[field % SAMPLED_VALUES] >> 32;
     /* The verifier wants to see both bounds of the size on the register that is passed. */
     size = size < XF_SAMPLE_BYTES ? size - 1 : XF_SAMPLE_BYTES - 1;
     barrier_var(size);

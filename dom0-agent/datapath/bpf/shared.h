@@ -37,6 +37,9 @@
 #define XF_SIGNS_UNASKED 10
 /* A fragmented UDP datagram counts as a packet for each so many bytes. */
 #define XF_FRAGMENT_BYTES 1480
+/* Each datagram from a peer lets the guest send this many replies. */
+#define XF_CREDIT_PER_DATAGRAM 64
+#define XF_MAX_CREDIT 4096
 #define XF_TRACEROUTE_HOPS 32
 /* A verdict on a datagram's sender is rechecked after so many more epochs, about a second. */
 #define XF_DATAGRAM_EPOCHS 3
@@ -67,8 +70,8 @@ enum xf_situation {
 
 /* Flags have a byte each because the two directions write them without a lock. */
 struct xf_flow {
-    /* The deny rule that decided the flow, or 0 if it passes. */
-    __u64 denied_by;
+    /* The rule that denies the flow, or its limits as XF_LIMITED has them, or 0. */
+    __u64 verdict;
     /* The verdict holds for this generation of the rules, up to this epoch, in this situation. */
     __u32 generation;
     __u32 last_epoch;
@@ -80,14 +83,19 @@ struct xf_flow {
     __u8 guest_fin;
     /* Not 0 once it has come. See position_at in track.h. */
     __u8 peer_fin;
-    /* Its attempt was not reported, so nothing else of it is. */
-    __u8 is_quiet;
+    /* Of a flow that the guest has opened: its attempt was not reported, so nothing else of it is.
+     * Of one that the peer has: that has sent more than one datagram. */
+    __u8 is_routine;
     /* The inode of the one socket that the verdict holds for, or one of the values below. Datagrams
      * of two users can have the same addresses and ports. */
     __u32 socket;
     /* The table's clock at its last packet. */
     __u32 used;
 };
+
+/* Below this bit lie the bucket of a limit on bits, and then that of one on packets, or 0. */
+#define XF_LIMITED (1ULL << 63)
+#define XF_BUCKET_BITS 31
 
 #define XF_ANY_SOCKET 0
 /* It holds for packets whose socket the probe cannot find. */
@@ -122,7 +130,8 @@ struct xf_flow_table {
 struct xf_pattern {
     __u32 dst[4];
     __u32 dst_mask;
-    /* The IP packet's length above the protocol's eight bits. Each has its own part of the mask. */
+    /* The IP packet's length, or for a volume its enum xf_traffic, above the protocol's eight bits.
+     * Each has its own part of the mask. */
     __u32 shape;
     __u32 shape_mask;
     __u16 dst_port;
@@ -163,7 +172,7 @@ struct xf_patterns {
 /* This bit of that word is set if any rule names a sender. */
 #define XF_NAMES_SENDERS 16
 
-#define XF_PORT_WORDS 8
+#define XF_MUTED_RULES 8
 
 struct xf_control {
     /* Never 0, and changes with the rules. */
@@ -172,6 +181,7 @@ struct xf_control {
     __u32 epoch;
     /* See XF_TABLES. */
     __u32 tables;
+    /* Or a limit. */
     __u32 has_deny;
     /* Past this CLOCK_MONOTONIC time the agent counts as hung, and nothing is held. */
     __u64 alive_until_ns;
@@ -201,8 +211,8 @@ struct xf_control {
     __u32 unattended_reported;
     /* When the next of those is due to be held: a first one, or a retry. */
     __u64 throttled_ns[2];
-    /* A bit for each port, modulo their number, whose connections' beginnings and ends are told. */
-    __u64 ports[XF_PORT_WORDS];
+    /* What these allow has been reported already, so the detectors do not see it. */
+    __u64 muted[XF_MUTED_RULES];
 };
 
 /* A classifier outcome is a rule's id above these flags. */
@@ -214,7 +224,40 @@ struct xf_control {
 #define XF_LISTED 32
 /* The rules that name a sender have been applied. */
 #define XF_BY_PROBE 64
+/* In a cell, it comes with no deny, and with the place of a struct xf_limits instead of an id. */
+#define XF_LIMIT 128
 #define XF_RULE_SHIFT 8
+
+enum xf_unit {
+    XF_IN_FLOWS,
+    XF_IN_PACKETS,
+    XF_IN_BITS,
+    XF_UNITS,
+};
+
+/* It lies in a cell. Each is a rank, which is lower for a tighter limit, above the number of its
+ * bucket; or 0. */
+struct xf_limits {
+    __u64 tightest[XF_UNITS];
+    __u64 unused;
+};
+
+/* The numbers of generated limits on flows have this bit. Detectors do not see what those match. */
+#define XF_BUCKET_MUTES 1
+#define XF_COST_SHIFT 10
+
+/* A token bucket, kept as the time at which it will be full again. */
+struct xf_bucket {
+    __u64 rule;
+    __u64 full_ns;
+    /* It has room while that is no further ahead than this. */
+    __u64 burst_ns;
+    /* Of a flow, a packet or a byte: its nanoseconds, shifted by XF_COST_SHIFT. */
+    __u64 cost;
+};
+
+/* A rule's hits have, from this bit up, how many were for a destination not denied lately. */
+#define XF_NOVEL_HITS_SHIFT 48
 
 /* One interval of a sorted list; it ends where the next begins. `next` is the list to search
  * afterwards. Cell 0 points at the list of addresses. Every other list is keyed by
@@ -253,8 +296,10 @@ enum xf_key_kind {
 #define XF_WITH_IDENTITY 8
 #define XF_WITH_COMM 16
 #define XF_WITH_CGROUP 32
-/* It has one that only the agent can match. */
+/* It has one that only the agent can match, so its lists have only XF_DENY_BY_SENDER. */
 #define XF_WITH_MORE 64
+/* It is for later forks of the program that its identity gives. */
+#define XF_WITH_IMAGE 128
 
 /* A sender's traits. It is a process, or a closed socket's user who opens a flow... */
 #define XF_IS_PROCESS 1
@@ -282,7 +327,7 @@ struct xf_identity {
     __u64 boot;
     __u64 start_ns;
     __u64 children_after_ns;
-    __u64 unused;
+    __u64 image;
 };
 
 struct xf_text {
@@ -299,9 +344,30 @@ enum xf_happening {
     XF_CLOSED,
     /* ...which a reset without an acknowledgement does not give. */
     XF_CUT,
-    /* The value is the packets sent. The key has no source. */
+    /* The value is the packets sent. The key is that of the last, with a struct xf_volume_counts in
+     * place of its source. */
     XF_VOLUME,
 };
+
+/* Each kind has a volume of its own. `Traffic` in the detectors describes them. */
+enum xf_traffic {
+    XF_UNASKED,
+    XF_RUNNING,
+    XF_STRAY,
+    XF_REPLIES,
+    XF_UNCOUNTED,
+};
+
+struct xf_volume_counts {
+    __u32 traffic;
+    __u32 bytes;
+    __u32 heard_bytes;
+    __u32 answered;
+};
+
+#define XF_DNS_PORT 53
+/* Of the packets of TCP connections, one in 1 << this is counted, and stands for as many. */
+#define XF_STREAM_SHIFT 4
 
 struct xf_observation {
     __u64 time_ns;
@@ -355,7 +421,8 @@ struct xf_sample {
      */
     __u32 field;
     __u32 value;
-    __u32 in_flow;
+    /* Whether the change was within a flow, or the flood's enum xf_traffic. */
+    __u32 detail;
     __u8 frame[XF_SAMPLE_BYTES];
     /* The probe's struct xf_finding, or zeroes. */
     __u64 finding[6];

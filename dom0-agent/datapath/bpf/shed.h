@@ -9,6 +9,7 @@
 #include "flows.h"
 #include "parse.h"
 #include "pattern.h"
+#include "port.h"
 
 /* The backlog up to which a packet is held. A flow that is under way may fill the whole queue. */
 #define ROOM_FOR_ATTACKED 64
@@ -87,7 +88,7 @@ static __noinline bool has_room(struct __sk_buff *skb, const struct xf_control *
         kind == DHCP)
         return true;
     flow = kind == OPENING ? NULL : find_flow(&packet->key);
-    if (flow && !flow->denied_by)
+    if (flow && !denier(flow->verdict))
         return true;
     memory = only_entry(&xf_memory);
     if (!memory)

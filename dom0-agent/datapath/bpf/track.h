@@ -6,6 +6,7 @@
 #include "port.h"
 #include "recent.h"
 #include "shed.h"
+#include "traffic.h"
 #include "volume.h"
 
 /* The agent is woken when this many attempts are unanswered and unreviewed... */
@@ -13,10 +14,6 @@
 /* ...and at this many, further ones wait for it. That bounds what a scanner gets out however fast
  * it is, and however busy the host. */
 #define HOLD_AT 20
-
-/* Each datagram from a peer lets the guest send this many replies. */
-#define CREDIT_PER_DATAGRAM 64
-#define MAX_CREDIT 4096
 
 static __always_inline __s64 unreviewed(const struct port *port)
 {
@@ -61,23 +58,18 @@ static __always_inline bool was_attempted(const struct xf_key *key)
     return xf_recall(ATTEMPTS, recent_tag(key));
 }
 
-/* Tells of the beginning or the end of a connection that the guest has opened, if its port is
- * wanted. */
+/* Tells of the beginning or the end of a connection that the guest has opened. */
 static __noinline void note_milestone(const struct port *port, const struct packet *packet,
                                       enum kind kind)
 {
     const struct xf_key *key = &packet->key;
-    __u64 wanted = port->control->ports[key->dst_port / 64 % XF_PORT_WORDS];
-    const struct xf_flow *flow;
+    const struct xf_flow *flow = find_flow(key);
     __be32 numbers[2];
     bool is_due;
 
-    if (!(wanted >> key->dst_port % 64 & 1))
-        return;
-    flow = find_flow(key);
     if (flow)
         is_due = flow->opener == XF_OPENER_GUEST &&
-                 !(flow->is_quiet | flow->guest_fin | flow->peer_fin) &&
+                 !(flow->is_routine | flow->guest_fin | flow->peer_fin) &&
                  flow->awaits_answer == (kind == SYN_ACK);
     else /* While observing, the answer can come before the agent has made the entry. */
         is_due = kind == SYN_ACK && was_attempted(key);
@@ -136,6 +128,34 @@ static __always_inline void note_outcome(const struct port *port, const struct x
         remember_answer(key);
 }
 
+/* Counts a packet from the peer among the signs that it takes part. */
+static __noinline void note_signs(const struct port *port, const struct packet *packet,
+                                  enum kind kind, const struct xf_flow *flow)
+{
+    const struct xf_key *key = &packet->key;
+    bool is_awaited = flow && flow->awaits_answer;
+    enum xf_traffic traffic;
+
+    if (kind == OPENING) {
+        count_heard(key, XF_RUNNING, 1, 0);
+    } else if (packet->fin) {
+        count_heard(key, XF_UNASKED, 1, 0);
+        /* The guest's last packet comes after the flow has been forgotten. */
+        count_heard(key, XF_STRAY, 1, 0);
+    } else if (kind == SYN_ACK) {
+        count_heard(key, XF_UNASKED, is_awaited ? ANSWERS : 0, 0);
+    } else if (kind == DATAGRAM && key->proto != IPPROTO_ICMP) {
+        if (!flow || flow->opener != XF_OPENER_GUEST) {
+            count_heard(key, XF_UNASKED, XF_SIGNS_UNASKED, 0);
+            count_heard(key, XF_REPLIES, 1, ip_bytes(port->skb, packet));
+            traffic = XF_RUNNING;
+        } else {
+            traffic = traffic_of_datagram(key, flow);
+        }
+        count_heard(key, traffic, traffic == XF_UNASKED ? ANSWERS | 1 : 1, 0);
+    }
+}
+
 static __always_inline void note_received(const struct port *port, const struct packet *packet,
                                           enum kind kind)
 {
@@ -144,14 +164,10 @@ static __always_inline void note_received(const struct port *port, const struct 
     bool fin = packet->fin;
     struct xf_flow accepted = {.opener = XF_OPENER_PEER};
 
-    /* A stream that has been answered counts in no volume, and so speaks for none. */
-    if (fin || (kind == DATAGRAM && is_udp(key->proto) &&
-                (!flow || flow->opener != XF_OPENER_GUEST || flow->awaits_answer)))
-        xf_count_heard(DST_HALVES(key), key->proto,
-                       fin || (flow && flow->awaits_answer) ? 1 : XF_SIGNS_UNASKED);
+    note_signs(port, packet, kind, flow);
     if (flow && flow->awaits_answer) {
         flow->awaits_answer = false;
-        note_outcome(port, key, kind, flow->is_quiet);
+        note_outcome(port, key, kind, flow->is_routine);
     } else if (!flow && kind != OPENING && was_attempted(key)) {
         note_outcome(port, key, kind, false);
     } else if (kind == OPENING ||
@@ -159,7 +175,7 @@ static __always_inline void note_received(const struct port *port, const struct 
         /* A stray SYN must not turn a flow that the guest has open into an accepted one. */
         if (flow && flow->opener == XF_OPENER_GUEST && !flow->guest_fin && !flow->peer_fin)
             return;
-        accepted.credit = kind == DATAGRAM ? CREDIT_PER_DATAGRAM : 0;
+        accepted.credit = kind == DATAGRAM ? XF_CREDIT_PER_DATAGRAM : 0;
         add_flow(key, &accepted);
         return;
     }
@@ -169,6 +185,8 @@ static __always_inline void note_received(const struct port *port, const struct 
         remove_flow(key);
     else if (fin)
         flow->peer_fin = position_at(port, packet, SEQUENCE_OFFSET);
-    else if (kind == DATAGRAM && flow->opener == XF_OPENER_PEER && flow->credit < MAX_CREDIT)
-        flow->credit += CREDIT_PER_DATAGRAM;
+    else if (kind == DATAGRAM && flow->opener == XF_OPENER_PEER) {
+        flow->is_routine = true;
+        flow->credit += flow->credit < XF_MAX_CREDIT ? XF_CREDIT_PER_DATAGRAM : 0;
+    }
 }

@@ -51,6 +51,7 @@ fn cache(rig: &Rig, flow: &Flow, flags: u8) {
         accepted: false,
         lifetime: Lifetime::Flow,
         await_answer: false,
+        is_muted: false,
     };
     rig.datapath.flows.record(&packet, Probed::NOT, &ruling, &rig.datapath.control).unwrap();
 }

@@ -9,8 +9,9 @@ use std::time::Duration;
 use libbpf_rs::MapHandle;
 use memmap2::{MmapOptions, MmapRaw};
 use nix::time::{ClockId, clock_gettime};
-use xfilter_detectors::{Needs, Symptom, Watch};
+use xfilter_detectors::{Needs, Watch};
 use xfilter_model::Scrub;
+use xfilter_rules::RuleId;
 
 use crate::shared::*;
 use crate::{Doing, Error, Pattern, Selection};
@@ -67,6 +68,7 @@ impl Control {
         control.set_seed(RandomState::new().hash_one(0));
         control.watch(&Watch::default());
         control.set_attacked(&[]);
+        control.mute([]);
         control.drained(control.queued());
         Ok(control)
     }
@@ -169,13 +171,7 @@ impl Control {
         field!(self, AtomicU64, served).fetch_add(1, SeqCst);
     }
 
-    pub(crate) fn provide(&self, Needs { ports, fields, bins, .. }: &Needs) {
-        let mut words = [0; XF_PORT_WORDS as usize];
-        for port in ports.iter().map(|port| usize::from(*port)) {
-            words[port / 64 % words.len()] |= 1 << (port % 64);
-        }
-        // SAFETY: as in `watch`.
-        unsafe { (&raw mut (*self.shared()).ports).write_volatile(words) };
+    pub(crate) fn provide(&self, Needs { fields, bins, .. }: &Needs) {
         field!(self, AtomicU32, bins).store(*bins, SeqCst);
         let fields = fields.iter().fold(0, |all, field| all | 1 << *field as u32);
         field!(self, AtomicU32, fields).store(fields, SeqCst);
@@ -187,9 +183,19 @@ impl Control {
         // SAFETY: the fields lie within the mapping. A program that reads one half written holds or
         // misses one packet, which changes no verdict.
         unsafe {
-            (&raw mut (*self.shared()).watched).write_volatile(covering(&watch.attempts));
-            (&raw mut (*self.shared()).sampled).write_volatile(covering(&watch.floods));
+            (&raw mut (*self.shared()).watched)
+                .write_volatile(covering(watch.attempts.iter().map(Pattern::from)));
+            (&raw mut (*self.shared()).sampled)
+                .write_volatile(covering(watch.floods.iter().map(Pattern::of_volume)));
         }
+    }
+
+    /// Keeps the attempts that these rules allow from the detectors.
+    pub fn mute(&self, rules: impl IntoIterator<Item = RuleId>) {
+        let mut rules = rules.into_iter();
+        let muted = std::array::from_fn(|_| rules.next().unwrap_or(0));
+        // SAFETY: as in `watch`.
+        unsafe { (&raw mut (*self.shared()).muted).write_volatile(muted) };
     }
 
     /// Sheds what fits these patterns first. The most exact must come first.
@@ -200,8 +206,8 @@ impl Control {
 }
 
 /// If there are too many, everything fits.
-fn covering(symptoms: &[Symptom]) -> xf_patterns {
-    let patterns: Vec<_> = symptoms.iter().map(Pattern::from).collect();
+fn covering(patterns: impl Iterator<Item = Pattern>) -> xf_patterns {
+    let patterns: Vec<_> = patterns.collect();
     list(if patterns.len() > XF_MAX_PATTERNS as usize { &[Pattern::ANY] } else { &patterns })
 }
 

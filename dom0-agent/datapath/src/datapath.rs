@@ -10,7 +10,7 @@ use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
 use libbpf_rs::{MapCore, MapFlags, MapHandle, PrintLevel};
 use xfilter_detectors::{Needs, Observation, Sample, Watch};
 use xfilter_inspector::ProbeFinding;
-use xfilter_model::FlowStart;
+use xfilter_model::{FlowStart, HitCount};
 use xfilter_rules::RuleId;
 
 use crate::address_space::AddressSpaces;
@@ -18,11 +18,11 @@ use crate::attach::{self, Programs};
 use crate::flow_table::FlowTable;
 use crate::hold::HoldDevice;
 pub use crate::shared::xf_counters as Counters;
-use crate::shared::{xf_flow_start, xf_observation, xf_sample};
+use crate::shared::{XF_NOVEL_HITS_SHIFT, xf_flow_start, xf_observation, xf_sample};
 use crate::skeleton::PortSkelBuilder;
 use crate::{
-    Control, Doing, Error, Flows, GuestPins, HeldFrame, Histograms, Hook, Placement, PortCheck,
-    Probe, Ring, Selection, TableSlots, probe, takeover,
+    Buckets, Control, Doing, Error, Flows, GuestPins, HeldFrame, Histograms, Hook, Placement,
+    PortCheck, Probe, Ring, Selection, TableSlots, probe, takeover,
 };
 
 const ONLY_KEY: &[u8] = &0u32.to_ne_bytes();
@@ -100,7 +100,10 @@ impl Datapath {
             samples: Ring::open::<xf_sample>(keep(&maps.samples)?)?,
             histograms: Histograms::map(&keep(&maps.xf_histograms)?)?,
             flow_starts: Ring::open::<xf_flow_start>(keep(&maps.xf_flow_starts)?)?,
-            table_slots: Arc::new(TableSlots(keep(&maps.xf_tables)?)),
+            table_slots: Arc::new(TableSlots {
+                slots: keep(&maps.xf_tables)?,
+                buckets: Buckets(keep(&maps.xf_buckets)?),
+            }),
             probe: Probe::open(&keep(&maps.xf_probe)?, keep(&maps.xf_findings)?, spaces)?,
             counters: keep(&maps.xf_counters)?,
             hits: keep(&maps.xf_hits)?,
@@ -238,7 +241,7 @@ impl Datapath {
     }
 
     /// Hits in the kernel since the last call.
-    pub fn take_hits(&self) -> Result<Vec<(RuleId, u64)>, Error> {
+    pub fn take_hits(&self) -> Result<Vec<(RuleId, HitCount)>, Error> {
         if self.hits.keys().next().is_none() {
             return Ok(Vec::new());
         }
@@ -247,9 +250,13 @@ impl Datapath {
             MapFlags::ANY,
             MapFlags::ANY,
         );
+        let split = |both: u64| HitCount {
+            all: both & ((1 << XF_NOVEL_HITS_SHIFT) - 1),
+            novel: both >> XF_NOVEL_HITS_SHIFT,
+        };
+        let batch = batch.doing("read hits")?;
         Ok(batch
-            .doing("read hits")?
-            .map(|(id, hits)| (pod_read_unaligned(&id), pod_read_unaligned(&hits)))
+            .map(|(id, hits)| (pod_read_unaligned(&id), split(pod_read_unaligned(&hits))))
             .collect())
     }
 

@@ -114,7 +114,7 @@ impl FlowTable {
         }
         way.tag.store(tag, SeqCst);
         let now = way.read();
-        let verdict = |it: xf_flow| (it.denied_by, it.generation, it.socket, it.opener);
+        let verdict = |it: xf_flow| (it.verdict, it.generation, it.socket, it.opener);
         if now.key != *key || (!is_there && verdict(now.flow) != verdict(flow)) {
             way.tag.store(0, SeqCst);
         }

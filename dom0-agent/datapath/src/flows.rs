@@ -7,8 +7,9 @@ use libbpf_rs::{MapCore, MapFlags, MapHandle};
 use xfilter_inspector::ProbeFinding;
 use xfilter_model::{Known, Lifetime, Ruling};
 use xfilter_packets::{Kind, Packet};
-use xfilter_rules::{Flow, Proto, RuleId, Situation, Verdict};
+use xfilter_rules::{Flow, Proto, RuleId, Situation, Unit, Verdict};
 
+use crate::buckets::bucket_number;
 use crate::flow_table::FlowTable;
 use crate::shared::*;
 use crate::{Control, Doing, Error, Probe};
@@ -63,9 +64,19 @@ pub(crate) const fn byte(value: u32) -> u8 {
     value.to_le_bytes()[0]
 }
 
-/// The maps hold a verdict as the rule that denies, or 0.
-pub(crate) fn verdict_of(denied_by: RuleId) -> Verdict {
-    if denied_by == 0 { Verdict::Pass } else { Verdict::Deny(denied_by) }
+/// Limits are left out, as the programs apply them to whatever passes.
+pub(crate) fn verdict_of(stored: u64) -> Verdict {
+    if stored == 0 || stored & LIMITED != 0 { Verdict::Pass } else { Verdict::Deny(stored) }
+}
+
+const LIMITED: u64 = XF_LIMITED as u64;
+
+fn stored(verdict: Verdict) -> u64 {
+    let bucket = |unit| u64::from(verdict.limits().on(unit).map_or(0, bucket_number));
+    match bucket(Unit::Bits) << XF_BUCKET_BITS | bucket(Unit::Packets) {
+        0 => verdict.denied_by().unwrap_or(0),
+        both => LIMITED | both,
+    }
 }
 
 /// A packet's socket, as far as the probe has told it from others.
@@ -96,6 +107,10 @@ impl Flows {
         self.entry(flow).is_some()
     }
 
+    pub fn awaits_answer(&self, flow: &Flow) -> bool {
+        self.entry(flow).is_some_and(|entry| entry.awaits_answer != 0)
+    }
+
     /// Each with whether it has been answered.
     pub fn opened_by_guest(&self) -> impl Iterator<Item = (Flow, bool)> {
         let opened = self.cache.entries().filter(|it| u32::from(it.flow.opener) == XF_OPENER_GUEST);
@@ -115,7 +130,7 @@ impl Flows {
             && state.generation == control.generation()
             && u32::from(state.situation) == situation_number(situation)
             && control.epoch() <= state.last_epoch;
-        let verdict = verdict_of(state.denied_by);
+        let verdict = verdict_of(state.verdict);
         Known {
             situation,
             opens: opens(packet.kind, &state),
@@ -161,10 +176,11 @@ impl Flows {
         if opens(packet.kind, &state) && !ruling.verdict.drops() {
             state.opener = byte(XF_OPENER_GUEST);
             state.awaits_answer = ruling.await_answer.into();
+            state.is_routine = ruling.is_muted.into();
         } else if ruling.accepted && u32::from(state.opener) == XF_OPENER_UNKNOWN {
             state.opener = byte(XF_OPENER_PEER);
         }
-        state.denied_by = ruling.verdict.denied_by().unwrap_or(0);
+        state.verdict = stored(ruling.verdict);
         state.situation = byte(situation_number(situation_of(packet.kind, &state)));
         (state.generation, state.last_epoch) = match ruling.lifetime {
             Lifetime::Flow => (control.generation(), u32::MAX),

@@ -10,8 +10,8 @@
 //! | report | is made |
 //! |---|---|
 //! | a flow's first packet, and its answer or reset | for the first 64 flows to an address and port in each of the agent's ticks, of which there are 1 to 4 a second |
-//! | the beginning and end of such a connection | for login ports |
-//! | how much went to an address unasked | at most ten times a second. 256 addresses are counted, and of two that share a slot the busier wins |
+//! | the beginning and end of such a connection | with its first packet |
+//! | how much of each kind of traffic went to a network | at most ten times a second. 512 volumes are counted, and of two that share a slot the busier wins |
 //! | the headers of a packet picked at random | while a flood or a covert channel is inspected |
 //! | histograms | in shared memory, which is read each tick |
 
@@ -19,6 +19,7 @@ mod address_space;
 mod attach;
 mod bans;
 mod bpf_link;
+mod buckets;
 mod classifier;
 mod control;
 mod datapath;
@@ -50,6 +51,7 @@ mod skeleton {
 pub use address_space::check_host_for_probe;
 pub use attach::{Hook, Placement, PortCheck};
 pub use bans::{BanFilter, BanPins, XdpMode, since_boot};
+pub use buckets::{Buckets, Limit};
 pub use control::{Control, Flags, now};
 pub use datapath::{Counters, Datapath, Direction};
 pub use emulator::{Emulator, Frame};
@@ -68,6 +70,7 @@ pub use tap::lasting_tap;
 const _: () = assert!(
     shared::XF_FAILED_CLOSED == xfilter_model::FAILED_CLOSED
         && shared::XF_DATAGRAM_EPOCHS == xfilter_model::DATAGRAM_EPOCHS
+        && shared::XF_MUTED_RULES as usize == xfilter_model::MAX_MUTED_RULES
         && shared::XF_MAX_VLAN_TAGS == xfilter_packets::MAX_VLAN_TAGS
         && shared::XF_MAX_EXTENSION_HEADERS == xfilter_packets::MAX_EXTENSION_HEADERS
 );

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-use xfilter_detectors::Symptom;
-use xfilter_rules::{Flow, Proto};
+use xfilter_detectors::{Symptom, Traffic};
+use xfilter_rules::{Flow, Proto, Target};
 
 use crate::flows::address_words;
 use crate::shared::xf_pattern;
@@ -27,6 +27,12 @@ pub struct Pattern {
 impl Pattern {
     pub(crate) const ANY: Self =
         Self { proto: None, ip_bytes: None, dst: None, dst_port: None, src_port: None };
+
+    /// The programs match a volume by its network's first address, with its kind as the length.
+    pub(crate) fn of_volume((target, traffic): &(Target, Traffic)) -> Self {
+        let dst = target.ip.map(|network| network.addr());
+        Self { proto: target.proto, ip_bytes: Some(*traffic as u16), dst, ..Self::ANY }
+    }
 }
 
 /// A network or a range of ports becomes a wildcard.

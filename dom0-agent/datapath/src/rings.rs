@@ -4,9 +4,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 
-use bytemuck::{Pod, pod_read_unaligned};
+use bytemuck::{Pod, cast, pod_read_unaligned};
 use libbpf_rs::{MapHandle, RingBuffer, RingBufferBuilder};
-use xfilter_detectors::{Happening, Observation, Sample};
+use xfilter_detectors::{Happening, Observation, Sample, Traffic, Volume};
 use xfilter_inspector::ProbeFinding;
 use xfilter_model::{Field, FlowStart};
 use xfilter_packets::{Parsed, parse};
@@ -29,8 +29,12 @@ impl From<xf_flow_start> for FlowStart {
     }
 }
 
+fn traffic_of(number: u32) -> Traffic {
+    Traffic::ALL[number as usize % Traffic::ALL.len()]
+}
+
 impl From<xf_observation> for Observation {
-    fn from(record: xf_observation) -> Self {
+    fn from(mut record: xf_observation) -> Self {
         let value = record.value;
         let happening = match record.happening {
             XF_ATTEMPT => Happening::Attempt,
@@ -39,10 +43,21 @@ impl From<xf_observation> for Observation {
             XF_ESTABLISHED => Happening::Established { position: value },
             XF_CLOSED => Happening::Closed { position: Some(value) },
             XF_CUT => Happening::Closed { position: None },
-            _ => Happening::Volume {
-                sent: value,
-                heard: record.heard.try_into().unwrap_or(u32::MAX),
-            },
+            _ => {
+                let xf_volume_counts { traffic, bytes, heard_bytes, answered } =
+                    cast(record.key.src);
+                record.key.src = [0; 4];
+                let (traffic, heard) =
+                    (traffic_of(traffic), record.heard.try_into().unwrap_or(u32::MAX));
+                Happening::Volume(Volume {
+                    traffic,
+                    packets: value,
+                    bytes,
+                    heard,
+                    heard_bytes,
+                    answered,
+                })
+            }
         };
         Self { time: Duration::from_nanos(record.time_ns), flow: (&record.key).into(), happening }
     }
@@ -55,8 +70,8 @@ impl From<xf_sample> for Option<(Sample, Option<ProbeFinding>)> {
         let frame = &record.frame[..frame_bytes.min(record.frame.len())];
         let Parsed::Packet(packet) = parse(frame) else { return None };
         let happening = match Field::ALL.get(record.field as usize) {
-            Some(&field) => Happening::Change { field, value, in_flow: record.in_flow != 0 },
-            None => Happening::Sample { one_in: value },
+            Some(&field) => Happening::Change { field, value, in_flow: record.detail != 0 },
+            None => Happening::Sample { one_in: value, traffic: traffic_of(record.detail) },
         };
         let time = Duration::from_nanos(record.time_ns);
         let (observation, headers) = (

@@ -7,7 +7,7 @@ use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, libbpf_sys as sys};
 use xfilter_rules::{Action, Rule, RuleId, Target};
 
 use crate::shared::{XF_NAMES_SENDERS, XF_TABLES, xf_cell};
-use crate::{Doing, Error, classifier};
+use crate::{Buckets, Doing, Error, Limit, classifier};
 
 /// It never changes, so any number of guests can use one.
 pub struct Table {
@@ -15,6 +15,7 @@ pub struct Table {
     pub(crate) has_rules: bool,
     pub(crate) has_deny: bool,
     names_senders: bool,
+    limits: Vec<Limit>,
 }
 
 impl Table {
@@ -42,8 +43,9 @@ impl Table {
         Ok(Self {
             cells,
             has_rules: !(rules.is_empty() && ignored.is_empty() && listed.is_empty()),
-            has_deny: rules.iter().any(|(_, rule)| rule.action == Action::Deny),
+            has_deny: rules.iter().any(|(_, rule)| rule.action != Action::Allow),
             names_senders: rules.iter().any(|(_, rule)| rule.names_sender()),
+            limits: rules.iter().filter_map(|(id, rule)| Limit::of(*id, rule)).collect(),
         })
     }
 }
@@ -57,7 +59,10 @@ pub struct Selection {
 }
 
 /// Where one guest's programs find their tables: the one for all guests, and their own.
-pub struct TableSlots(pub(crate) MapHandle);
+pub struct TableSlots {
+    pub(crate) slots: MapHandle,
+    pub buckets: Buckets,
+}
 
 impl TableSlots {
     /// Puts the tables that have changed into the slots that are not `in_use`. Each waits for an RCU
@@ -67,6 +72,7 @@ impl TableSlots {
         in_use: Selection,
         tables: [(&Table, bool); XF_TABLES as usize],
     ) -> Result<Selection, Error> {
+        self.buckets.provide(tables.iter().flat_map(|(table, _)| table.limits.iter().copied()))?;
         let names_senders = tables.iter().any(|(table, _)| table.names_senders);
         let mut bits =
             in_use.bits & !XF_NAMES_SENDERS | if names_senders { XF_NAMES_SENDERS } else { 0 };
@@ -76,7 +82,7 @@ impl TableSlots {
                 bits ^= 1 << (XF_TABLES + which);
                 let slot = 2 * which + (bits >> (XF_TABLES + which) & 1);
                 let cells = table.cells.as_fd().as_raw_fd();
-                let placed = self.0.update(bytes_of(&slot), bytes_of(&cells), MapFlags::ANY);
+                let placed = self.slots.update(bytes_of(&slot), bytes_of(&cells), MapFlags::ANY);
                 placed.doing("install the rule table")?;
             }
         }

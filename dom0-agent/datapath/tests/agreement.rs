@@ -116,7 +116,7 @@ fn the_compiled_table_decides_as_the_rules_do() {
     let rig = Rig::new("");
     let network = r"(\*|0\.0\.0\.0/0|::/[01]|10\.0\.0\.0/(8|2[4-9]|3[0-2])|10\.0\.0\.[1-4]|2001:db8::/(32|12[5-8])|255\.255\.255\.255|ffff::/16)";
     let rule = format!(
-        r"((deny|deny|deny|allow) ip {network}( port ([1-3]|[1-2]-[2-3]|3-65535)( proto (tcp|udp))?| proto (icmp|udp))?( uid 1)?( initiated)?\n){{0,12}}"
+        r"((deny|deny|deny|allow) ip {network}(,10\.0\.0\.[49])?( port ([1-3]|[1-2]-[2-3]|3-65535)(,[24])?( proto (tcp|udp))?| proto (icmp|udp))?( uid 1)?( initiated)?( vm web origin auto spares 10\.0\.0\.[14]:[0-3](,10\.0\.0\.1:2|,\[2001:db8::3\]:[14])?)?\n){{0,12}}"
     );
     let destinations = [
         "10.0.0.0",
@@ -133,6 +133,7 @@ fn the_compiled_table_decides_as_the_rules_do() {
     ];
     let next_port = std::cell::Cell::new(0_u16);
     let check = |text: String| {
+        let text = valid_lines(&text);
         rig.set(&text);
         let rules = numbered(&text);
         for (dst, port) in
@@ -142,6 +143,7 @@ fn the_compiled_table_decides_as_the_rules_do() {
                 [(Proto::TCP, false), (Proto::TCP, true), (Proto::UDP, false), (Proto::ICMP, false)]
             {
                 next_port.set(next_port.get().wrapping_add(1));
+                let port = if proto == Proto::ICMP { 0 } else { port };
                 let flow = Flow { src_port: next_port.get(), ..flow(proto, dst, port) };
                 let situation = if accepted { Situation::Accepted } else { Situation::Initiated };
                 let question = Question {
@@ -237,8 +239,7 @@ fn long_lists_decide_rightly_on_both_sides_of_every_boundary() {
 
 #[test]
 fn the_twin_reports_what_the_programs_do() {
-    let (rig, needs) = (Rig::new(""), Needs { ports: vec![53], ..Needs::default() });
-    rig.provide(&needs);
+    let (rig, needs) = (Rig::new(""), Needs::default());
     let proto =
         prop::sample::select(vec![Proto::TCP, Proto::TCP, Proto::TCP, Proto::UDP, Proto::ICMP]);
     let flags = prop::sample::select(vec![SYN, SYN | ACK, ACK, FIN | ACK, RST, RST | ACK, FIN]);
@@ -257,7 +258,7 @@ fn the_twin_reports_what_the_programs_do() {
                 emulator.sent(&frame, &needs, &Watch::default());
                 prop_assert_eq!(rig.send(&bytes), Pass);
             } else {
-                emulator.received(&frame, &needs);
+                emulator.received(&frame);
                 rig.datapath.dry_run(Direction::ToGuest, &bytes, 1).unwrap();
             }
         }

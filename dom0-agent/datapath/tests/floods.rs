@@ -7,17 +7,25 @@ use std::time::{Duration, Instant};
 use rig::Fate::*;
 use rig::*;
 use xfilter_datapath::{Denials, Direction, Emulator, Frame};
-use xfilter_detectors::{Happening, Needs, Symptom, Watch};
-use xfilter_rules::{Flow, Proto};
+use xfilter_detectors::{Happening, Needs, Traffic, Volume, Watch, network_of};
+use xfilter_rules::{Flow, Proto, Target};
 
 fn to(proto: Proto, src_port: u16) -> Flow {
     Flow { src_port, ..flow(proto, "192.0.2.1", 80) }
 }
 
 fn volumes(happenings: impl Iterator<Item = Happening>) -> Vec<(u32, u32)> {
-    let volume =
-        |it| if let Happening::Volume { sent, heard } = it { Some((sent, heard)) } else { None };
-    happenings.filter_map(volume).collect()
+    all_volumes(happenings)
+        .iter()
+        .filter(|it| it.traffic == Traffic::Unasked)
+        .map(|it| (it.packets, it.heard))
+        .collect()
+}
+
+fn all_volumes(happenings: impl Iterator<Item = Happening>) -> Vec<Volume> {
+    happenings
+        .filter_map(|it| if let Happening::Volume(it) = it { Some(it) } else { None })
+        .collect()
 }
 
 #[test]
@@ -68,7 +76,7 @@ fn the_peers_part_is_counted_alike_by_the_programs_and_their_twin() {
                     emulator.sent(&frame, &needs, &Watch::default());
                 } else {
                     rig.reply(&flow, flags);
-                    emulator.received(&frame, &needs);
+                    emulator.received(&frame);
                 }
             }
         }
@@ -76,6 +84,64 @@ fn the_peers_part_is_counted_alike_by_the_programs_and_their_twin() {
         assert_eq!(told, expected.as_slice(), "{case:?}");
         assert_eq!(told, volumes(emulator.observations.iter().map(|it| it.happening)));
     }
+}
+
+#[test]
+fn datagrams_fall_into_the_same_volumes_in_the_programs_and_their_twin() {
+    // The guest's port, the peer's, who begins, and how many the guest sends for each of the peer's.
+    for (ports, is_peer_first, ratio, expected) in [
+        ((40_000, 53), false, 1, Traffic::Unasked),
+        ((40_000, 443), false, 1000, Traffic::Running),
+        ((443, 40_000), true, 10, Traffic::Running),
+        ((11_211, 80), true, 10, Traffic::Replies),
+    ] {
+        for dst in ["198.51.100.7", "2001:db8:1::7"] {
+            let (rig, mut emulator) = (Rig::new(""), Emulator::default());
+            let flow = Flow { src_port: ports.0, ..flow(Proto::UDP, dst, ports.1) };
+            let [sent, received] = [flow, back(&flow)].map(|flow| frame(&flow, 0));
+            for n in 0..400 {
+                if n % ratio == u32::from(!is_peer_first) % ratio && (n > 0 || is_peer_first) {
+                    rig.reply(&flow, 0);
+                    emulator.received(&Frame::new(Duration::ZERO, &received, 0));
+                }
+                assert_eq!(rig.send(&sent), Pass);
+                emulator.sent(
+                    &Frame::new(Duration::ZERO, &sent, 0),
+                    &Needs::default(),
+                    &Watch::default(),
+                );
+            }
+            let told = all_volumes(rig.datapath.observations.take().map(|it| it.happening));
+            assert_eq!(told, all_volumes(emulator.observations.iter().map(|it| it.happening)));
+            assert!(matches!(told[..], [only] if only.traffic == expected), "{told:?}");
+        }
+    }
+}
+
+#[test]
+fn a_connections_packets_are_counted_apart_from_stray_ones_with_their_answers() {
+    let (rig, known, stray) = (Rig::new(""), to(Proto::TCP, 1), to(Proto::TCP, 2));
+    rig.send(&frame(&known, SYN));
+    rig.reply(&known, SYN | ACK);
+    for _ in 0..2 {
+        for flow in [known, stray] {
+            rig.datapath.dry_run(Direction::FromGuest, &frame(&flow, ACK), 100_000).unwrap();
+        }
+        rig.datapath.dry_run(Direction::ToGuest, &frame(&back(&known), ACK), 20_000).unwrap();
+        rig.datapath.dry_run(Direction::ToGuest, &frame(&back(&stray), RST), 20_000).unwrap();
+        std::thread::sleep(Duration::from_millis(110));
+    }
+    let told = all_volumes(rig.datapath.observations.take().map(|it| it.happening));
+    let sum = |traffic, of: fn(&Volume) -> u32| {
+        told.iter().filter(|it| it.traffic == traffic).map(of).sum::<u32>()
+    };
+    assert!(
+        [Traffic::Running, Traffic::Stray]
+            .iter()
+            .all(|it| (99_000..=200_000).contains(&sum(*it, |it| it.packets)))
+    );
+    assert!((15_000..25_000).contains(&sum(Traffic::Running, |it| it.heard)));
+    assert_eq!(sum(Traffic::Stray, |it| it.heard), 0);
 }
 
 #[test]
@@ -97,12 +163,15 @@ fn a_first_fragment_counts_for_its_whole_datagram() {
 }
 
 #[test]
-fn samples_are_taken_of_the_watched_address_alone() {
+fn samples_are_taken_of_the_watched_network_alone() {
     let rig = Rig::new("");
     let flood = to(Proto::UDP, 1);
-    let floods = vec![Symptom::at(Proto::UDP, Some(flood.dst), None)];
+    let floods = vec![(
+        Target { ip: Some(network_of(flood.dst)), port: None, proto: Some(Proto::UDP) },
+        Traffic::Unasked,
+    )];
     rig.datapath.watch(&Watch { floods, floods_one_in: 1000, ..Watch::default() });
-    for flow in [flood, flow(Proto::UDP, "192.0.2.2", 80)] {
+    for flow in [flood, flow(Proto::UDP, "198.51.100.1", 80)] {
         rig.datapath.dry_run(Direction::FromGuest, &frame(&flow, 0), 50_000).unwrap();
     }
     let samples: Vec<_> = rig.datapath.samples.take().flatten().collect();

@@ -6,6 +6,7 @@ mod rig;
 
 use std::cell::Cell;
 use std::fs::File;
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use guest::*;
@@ -22,6 +23,13 @@ fn udp(port: u16) -> Vec<u8> {
 
 fn process(pid: u32, uid: u32) -> Process {
     Process { pid, uid, boot: BOOT, start_ns: pid.into(), ..Process::default() }
+}
+
+/// A made-up guest has one start of each program, and knows it by the length of its name.
+fn image(comm: &str) -> NonZeroU32 {
+    const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
+    let mixed = (comm.len() as u64).wrapping_mul(SPREAD).wrapping_mul(SPREAD);
+    NonZeroU32::new((mixed >> 32) as u32 | 1).unwrap()
 }
 
 /// A socket that a new process of that user holds.
@@ -233,7 +241,7 @@ fn damage_to_rings_and_pointers_never_puts_the_blame_on_a_bystander() {
 fn the_probe_decides_as_the_rules_do() {
     let rig = Rig::new("");
     let cgroup = r"(/|/a|/a/b|/ab|/system\.slice/a\\x2dlong-name\.service)";
-    let generated = r"( origin auto( process [78]:[12]:[12])?)?";
+    let generated = format!("( origin auto( process [78]:[12]:[12](:{})?)?)?", image("a"));
     let rule = format!(
         r"((deny|deny|deny|allow)( ip 192\.0\.2\.[12])?( port 5[34])?( vm web)?( pid [123])?( uid [56])?( cgroup {cgroup})?( ancestor [12])?( comm (a|ab))?{generated}\n){{1,6}}"
     );
@@ -247,8 +255,7 @@ fn the_probe_decides_as_the_rules_do() {
     let (next_port, decided) = (Cell::new(0_u16), Cell::new(0));
     type Drawn = (u32, u32, String, Option<String>);
     let check = |(text, senders, distrusts): (String, Vec<Drawn>, bool)| {
-        let is_valid = |line: &&str| xfilter_rules::parse_file(line).is_ok();
-        let text = text.lines().filter(is_valid).collect::<Vec<_>>().join("\n");
+        let text = valid_lines(&text);
         let (rules, mut guest) = (numbered(&text), Guest::new(false));
         guest.aim(&rig.datapath);
         rig.set(&text);
@@ -258,7 +265,13 @@ fn the_probe_decides_as_the_rules_do() {
         for (pid, uid, comm, cgroup) in senders {
             let parent = |pid: u32| Parent { pid, comm: String::new(), start_ns: pid.into() };
             let parents = (1..pid).rev().map(parent).collect();
-            let process = Process { comm, cgroup: cgroup.clone(), parents, ..process(pid, uid) };
+            let process = Process {
+                image: Some(image(&comm)),
+                comm,
+                cgroup: cgroup.clone(),
+                parents,
+                ..process(pid, uid)
+            };
             let (task, open) = (guest.spawn(&process), guest.socket(0, None));
             guest.open(open, task, 3);
             let closed = guest.socket(uid, cgroup.as_deref());
@@ -297,4 +310,22 @@ fn the_probe_decides_as_the_rules_do() {
     };
     runner(400).run(&cases, check).unwrap();
     assert!(decided.get() > 1000, "{decided:?}");
+}
+
+#[test]
+fn a_limit_holds_its_sender_alone_by_open_and_closed_sockets_even_without_the_agent() {
+    for alive_until in [Duration::MAX, Duration::ZERO] {
+        let (rig, mut guest) =
+            aimed("limit 3 flows/h port 1-99 uid 5\nlimit 1 packets/h port 100 uid 5", false);
+        rig.datapath.control.beat(alive_until);
+        let [limited, innocent] = [5, 6].map(|uid| held_socket(&mut guest, uid));
+        let closed = guest.socket(5, None);
+        let mut passed = |sockets: &[u64], ports: &[u16]| {
+            let all = ports.iter().zip(sockets.iter().cycle());
+            all.filter(|(port, sock)| send(&rig, &mut guest, **sock, &udp(**port)) == Pass).count()
+        };
+        assert_eq!(passed(&[limited, closed], &[1, 2, 3, 4, 5, 6]), 3);
+        assert_eq!(passed(&[limited, closed], &[100; 6]), 1);
+        assert_eq!(passed(&[innocent], &[7, 8, 9, 10, 100, 100, 100]), 7);
+    }
 }

@@ -8,7 +8,7 @@ use rig::Fate::*;
 use rig::*;
 use xfilter_datapath::{Denials, Direction, Flags, Probed};
 use xfilter_detectors::{Happening, Needs, Symptom, Watch};
-use xfilter_model::{Lifetime, Ruling};
+use xfilter_model::{HitCount, Lifetime, Ruling};
 use xfilter_packets::{Parsed, parse};
 use xfilter_rules::{Flow, Proto, Verdict};
 
@@ -28,6 +28,7 @@ fn rule_on(rig: &Rig, frame: &[u8], denied_by: Option<u64>, lifetime: Lifetime) 
         accepted: false,
         lifetime,
         await_answer: true,
+        is_muted: false,
     };
     rig.datapath.flows.record(&packet, Probed::NOT, &ruling, &rig.datapath.control).unwrap();
 }
@@ -43,7 +44,7 @@ fn a_flow_is_held_once_but_every_syn_is() {
     assert_eq!(rig.send(&ack), Hold);
     rule_on(&rig, &ack, Some(1), Lifetime::Flow);
     assert_eq!((rig.send(&ack), rig.send(&ack)), (Drop, Drop));
-    assert_eq!(rig.datapath.take_hits().unwrap(), [(1, 2)]);
+    assert_eq!(rig.datapath.take_hits().unwrap(), [(1, HitCount { all: 2, novel: 0 })]);
     assert_eq!(rig.datapath.take_hits().unwrap(), []);
 }
 
@@ -144,8 +145,9 @@ fn later_fragments_share_the_first_ones_fate() {
 }
 
 #[test]
-fn attempts_and_outcomes_are_reported_but_not_what_is_allowed() {
+fn attempts_and_outcomes_are_reported_but_not_what_a_muted_rule_allows() {
     let rig = Rig::new("allow port 9");
+    rig.datapath.control.mute([1]);
     for flow in [tcp(1), tcp(2), udp(3), udp(3), tcp(9)] {
         assert_eq!(rig.send(&frame(&flow, SYN)), Pass);
     }
@@ -156,11 +158,12 @@ fn attempts_and_outcomes_are_reported_but_not_what_is_allowed() {
         rig.datapath.observations.take().map(|seen| (seen.flow, seen.happening)).collect();
     let attempts = [tcp(1), tcp(2), udp(3)].map(|flow| (flow, Happening::Attempt));
     let outcomes = [
+        (tcp(1), Happening::Established { position: 1 }),
         (tcp(1), Happening::Answered),
         (tcp(2), Happening::Refused),
         (udp(3), Happening::Answered),
     ];
-    assert_eq!(seen, [attempts, outcomes].concat());
+    assert_eq!(seen, [&attempts[..], &outcomes].concat());
 }
 
 #[test]
@@ -256,7 +259,7 @@ fn observing_passes_everything_and_copies_what_would_be_held() {
 #[test]
 fn ignored_destinations_are_not_reported_but_rules_still_apply_to_them() {
     let rig = Rig::new("");
-    let ignored = numbered("deny ip 192.0.2.0/24")[0].1.target;
+    let ignored = numbered("deny ip 192.0.2.0/24")[0].1.target.each().next().unwrap();
     rig.install(&numbered("deny port 1"), &[ignored], &Needs::default());
     assert_eq!(rig.send(&frame(&tcp(1), SYN)), Drop);
     assert!((2..500).all(|port| rig.send(&frame(&tcp(port), SYN)) == Pass));
@@ -401,7 +404,7 @@ fn a_datagram_flow_that_goes_on_is_journalled_now_and_then() {
 #[test]
 fn every_attempt_on_a_listed_destination_is_held_or_follows_on_failure() {
     let rig = Rig::new("");
-    let listed = vec![numbered("deny port 445")[0].1.target];
+    let listed = numbered("deny port 445")[0].1.target.each().collect();
     rig.provide(&Needs { listed, ..Needs::default() });
     assert!((0..200).all(|_| rig.send(&frame(&tcp(445), SYN)) == Hold));
     rig.datapath.control.beat(Duration::ZERO);

@@ -3,10 +3,11 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 
+use itertools::Itertools;
 use xfilter_model::detection::Threshold;
 use xfilter_rules::{Culprit, Sender, Target};
 
-use crate::Outcome;
+use crate::{Outcome, Remedy};
 
 /// What counts, such as a destination, and who sent it. The same item counts once for a sender.
 pub(crate) type Evidence<'a, Item> = (Item, &'a Sender);
@@ -18,34 +19,35 @@ pub(crate) struct Conviction {
 }
 
 impl Conviction {
-    pub fn of(self, target: Target) -> Outcome {
-        Outcome::Confirmed { culprit: self.culprit, target, count: self.count, needed: self.needed }
+    pub fn of(self, target: Target, remedy: Remedy) -> Outcome {
+        let Self { culprit, count, needed } = self;
+        Outcome::Confirmed { culprit, target, count, needed, remedy }
     }
 }
 
-/// `to_its_credit` says how much speaks for a user, which the evidence must outweigh.
-pub(crate) fn convict<Item: Copy + Eq + Hash>(
+/// Each user who has enough evidence against them, the worst first, and then the nameless. One who
+/// turns out to be honest so hides no other.
+pub(crate) fn accused<Item: Copy + Eq + Hash>(
     all: &[Evidence<'_, Item>],
     threshold: Threshold,
-    to_its_credit: impl Fn(u32) -> usize,
-) -> Option<Conviction> {
-    if let Some((uid, own)) = largest(all, Sender::uid) {
+) -> Vec<Conviction> {
+    if all.len() < threshold.confirm {
+        return Vec::new();
+    }
+    let users = groups(all, Sender::uid).into_iter().filter_map(|(uid, own)| {
         // The lower threshold is for the sender behind the symptom. One among several must reach
         // the first phase's on its own.
         let needed = if is_most(&own, all) { threshold.confirm } else { threshold.suspect };
         let count = spread(&own);
-        if count >= needed && count > to_its_credit(uid) {
-            return Some(Conviction { culprit: narrowest(uid, &own), count, needed });
-        }
-    }
+        (count >= needed)
+            .then(|| (uid, Conviction { culprit: narrowest(uid, &own), count, needed }))
+    });
+    let users = users.sorted_by_key(|(uid, it)| (it.count, *uid)).rev().map(|(_, it)| it);
     // An unattributed rule hits every sender that cannot be named, so it takes as much evidence as the first phase.
     let nameless = nameless(all);
-    let (count, needed) = (spread(&nameless), threshold.suspect);
-    (count >= needed && is_most(&nameless, all)).then_some(Conviction {
-        culprit: Culprit::Unattributed,
-        count,
-        needed,
-    })
+    let (culprit, count, needed) = (Culprit::Unattributed, spread(&nameless), threshold.suspect);
+    let is_enough = count >= needed && is_most(&nameless, all);
+    users.chain(is_enough.then_some(Conviction { culprit, count, needed })).collect()
 }
 
 pub(crate) fn nameless<'a, Item: Copy>(all: &[Evidence<'a, Item>]) -> Vec<Evidence<'a, Item>> {
@@ -83,11 +85,21 @@ pub(crate) fn largest<'a, Item: Copy + Eq + Hash, Owner: Copy + Ord + Hash>(
     evidence: &[Evidence<'a, Item>],
     owner: impl Fn(&'a Sender) -> Option<Owner>,
 ) -> Option<(Owner, Vec<Evidence<'a, Item>>)> {
-    let mut groups: HashMap<Owner, Vec<_>> = HashMap::new();
-    for piece in evidence {
-        if let Some(key) = owner(piece.1) {
-            groups.entry(key).or_default().push(*piece);
-        }
-    }
-    groups.into_iter().max_by_key(|(key, own)| (spread(own), *key))
+    groups(evidence, owner).into_iter().max_by_key(|(key, own)| (spread(own), *key))
+}
+
+fn groups<'a, Item: Copy, Owner: Eq + Hash>(
+    evidence: &[Evidence<'a, Item>],
+    owner: impl Fn(&'a Sender) -> Option<Owner>,
+) -> HashMap<Owner, Vec<Evidence<'a, Item>>> {
+    evidence.iter().filter_map(|piece| Some((owner(piece.1)?, *piece))).into_group_map()
+}
+
+/// Which of these senders' pieces to give up for a new one: the oldest of whoever has the most. A
+/// busy sender then pushes out only its own.
+pub(crate) fn expendable<'a>(mut senders: impl Iterator<Item = &'a Sender> + Clone) -> usize {
+    let owner = |sender: &'a Sender| (sender.uid(), sender.service());
+    let counts = senders.clone().map(owner).counts();
+    let busiest = counts.into_iter().max_by_key(|(owner, count)| (*count, *owner));
+    senders.position(|sender| busiest.is_some_and(|it| it.0 == owner(sender))).unwrap_or(0)
 }

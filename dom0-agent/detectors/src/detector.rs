@@ -8,7 +8,7 @@ use xfilter_rules::{Flow, Sender, Target};
 
 use crate::contacts::Contacts;
 use crate::inquiries::Inquiries;
-use crate::{Baselines, GuestView, Histogram, LogLine, Observation, Symptom};
+use crate::{Baselines, GuestView, Histogram, LogLine, Observation, Symptom, Traffic};
 
 /// All that the configuration, the datapath, reports and metrics know of a detector.
 pub struct Registration {
@@ -65,8 +65,7 @@ impl Wording {
 pub struct Needs {
     /// Attempts on these are held for their senders.
     pub listed: Vec<Target>,
-    /// The beginning and end of TCP connections to these are told.
-    pub ports: Vec<u16>,
+
     /// Histograms are kept of these.
     pub fields: Vec<Field>,
     pub bins: u32,
@@ -88,7 +87,7 @@ pub struct Watch {
     /// Attempts that fit these are held for their senders.
     pub attempts: Vec<Symptom>,
     /// Of the packets that count in these volumes, one in so many is a sample.
-    pub floods: Vec<Symptom>,
+    pub floods: Vec<(Target, Traffic)>,
     pub floods_one_in: u32,
     /// So are changes of a field that lead to or from a marked bin.
     pub marks: Vec<(Field, Vec<bool>)>,
@@ -100,11 +99,12 @@ pub(crate) trait Detector {
     /// Takes new settings, and keeps what it has seen.
     fn configure(&mut self, settings: &Settings);
 
-    /// Takes an observation, with its sender if that was looked up.
+    /// Takes an observation, with its sender if that was looked up. `contacts` does not have it yet.
     fn observe(
         &mut self,
         observation: &Observation,
         sender: Option<&Sender>,
+        contacts: &Contacts,
         inquiries: &mut Inquiries,
     );
 
@@ -135,7 +135,7 @@ pub(crate) trait Detector {
     }
 
     /// Another detector has convicted a sender of this, so what led to it is no longer evidence.
-    fn spend(&mut self, _symptom: &Symptom, _inquiries: &mut Inquiries) {}
+    fn spend(&mut self, _target: &Target, _inquiries: &mut Inquiries) {}
 
     /// Takes what the histograms have counted since the last call, about once a second.
     fn review(

@@ -1,17 +1,18 @@
 //! All of one guest's detectors, driven as one.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use xfilter_model::Field;
 use xfilter_model::detection::{Action, Settings};
-use xfilter_rules::{Flow, Sender};
+use xfilter_rules::{Flow, Proto, Sender};
 
 use crate::contacts::Contacts;
 use crate::detector::Detector;
 use crate::inquiries::Inquiries;
 use crate::{
-    Baselines, Finding, GuestView, Histogram, LogLine, Observation, Outcome, Registration,
-    Suspicion, Watch,
+    Baselines, Finding, GuestView, Histogram, LogLine, Observation, Outcome, Registration, Remedy,
+    Suspicion, Usual, Watch,
 };
 
 /// With no rule to end it, an attack would be reported over and over.
@@ -75,7 +76,7 @@ impl Detectors {
     /// Whether an attempt should be kept back until earlier ones are settled. Waiting, at most a
     /// second at a time, is what tells a slow peer from a silent one without letting a scan run on.
     pub fn should_wait(&self, flow: &Flow, sender: Option<&Sender>) -> bool {
-        let mut blocking = self.members.iter().filter(|member| member.action == Action::Block);
+        let mut blocking = self.members.iter().filter(|member| member.action.makes_rules());
         blocking.any(|member| member.detector.should_wait(flow, sender))
     }
 
@@ -90,22 +91,22 @@ impl Detectors {
     }
 
     /// Takes an observation, with its sender if that was looked up. The kernel stands for a sender
-    /// that a rule allows or already denies. Returns the suspicions in which it is evidence.
+    /// that a rule has dealt with. Returns the suspicions in which it is evidence.
     pub fn observe(
         &mut self,
         observation: &Observation,
         sender: Option<&Sender>,
     ) -> Vec<Suspicion> {
-        self.contacts.observe(observation);
         let mut suspicions = Vec::new();
         for Member { detector, inquiries, .. } in &mut self.members {
             // An attempt that could not be kept back must not push out the evidence before it.
             let sender = sender.filter(|_| !detector.should_wait(&observation.flow, sender));
-            detector.observe(observation, sender, inquiries);
+            detector.observe(observation, sender, &self.contacts, inquiries);
             let detector = inquiries.detector;
             suspicions
                 .extend(inquiries.cited.drain(..).map(|symptom| Suspicion { detector, symptom }));
         }
+        self.contacts.observe(observation);
         suspicions
     }
 
@@ -128,6 +129,31 @@ impl Detectors {
         self.members.iter_mut().find_map(|member| member.detector.baselines())
     }
 
+    pub fn usual(&mut self) -> &mut Usual {
+        &mut self.contacts.usual
+    }
+
+    /// The usual destinations that a rule against this finding should spare, the most valued first.
+    pub fn spared_from(&self, finding: &Finding) -> Vec<SocketAddr> {
+        let (
+            Outcome::Confirmed { target, remedy: Remedy { victims: Some(victims), .. }, .. },
+            Some(began),
+        ) = (&finding.outcome, finding.began)
+        else {
+            return Vec::new();
+        };
+        let is_of_its_kind = |proto: Proto| match target.proto {
+            Some(Proto::TCP | Proto::UDP) => proto.is_tcp_or_udp(),
+            its => proto == Proto::ICMP && its == Some(proto),
+        };
+        let usual = self.contacts.usual.at(began).filter(|(proto, ..)| is_of_its_kind(*proto));
+        usual
+            .map(|(_, ip, port)| (ip, port))
+            .filter(|it| !victims.contains(it))
+            .map(Into::into)
+            .collect()
+    }
+
     pub fn has_findings(&self) -> bool {
         self.members.iter().any(|member| !member.inquiries.findings.is_empty())
     }
@@ -144,23 +170,14 @@ impl Detectors {
                 found.push((finding, *action));
             }
         }
-        let blocked =
-            found.iter().filter(|(it, action)| it.is_confirmed() && *action == Action::Block);
-        for (Finding { suspicion, .. }, _) in blocked {
-            for member in self
-                .members
-                .iter_mut()
-                .filter(|it| it.inquiries.detector.name != suspicion.detector.name)
-            {
-                member.detector.spend(&suspicion.symptom, &mut member.inquiries);
+        for (Finding { outcome, began, .. }, action) in &found {
+            let Outcome::Confirmed { target, remedy, .. } = outcome else { continue };
+            began.iter().for_each(|began| self.contacts.disown(target, *began));
+            // One packet to a listed destination says nothing of what else goes there.
+            if action.makes_rules() && remedy.victims.is_some() {
+                self.members.iter_mut().for_each(|it| it.detector.spend(target, &mut it.inquiries));
             }
         }
         found.into_iter().map(|(finding, _)| finding).collect()
-    }
-}
-
-impl Finding {
-    pub fn is_confirmed(&self) -> bool {
-        matches!(self.outcome, Outcome::Confirmed { .. })
     }
 }

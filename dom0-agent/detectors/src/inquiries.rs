@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use xfilter_rules::{Culprit, Target};
 
-use crate::{Registration, Symptom};
+use crate::{Manner, Registration, Remedy, Symptom};
 
 const MAX_RESTING: usize = 256;
 
@@ -36,7 +36,8 @@ pub enum Outcome {
         needed: usize,
         /// What a sender will have to reach.
         confirm: usize,
-        /// When the packets that raised it were sent, as far as that is known.
+        /// When the packets that raised it were sent, as far as that is known. The oldest
+        /// comes first.
         earlier: Vec<Duration>,
     },
     Confirmed {
@@ -45,6 +46,7 @@ pub enum Outcome {
         target: Target,
         count: usize,
         needed: usize,
+        remedy: Remedy,
     },
     /// With why it was no attack.
     Cleared(&'static str),
@@ -57,11 +59,31 @@ pub enum Outcome {
 pub struct Finding {
     pub suspicion: Suspicion,
     pub outcome: Outcome,
+    /// When the symptom did, if that is known.
+    pub began: Option<Duration>,
+}
+
+impl Finding {
+    pub fn is_confirmed(&self) -> bool {
+        matches!(self.outcome, Outcome::Confirmed { .. })
+    }
+
+    /// The symptom in words. One of a network may have turned out to be of one host.
+    pub fn description(&self) -> String {
+        let mut suspicion = self.suspicion;
+        if let (Manner::Flood(_) | Manner::Requests, Outcome::Confirmed { target, .. }) =
+            (suspicion.symptom.manner, &self.outcome)
+        {
+            suspicion.symptom.target.ip = target.ip;
+        }
+        suspicion.to_string()
+    }
 }
 
 pub(crate) struct Inquiries {
     pub detector: &'static Registration,
-    open: Vec<Symptom>,
+    /// With when each began.
+    open: Vec<(Symptom, Option<Duration>)>,
     /// Symptoms that are not inspected again until some time.
     resting: Vec<(Symptom, Duration)>,
     /// Those in which the latest observation became evidence.
@@ -76,7 +98,7 @@ impl Inquiries {
     }
 
     pub fn symptoms(&self) -> impl ExactSizeIterator<Item = Symptom> {
-        self.open.iter().copied()
+        self.open.iter().map(|(symptom, _)| *symptom)
     }
 
     pub fn suspicion(&self, symptom: Symptom) -> Suspicion {
@@ -84,17 +106,20 @@ impl Inquiries {
     }
 
     pub fn may_open(&self, symptom: &Symptom, now: Duration) -> bool {
-        !self.open.contains(symptom)
+        self.symptoms().all(|open| open != *symptom)
             && self.resting.iter().all(|(other, until)| other != symptom || now >= *until)
     }
 
     /// A suspicion opens an inquiry, and any other outcome closes it.
     pub fn report(&mut self, symptom: Symptom, outcome: Outcome) {
-        match outcome {
-            Outcome::Suspected { .. } => self.open.push(symptom),
-            _ => self.open.retain(|open| *open != symptom),
+        let mut began =
+            self.open.extract_if(.., |(open, _)| *open == symptom).next().and_then(|it| it.1);
+        if let Outcome::Suspected { earlier, .. } = &outcome {
+            // The first few may be honest work from long before.
+ began = earlier.get(earlier.len() / 10).copied();
+            self.open.push((symptom, began));
         }
-        self.findings.push(Finding { suspicion: self.suspicion(symptom), outcome });
+        self.findings.push(Finding { suspicion: self.suspicion(symptom), outcome, began });
     }
 
     pub fn rest(&mut self, symptom: Symptom, until: Duration) {

@@ -3,7 +3,7 @@
 //! Detection sees headers only. When it finds a [`Symptom`] it opens an inquiry, and from then on the
 //! caller supplies the sender of each packet that fits, until the inquiry ends in a [`Finding`].
 //!
-//! Together the detectors keep under 20,000 destinations and connections for a VM, and forget those
+//! Together the detectors keep under 30,000 destinations and connections for a VM, and forget those
 //! tried least lately.
 
 mod attacks;
@@ -17,10 +17,13 @@ mod histogram;
 mod inquiries;
 mod log_line;
 mod observation;
-
+mod private;
+mod remedy;
+mod sessions;
 mod successes;
 mod symptom;
 mod tally;
+mod usual;
 
 pub use attacks::ALL;
 pub use baseline::{Baseline, Baselines};
@@ -30,5 +33,7 @@ pub use failures::PATIENCE;
 pub use histogram::Histogram;
 pub use inquiries::{Finding, Outcome, Suspicion};
 pub use log_line::{GuestView, LogLine};
-pub use observation::{Happening, Observation, Sample};
-pub use symptom::Symptom;
+pub use observation::{Happening, Observation, Sample, Traffic, Volume};
+pub use remedy::{Gravity, Remedy};
+pub use symptom::{Manner, Symptom, network_of};
+pub use usual::{Acquaintance, USUAL_FOR, Usual};

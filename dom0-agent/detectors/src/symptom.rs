@@ -2,18 +2,41 @@
 
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use xfilter_model::Field;
-use xfilter_rules::{Flow, Proto, Target};
+use xfilter_rules::{Flow, Proto, Target, Targets};
+
+use crate::Traffic;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Symptom {
     pub target: Target,
     pub field: Option<Field>,
+    pub manner: Manner,
+}
+
+/// Tells apart one detector's symptoms that have the same target.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Manner {
+    #[default]
+    Plain,
+    /// New hosts keep coming, at a low pace.
+    Slow,
+    /// The same hosts, over and over.
+    Repeated,
+    Flood(Traffic),
+    /// A flood of requests that are answered.
+    Requests,
 }
 
 impl Symptom {
     pub fn at(proto: Proto, ip: Option<IpAddr>, port: Option<u16>) -> Self {
         Target { proto: Some(proto), ip: ip.map(Into::into), port: port.map(Into::into) }.into()
+    }
+
+    #[must_use]
+    pub(crate) fn in_manner(self, manner: Manner) -> Self {
+        Self { manner, ..self }
     }
 
     /// Its address, if it has just one.
@@ -32,7 +55,7 @@ impl Symptom {
     }
 
     pub(crate) fn hosts(&self) -> String {
-        self.ip().map_or_else(|| "many hosts".into(), |ip| ip.to_string())
+        Targets::from(self.target).ip_text().unwrap_or_else(|| "many hosts".into())
     }
 
     pub(crate) fn service(&self) -> String {
@@ -45,7 +68,7 @@ impl Symptom {
 
 impl From<Target> for Symptom {
     fn from(target: Target) -> Self {
-        Self { target, field: None }
+        Self { target, ..Self::default() }
     }
 }
 
@@ -53,6 +76,11 @@ pub(crate) type Destination = (IpAddr, u16);
 
 pub(crate) fn destination(flow: &Flow) -> Destination {
     (flow.dst, flow.dst_port)
+}
+
+/// The /24 or the /64.
+pub fn network_of(address: IpAddr) -> IpNet {
+    IpNet::new_assert(address, if address.is_ipv4() { 24 } else { 64 }).trunc()
 }
 
 /// Answers to these come from other addresses, so they would all look unanswered.

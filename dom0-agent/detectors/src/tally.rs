@@ -1,9 +1,12 @@
 //! The first phase: what was tried lately under each symptom, and which of that was innocent.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
+use itertools::Itertools;
 use lru::LruCache;
 use xfilter_model::detection::Threshold;
+use xfilter_rules::{Period, Rate, Unit};
 
 use crate::symptom::Destination;
 use crate::{Outcome, Symptom};
@@ -25,6 +28,12 @@ impl Bar {
     pub fn remembered(&self) -> usize {
         (4 * self.threshold.suspect).min(self.threshold.suspect + 500)
     }
+
+    /// Half the pace that raises the symptom.
+    pub fn limit(&self) -> Rate {
+        let count = self.threshold.suspect as u64 * 30 / self.window.as_secs().max(1);
+        Rate { count: count.max(1), unit: Unit::Flows, per: Period::Minute }
+    }
 }
 
 struct Tried {
@@ -35,19 +44,28 @@ struct Tried {
 pub(crate) struct Tally {
     items: LruCache<Destination, Tried>,
     innocent: usize,
+    /// When the suspect items were tried that newer ones have pushed out.
+    displaced: VecDeque<Duration>,
+    /// Its many suspect items have been explained by its innocent ones, which holds until then.
+    explained_until: Duration,
     /// At some time, most of them were innocent.
     pub was_regular: bool,
 }
 
 impl Tally {
     fn new() -> Self {
-        Self { items: LruCache::unbounded(), innocent: 0, was_regular: false }
+        let (items, displaced) = (LruCache::unbounded(), VecDeque::new());
+        Self { items, innocent: 0, displaced, explained_until: Duration::ZERO, was_regular: false }
     }
 
     /// When each suspect item was last tried, the oldest first.
     pub fn times(&self) -> impl Iterator<Item = Duration> {
         let suspect = self.items.iter().rev().filter(|(_, tried)| !tried.is_innocent);
-        suspect.map(|(_, tried)| tried.last)
+        self.displaced.iter().copied().chain(suspect.map(|(_, tried)| tried.last))
+    }
+
+    pub fn hosts(&self) -> usize {
+        self.items.iter().map(|((host, _), _)| host).unique().count()
     }
 
     fn suspect(&self) -> usize {
@@ -62,6 +80,15 @@ impl Tally {
         self.suspect() >= self.needed(bar)
     }
 
+    /// Whether enough items have stayed suspect for `age`, however many others were innocent. Those
+    /// may be another sender's.
+    pub fn could_hide(&self, bar: &Bar, age: Duration, now: Duration) -> bool {
+        let needed = bar.threshold.suspect;
+        now >= self.explained_until
+            && self.suspect() + self.displaced.len() >= needed
+            && self.times().nth(needed - 1).is_some_and(|time| now >= time + age)
+    }
+
     /// Half the threshold, so that a symptom does not come and go with every packet.
     pub fn has_subsided(&self, bar: &Bar) -> bool {
         2 * self.suspect() < bar.threshold.suspect.max(self.items.len())
@@ -69,8 +96,8 @@ impl Tally {
 
     pub fn suspicion(&self, bar: &Bar) -> Outcome {
         Outcome::Suspected {
-            count: self.suspect(),
-            needed: self.needed(bar),
+            count: self.times().count(),
+            needed: if self.reaches(bar) { self.needed(bar) } else { bar.threshold.suspect },
             confirm: bar.threshold.confirm,
             earlier: self.times().collect(),
         }
@@ -121,7 +148,13 @@ impl Tallies {
                 || now.saturating_sub(oldest.last) > bar.window)
         {
             tally.innocent -= usize::from(oldest.is_innocent);
+            tally.displaced.extend((!oldest.is_innocent).then_some(oldest.last));
             tally.items.pop_lru();
+        }
+        while tally.displaced.front().is_some_and(|time| {
+            tally.displaced.len() > bar.threshold.suspect || now.saturating_sub(*time) > bar.window
+        }) {
+            tally.displaced.pop_front();
         }
         self.items += tally.items.len();
         tally
@@ -136,9 +169,17 @@ impl Tallies {
         }
     }
 
+    pub fn explain(&mut self, symptom: &Symptom, until: Duration) {
+        self.spend(symptom);
+        self.by_symptom.peek_mut(symptom).into_iter().for_each(|it| it.explained_until = until);
+    }
+
     /// Forgets a symptom's suspect items, which must not count against the next sender.
     pub fn spend(&mut self, symptom: &Symptom) {
-        let Some(Tally { items, .. }) = self.by_symptom.peek_mut(symptom) else { return };
+        let Some(Tally { items, displaced, .. }) = self.by_symptom.peek_mut(symptom) else {
+            return;
+        };
+        displaced.clear();
         let suspect = items.iter().filter(|(_, tried)| !tried.is_innocent);
         let suspect: Vec<_> = suspect.map(|(item, _)| *item).collect();
         suspect.iter().for_each(|item| _ = items.pop(item));

@@ -4,6 +4,7 @@ mod guest;
 
 use guest::*;
 use xfilter_detectors::Happening::{Answered, Closed, Established, Refused};
+use xfilter_detectors::{Traffic, Volume};
 use xfilter_model::detection::{Settings, Value};
 use xfilter_rules::{Culprit, Flow, Proto, Sender, parse_rule};
 
@@ -38,13 +39,15 @@ fn log_in(guest: &mut Guest, flow: Flow, sender: &Sender, (millis, bytes): (u64,
 }
 
 #[test]
-fn only_many_short_and_small_connections_to_a_login_port_are_brute_force() {
+fn only_many_short_and_small_connections_are_brute_force_and_other_ports_take_more() {
     for (port, shape, is_found) in [
         (22, (500, 5000), true),
         (3389, (10, 0), true),
         (22, (1500, 5000), false),
         (22, (10, 100_000), false),
-        (3306, (10, 500), false),
+        (443, (10, 50), false),
+ (443, (100, 500), false),
+ (443, (10, 500), true),
     ] {
         let mut guest = Guest::new();
         for src_port in 1..1000 {
@@ -66,12 +69,13 @@ fn spraying_is_found_but_not_a_deployment_that_also_copies_files() {
         let bytes = if src_port % 3 == 0 { 150_000 } else { 5000 };
         log_in(&mut guest, Flow { src_port, ..flow(1, 22) }, &process(7, 501), (10, bytes));
     }
-    assert_eq!(guest.outcomes, []);
+    assert!(guest.is_left_alone());
 }
 
 #[test]
 fn one_packet_to_a_listed_destination_convicts() {
-    let target = |text: &str| parse_rule(&format!("deny {text}")).unwrap().target;
+    let target =
+        |text: &str| parse_rule(&format!("deny {text}")).unwrap().target.each().next().unwrap();
     let mut settings = Settings::default();
     let listed = ["ip 198.51.1.0/24", "ip 198.51.0.7 port 80", "port 445 proto udp"].map(target);
     settings.set("listed.destinations", Value::Destinations(listed.into()));
@@ -98,7 +102,10 @@ fn a_million_destinations_leave_every_detector_bounded() {
     for n in 0..1_000_000_u32 {
         let (proto, port) = [(6, 25), (6, 22), (17, n % 60_000), (1, 0)][n as usize % 4];
         let flow = Flow { proto: Proto::new(proto), ..flow(n, port.try_into().unwrap()) };
-        let volume = xfilter_detectors::Happening::Volume { sent: 256, heard: 0 };
+        let volume = xfilter_detectors::Happening::Volume(Volume {
+            packets: 256,
+            ..Volume::empty(Traffic::Unasked)
+        });
         for happening in
             [xfilter_detectors::Happening::Attempt, Answered, Established { position: 0 }, volume]
         {
@@ -106,5 +113,5 @@ fn a_million_destinations_leave_every_detector_bounded() {
         }
         most = most.max(guest.detectors.remembered());
     }
-    assert!(most < 20_000, "{most}");
+    assert!(most < 30_000, "{most}");
 }

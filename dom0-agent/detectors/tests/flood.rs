@@ -1,7 +1,7 @@
 mod guest;
 
 use guest::*;
-use xfilter_detectors::{Happening, Outcome};
+use xfilter_detectors::{Happening, Outcome, Traffic, Volume};
 use xfilter_rules::{Culprit, Flow, Sender};
 
 /// Plays the datapath for some seconds. Each stream is a sender, a port and packets a second.
@@ -9,14 +9,24 @@ fn run(guest: &mut Guest, secs: u32, streams: &[(Sender, u16, u32)], heard: u32)
     let mut unsampled = vec![0; streams.len()];
     for _ in 0..10 * secs {
         let sent = streams.iter().map(|(.., rate)| rate / 10).sum();
-        guest.see(flow(1, 0), Happening::Volume { sent, heard: heard / 10 }, None);
+        guest.see(
+            flow(1, 0),
+            Happening::Volume(Volume {
+                packets: sent,
+                bytes: 40 * sent,
+                heard: heard / 10,
+                ..Volume::empty(Traffic::Unasked)
+            }),
+            None,
+        );
         let watch = guest.detectors.watch();
         for ((sender, port, rate), unsampled) in streams.iter().zip(&mut unsampled) {
             *unsampled = if watch.floods.is_empty() { 0 } else { *unsampled + rate / 10 };
             while *unsampled >= watch.floods_one_in.max(1) {
                 *unsampled -= watch.floods_one_in.max(1);
                 guest.sent += 1;
-                let sample = Happening::Sample { one_in: watch.floods_one_in };
+                let sample =
+                    Happening::Sample { one_in: watch.floods_one_in, traffic: Traffic::Unasked };
                 guest.see(flow(1, *port), sample, Some(sender));
             }
         }

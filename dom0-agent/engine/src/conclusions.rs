@@ -3,35 +3,62 @@
 use std::slice;
 
 use jiff::Timestamp;
-use xfilter_detectors::{Finding, Outcome as Found, Suspicion, Symptom};
-use xfilter_inspector::Details;
+use xfilter_detectors::{Finding, Manner, Outcome as Found, Remedy, Symptom, Traffic};
 use xfilter_model::detection::Action;
 use xfilter_model::{
     Attack, Attacker, CapturedPacket, Count, Enforcement, Event, Incident, OpenStack, Outcome,
-    Parent, Preset, Timeline, with_vm_name,
+    Parent, Preset, RuleEnd, Timeline, with_vm_name,
 };
-use xfilter_rules::{Change, Culprit, GenerateError, Process, Target};
+use xfilter_rules::{
+    self as rules, Change, Culprit, Entry, GenerateError, Order, Process, Rule, Target, Unit,
+};
 
+use crate::relays::Role;
 use crate::ruleset::id_in_verdicts;
 use crate::{Engine, Now, Output, Surroundings};
+
+/// A finding, and what it calls for.
+pub struct Conclusion {
+    pub finding: Finding,
+    pub action: Action,
+}
+
+/// The parts of a finding that is confirmed.
+struct Conviction<'a> {
+    finding: &'a Finding,
+    culprit: &'a Culprit,
+    target: Target,
+    remedy: &'a Remedy,
+    count: Count,
+}
 
 impl Engine {
     pub(crate) fn conclude_inquiries(
         &mut self,
         now: Now,
         around: &mut impl Surroundings,
-    ) -> Vec<Finding> {
-        let found = self.detectors.advance(self.advanced_to);
-        found.iter().for_each(|finding| self.act_on(finding, now, around));
-        if found.iter().any(Finding::is_confirmed) {
+    ) -> Vec<Conclusion> {
+        let found = self.detectors.advance(self.advanced_to).into_iter();
+        let conclude = |finding| {
+            let action = self.act_on(&finding, now, around).unwrap_or(Action::Alert);
+            Conclusion { finding, action }
+        };
+        let concluded: Vec<_> = found.map(conclude).collect();
+        if concluded.iter().any(|it| it.finding.is_confirmed()) {
             self.candidates.clear();
         }
-        found
+        concluded
     }
 
-    fn act_on(&mut self, finding: &Finding, now: Now, around: &mut impl Surroundings) {
-        let Finding { suspicion, outcome } = finding;
-        let attack = attack(suspicion, suspicion.symptom, around.openstack());
+    fn act_on(
+        &mut self,
+        finding: &Finding,
+        now: Now,
+        around: &mut impl Surroundings,
+    ) -> Option<Action> {
+        let Finding { suspicion, outcome, .. } = finding;
+        let attack = attack(finding, suspicion.symptom, around.openstack());
+        let mut action = None;
         match *outcome {
             Found::Suspected { count, needed, confirm, ref earlier } => {
                 let inquiry = self.evidence.of(suspicion, now);
@@ -39,12 +66,13 @@ impl Engine {
                 inquiry.confirm = confirm;
                 inquiry.earlier = earlier.iter().map(|time| now.wall_time_of(*time)).collect();
                 let counted = suspicion.detector.wording.suspicion;
-                return self.emit(Event::AttackSuspected { attack, count, counted });
+                self.emit(Event::AttackSuspected { attack, count, counted });
+                return None;
             }
             Found::Cleared(reason) => self.emit(Event::AttackCleared { attack, reason }),
-            Found::Unconfirmed(reason) => self.acquit((suspicion, attack), reason, now, around),
+            Found::Unconfirmed(reason) => self.acquit((finding, attack), reason, now, around),
             Found::Outage(reason) => {
-                self.acquit((suspicion, attack), reason, now, around);
+                self.acquit((finding, attack), reason, now, around);
                 // A router sees that all the time, which says nothing about the network.
                 if self.ruleset.policy.preset != Preset::Router {
                     self.outputs.push(Output::Outage);
@@ -52,14 +80,19 @@ impl Engine {
             }
             Found::Confirmed { .. } if !around.has_filters() => {
                 let reason = "a filter was removed, so answers may have gone unseen";
-                self.acquit((suspicion, attack), reason, now, around);
+                self.acquit((finding, attack), reason, now, around);
             }
-            Found::Confirmed { ref culprit, target, count, needed } => {
+            Found::Confirmed { ref culprit, target, count, needed, ref remedy } => {
                 let count = Count { count: Some(count), threshold: needed };
-                self.convict(suspicion, (culprit, target, count), now, around);
+                action = Some(self.convict(
+                    &Conviction { finding, culprit, target, remedy, count },
+                    now,
+                    around,
+                ));
             }
         }
         self.evidence.close(suspicion);
+        action
     }
 
     pub(crate) fn emit(&mut self, event: Event) {
@@ -69,7 +102,7 @@ impl Engine {
     /// As it stands if nothing is confirmed.
     fn open_incident(
         &mut self,
-        (suspicion, attack): (&Suspicion, Attack),
+        (Finding { suspicion, .. }, attack): (&Finding, Attack),
         culprit: Option<&Culprit>,
         id: u64,
         now: Now,
@@ -94,6 +127,8 @@ impl Engine {
             suspicion: inquiry.suspicion,
             confirmation: Count { count: None, threshold: inquiry.confirm },
             sender: None,
+            relay: None,
+            origin: None,
             candidates: Vec::new(),
             outcome: Outcome::Unconfirmed,
             reason: None,
@@ -110,70 +145,129 @@ impl Engine {
 
     fn acquit(
         &mut self,
-        (suspicion, attack): (&Suspicion, Attack),
+        (finding, attack): (&Finding, Attack),
         reason: &'static str,
         now: Now,
         around: &mut impl Surroundings,
     ) {
         let id = around.next_incident_id();
-        let (incident, packets) = self.open_incident((suspicion, attack.clone()), None, id, now);
+        let (incident, packets) = self.open_incident((finding, attack.clone()), None, id, now);
         let incident = Incident { reason: Some(reason.into()), ..incident };
         self.outputs.push(Output::Incident(Box::new(incident), packets));
         self.emit(Event::AttackUnconfirmed { attack, reason, incident: id });
     }
 
+    /// Whether a generated limit holds all of it to that rate already.
+    fn is_limited(&self, Conviction { culprit, target, remedy, .. }: &Conviction<'_>) -> bool {
+        let (sender, victims) = (culprit.sender(), remedy.victims.as_deref().unwrap_or_default());
+        let holds = |rule: &Rule| {
+            rule.action.limits(remedy.rate.unit)
+                && rule.action.rate().is_some_and(|rate| rate.rank() <= remedy.rate.rank())
+                && rule.target.covers(target)
+                && rule.matches_sender(&sender)
+                && !victims.iter().any(|victim| rule.spared().contains(&(*victim).into()))
+        };
+        self.ruleset.generated().any(|(_, rule)| holds(rule))
+    }
+
     fn convict(
         &mut self,
-        suspicion: &Suspicion,
-        (culprit, target, count): (&Culprit, Target, Count),
+        conviction: &Conviction<'_>,
         now: Now,
         around: &mut impl Surroundings,
-    ) {
+    ) -> Action {
+        let Conviction { finding, culprit, target, remedy, count } = *conviction;
+        let (detector, attack) =
+            (finding.suspicion.detector, attack(finding, target.into(), around.openstack()));
+        let evidence = self.evidence.of(&finding.suspicion, now);
+        let Role { relay, origin, may_be_relay } =
+            evidence.role_of((culprit, &target, remedy.rate.unit == Unit::Flows), around);
+        let allowed_by = evidence.allowed_by(culprit);
+        let action =
+            remedy.action(detector.action_in(&self.ruleset.policy.detection), may_be_relay);
+        if action == Action::Limit && allowed_by.is_none() && self.is_limited(conviction) {
+            self.emit(Event::AttackCleared { attack, reason: "it is limited already" });
+            return action;
+        }
         let details = match culprit {
             Culprit::Process(process) => around.details(process),
             _ => None,
         };
         let enforcement =
             around.enforcement(&self.ruleset.policy).unwrap_or(self.ruleset.enforcement);
-        // If the guest cannot say, no child is covered: better that than an older, innocent one.
-        let youngest_ns = details.as_ref().map_or(u64::MAX, |it| it.youngest_start_ns);
-        let detector = suspicion.detector;
-        let made = match detector.action_in(&self.ruleset.policy.detection) {
-            Action::Block => self
-                .make_rule(enforcement, (culprit, youngest_ns, target), now, around)
-                .map_err(|error| error.to_string()),
-            _ => Err(format!("{}.action is not block", detector.name)),
-        };
+        let made = action.makes_rules().then(|| {
+            allowed_by.map_or(Ok(()), |id| Err(GenerateError::Allowed(id)))?;
+            let order = Order {
+                action: if action == Action::Limit {
+                    rules::Action::Limit(remedy.rate)
+                } else {
+                    rules::Action::Deny
+                },
+                culprit,
+                // If the guest cannot say, no child is covered: better that than an older, innocent one.
+                youngest_ns: details.as_ref().map_or(u64::MAX, |it| it.youngest_start_ns),
+                target,
+                usual: &self.detectors.spared_from(finding),
+                includes_replies: finding.suspicion.symptom.manner == Manner::Flood(Traffic::Stray),
+                may_widen: remedy.victims.is_some(),
+                former: &self.departures.former(now.monotonic),
+            };
+            self.make_rule(enforcement, &order, now, around)
+        });
+        if let Some(Err(GenerateError::Allowed(id))) = made {
+            self.mute(id, now.monotonic);
+        }
+        let made = made.map_or_else(
+            || Err(format!("{}.action is not block", detector.name)),
+            |made| made.map_err(|error| error.to_string()),
+        );
 
-        let attack = attack(suspicion, target.into(), around.openstack());
         let id = around.next_incident_id();
         let (mut incident, packets) =
-            self.open_incident((suspicion, attack.clone()), Some(culprit), id, now);
+            self.open_incident((finding, attack.clone()), Some(culprit), id, now);
         incident.confirmation = count;
-        incident.sender = describe(culprit, details.unwrap_or_default());
+        let command_line = details.and_then(|it| it.command_line);
+        incident.sender = describe(culprit).map(|sender| Attacker { command_line, ..sender });
+        incident.relay = relay.map(|relay| relay.to_string());
+        incident.origin = origin.as_ref().and_then(describe);
         incident.candidates = self.candidates.iter().cloned().map(Into::into).collect();
         let entry = made.as_ref().ok().and_then(|change| change.added.first().cloned());
         let rule = entry.map(|entry| with_vm_name(entry, slice::from_ref(&self.vm)));
         incident.rule.clone_from(&rule);
-        (incident.outcome, incident.reason) = match (&made, enforcement.restraint()) {
-            (Err(reason), _) => (Outcome::Withheld, Some(reason.clone())),
-            (_, Some(restraint)) => (Outcome::WouldBlock, Some(restraint.to_string())),
-            (_, None) => (Outcome::Blocked, None),
+        let restraint = enforcement.restraint().map(|restraint| restraint.to_string());
+        (incident.outcome, incident.reason) = match (&made, action, restraint) {
+            (Err(reason), ..) => (Outcome::Withheld, Some(reason.clone())),
+            (_, Action::Limit, None) => (Outcome::Limited, None),
+            (_, Action::Limit, restraint) => (Outcome::WouldLimit, restraint),
+            (.., None) => (Outcome::Blocked, None),
+            (.., restraint) => (Outcome::WouldBlock, restraint),
         };
         let (incident, symptom) = (Box::new(incident), attack.symptom.clone());
         self.outputs.push(Output::Incident(incident.clone(), packets));
         let counted = detector.wording.confirmation;
         self.emit(Event::AttackConfirmed { attack, counted, incident });
+        match (rule, made) {
+            (Some(rule), Ok(Change { removed, .. })) => {
+                self.announce((rule, removed), enforcement, id)
+            }
+            (_, made) => {
+                self.emit(Event::RuleWithheld { symptom, reason: made.err().unwrap_or_default() })
+            }
+        }
+        action
+    }
 
-        let (Some(rule), Ok(Change { removed, .. })) = (rule, &made) else {
-            let reason = made.err().unwrap_or_default();
-            return self.emit(Event::RuleWithheld { symptom, reason });
-        };
-        let table = enforcement.table();
-        self.evidence.follow(id_in_verdicts(table, rule.id), id);
-        let merged = removed.iter().map(|entry| entry.id).collect();
-        let ended = removed.iter().cloned().map(Box::new);
-        self.outputs.extend(ended.map(|earlier| Output::Merged { incident: id, table, earlier }));
+    fn announce(
+        &mut self,
+        (rule, replaced): (Entry, Vec<Entry>),
+        enforcement: Enforcement,
+        incident: u64,
+    ) {
+        let (table, how) = (enforcement.table(), RuleEnd::Merged { incident });
+        self.evidence.follow(id_in_verdicts(table, rule.id), incident);
+        let merged = replaced.iter().map(|entry| entry.id).collect();
+        let ended = replaced.into_iter().map(Box::new);
+        self.outputs.extend(ended.map(|entry| Output::RuleEnded { table, entry, how }));
         self.emit(match enforcement.restraint() {
             None => Event::RuleGenerated { rule, merged },
             Some(restraint) => Event::RuleObserved { rule, merged, restraint },
@@ -183,17 +277,16 @@ impl Engine {
     fn make_rule(
         &mut self,
         enforcement: Enforcement,
-        (culprit, youngest_ns, target): (&Culprit, u64, Target),
+        order: &Order<'_>,
         now: Now,
         around: &mut impl Surroundings,
     ) -> Result<Change, GenerateError> {
         let (vm, settings, table) =
             (&self.vm, &self.ruleset.policy.generation, enforcement.table());
         // An `allow` in force keeps a rule out of the observed ones too.
-        around.read_rules(|book| book.check_not_allowed(vm, culprit, &target))?;
-        let change = around.change_rules(table, |book| {
-            book.generate(vm, (culprit, youngest_ns), target, settings, now.steady)
-        })?;
+        around.read_rules(|book| book.check_not_allowed(vm, order.culprit, &order.target))?;
+        let change =
+            around.change_rules(table, |book| book.generate(vm, order, settings, now.steady))?;
         // A rule that is only observed must never decide where packets are dropped.
         let current = self.ruleset.enforcement;
         let applies = match enforcement {
@@ -208,10 +301,11 @@ impl Engine {
 }
 
 /// `aim` is the suspicion's symptom, or what a rule must match to stop it.
-fn attack(suspicion: &Suspicion, aim: Symptom, openstack: Option<OpenStack>) -> Attack {
+fn attack(finding: &Finding, aim: Symptom, openstack: Option<OpenStack>) -> Attack {
+    let suspicion = &finding.suspicion;
     Attack {
         detector: suspicion.detector.name,
-        symptom: suspicion.to_string(),
+        symptom: finding.description(),
         field: suspicion.symptom.field,
         proto: aim.proto_name(),
         ip: aim.ip(),
@@ -220,16 +314,16 @@ fn attack(suspicion: &Suspicion, aim: Symptom, openstack: Option<OpenStack>) -> 
     }
 }
 
-fn describe(culprit: &Culprit, details: Details) -> Option<Attacker> {
+fn describe(culprit: &Culprit) -> Option<Attacker> {
     match culprit.clone() {
-        Culprit::Process(Process { pid, uid, comm, cgroup, parents, .. }) => Some(Attacker {
+        Culprit::Process(Process { pid, uid, comm, cgroup, exe, parents, .. }) => Some(Attacker {
             pid: Some(pid),
             uid,
             comm: Some(comm),
             cgroup,
             parents: parents.into_iter().map(|up| Parent { pid: up.pid, comm: up.comm }).collect(),
-            executable: details.executable,
-            command_line: details.command_line,
+            executable: exe,
+            command_line: None,
         }),
         Culprit::User { uid, cgroup } => Some(Attacker { uid, cgroup, ..Attacker::default() }),
         Culprit::Unattributed => None,

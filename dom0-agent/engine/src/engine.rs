@@ -1,19 +1,22 @@
 //! Decides held packets, and feeds the detectors.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use lru::LruCache;
-use xfilter_detectors::{Detectors, Finding, Happening, Observation, Sample, Watch};
+use xfilter_detectors::{Detectors, Happening, Observation, Sample, Traffic, Watch};
 use xfilter_inspector::{Filter, Task};
-use xfilter_model::{CapturedPacket, Event, Incident, Known, Lifetime, Preset, RuleTable, Ruling};
+use xfilter_model::{
+    CapturedPacket, Event, Incident, Known, Lifetime, Preset, RuleEnd, RuleTable, Ruling,
+};
 use xfilter_packets::Packet;
-use xfilter_rules::{Entry, Flow, Proto, RuleId, Sender, Situation, Verdict, VmId};
+use xfilter_rules::{Entry, Flow, Proto, RuleId, Sender, Situation, Unit, Verdict, VmId};
 
+use crate::departures::Departures;
 use crate::evidence::{Evidence, capture};
 use crate::histograms::Totals;
-use crate::{Attribution, Now, Ruleset, Surroundings, senders};
+use crate::hits::HitCounter;
+use crate::{Attribution, Conclusion, Now, Ruleset, Surroundings, senders};
 
 const MAX_EARLY_OUTCOMES: usize = 2048;
 
@@ -49,11 +52,10 @@ pub enum Output {
         incident: u64,
         packet: CapturedPacket,
     },
-    /// The rule of this incident has taken the place of an earlier one.
-    Merged {
-        incident: u64,
+    RuleEnded {
         table: RuleTable,
-        earlier: Box<Entry>,
+        entry: Box<Entry>,
+        how: RuleEnd,
     },
     /// The evidence fits a fault in the network, which other VMs may see too.
     Outage,
@@ -72,7 +74,12 @@ pub struct Engine {
     pub(crate) advanced_to: Duration,
     /// While nothing is enforced, an attempt's outcome can be here before its copy is.
     early_outcomes: LruCache<Flow, Happening>,
-    hits: HashMap<RuleId, u64>,
+    pub(crate) hits: HitCounter,
+    pub(crate) departures: Departures,
+    /// `allow` rules, the newest first, each with when it is heard again.
+    pub(crate) muted: Vec<(RuleId, Duration)>,
+    /// When relays' feeders are next looked for.
+    pub(crate) next_look: Duration,
     watch: Watch,
 }
 
@@ -88,7 +95,10 @@ impl Engine {
             outputs: Vec::new(),
             advanced_to: Duration::ZERO,
             early_outcomes: LruCache::unbounded(),
-            hits: HashMap::new(),
+            hits: HitCounter::new(),
+            departures: Departures::default(),
+            muted: Vec::new(),
+            next_look: Duration::ZERO,
             watch: Watch::default(),
         }
     }
@@ -114,7 +124,9 @@ impl Engine {
 
     /// For when answers may have gone unseen.
     pub fn forget_evidence(&mut self) {
+        let usual = std::mem::take(self.detectors.usual());
         self.detectors = Detectors::new(&self.ruleset.policy.detection);
+        *self.detectors.usual() = usual;
         self.evidence.keep_only(&[]);
     }
 
@@ -146,11 +158,6 @@ impl Engine {
         self.evidence.followed()
     }
 
-    /// How many packets each rule has decided since the last call.
-    pub fn take_hits(&mut self) -> HashMap<RuleId, u64> {
-        std::mem::take(&mut self.hits)
-    }
-
     /// What the datapath must hold and sample for the inquiries under way, if that has changed.
     pub fn new_watch(&mut self) -> Option<&Watch> {
         let mut watch = self.detectors.watch();
@@ -168,7 +175,7 @@ impl Engine {
     /// Takes what the datapath reports of the packets that it has decided alone.
     pub fn observe(&mut self, observation: &Observation) {
         let Observation { flow, happening, .. } = *observation;
-        if matches!(happening, Happening::Volume { .. }) && self.ruleset.exempts(&flow) {
+        if matches!(happening, Happening::Volume(_) | Happening::Attempt) && self.exempts(&flow) {
             return;
         }
         let sender = (!self.holds_attempts()).then_some(&Sender::Unknown);
@@ -183,7 +190,7 @@ impl Engine {
 
     /// Takes an observation whose sender is known without a lookup, and whose packet is not at hand.
     pub fn observe_from(&mut self, observation: &Observation, sender: &Sender) {
-        if !self.ruleset.exempts(&observation.flow) {
+        if !self.exempts(&observation.flow) {
             self.detectors.observe(observation, Some(sender));
         }
     }
@@ -197,25 +204,36 @@ impl Engine {
         now: Now,
     ) {
         let Sample { mut observation, ref packet, ref headers, frame_bytes } = *sample;
-        if let Happening::Sample { one_in } = &mut observation.happening {
+        if let Happening::Sample { one_in, .. } = &mut observation.happening {
             #[expect(clippy::cast_possible_truncation, reason = "the cast saturates")]
             let weighted = (f64::from(*one_in) * weight) as u32;
             *one_in = weighted;
         }
         self.note_candidates(attribution);
-        let is_covered = self.ruleset.ignores(&packet.flow)
-            || self.ruleset.verdict(packet, known, Some(attribution)) != Verdict::Pass;
+        let verdict = self.ruleset.verdict(packet, known, Some(attribution));
+        // Only a raw socket can send TCP to a peer that takes no part, SYNs aside.
+        let is_connection = matches!(observation.happening, Happening::Sample { traffic, .. } if traffic != Traffic::Unasked)
+            && packet.flow.proto == Proto::TCP
+            && (attribution.accepted
+                || attribution.lifetime == Lifetime::Flow
+                || (attribution.sender == Sender::Unknown && known.situation.is_some()));
+        let is_covered = is_connection
+            || verdict.drops()
+            || self.ruleset.ignores(&packet.flow)
+            || (matches!(verdict, Verdict::Allow(_)) && self.is_muted(&packet.flow, verdict));
         let sender = if is_covered { Some(&Sender::Kernel) } else { attribution.looked_up() };
         let suspicions = self.detectors.observe(&observation, sender);
         if let Some(sender) = sender {
-            self.evidence.note(&suspicions, (headers, frame_bytes), (packet, sender), now);
+            self.evidence.note(&suspicions, (headers, frame_bytes), (packet, sender, verdict), now);
         }
     }
 
     /// Lets time pass, and acts on what the detectors have found, which is returned too. Every answer
     /// that came before `now` must have been observed.
-    pub fn advance(&mut self, now: Now, around: &mut impl Surroundings) -> Vec<Finding> {
+    pub fn advance(&mut self, now: Now, around: &mut impl Surroundings) -> Vec<Conclusion> {
         self.advanced_to = now.monotonic;
+        self.end_rules_of_the_departed(now, around);
+        self.look_for_feeders(now, around);
         self.conclude_inquiries(now, around)
     }
 
@@ -246,27 +264,38 @@ impl Engine {
     pub fn decide(&mut self, held: Held<'_>, now: Now, around: &mut impl Surroundings) -> Decision {
         let Held { frame, packet, known, attribution, is_copy } = held;
         if let Some(verdict) = known.verdict {
-            self.count_hit(verdict);
+            self.hits.count(verdict, &packet.flow);
             return Decision::Cached(verdict);
         }
         attribution.into_iter().for_each(|it| self.note_candidates(it));
         let drops = self.ruleset.enforcement.drops();
         let mut verdict = self.ruleset.verdict(packet, known, attribution);
+        let mut lifetime = attribution.map_or(Lifetime::Flow, |attribution| attribution.lifetime);
+        let is_muted = known.opens && self.is_muted(&packet.flow, verdict);
         let mut await_answer =
-            known.opens && verdict == Verdict::Pass && !self.ruleset.ignores(&packet.flow);
-        if await_answer {
-            let sender = attribution.and_then(Attribution::looked_up);
-            if drops && self.detectors.should_wait(&packet.flow, sender) {
-                return Decision::Wait;
-            }
-            await_answer = self.observe_attempt(held, now);
+            known.opens && !verdict.drops() && !self.ruleset.ignores(&packet.flow);
+        let may_wait = drops && await_answer && !is_muted && !matches!(verdict, Verdict::Allow(_));
+        if may_wait
+            && self
+                .detectors
+                .should_wait(&packet.flow, attribution.and_then(Attribution::looked_up))
+        {
+            return Decision::Wait;
+        }
+        if let Some(id) = verdict.limits().on(Unit::Flows).filter(|_| known.opens)
+            && self.ruleset.rule(id).is_some_and(|rule| !around.admits(&packet.flow, (id, rule)))
+        {
+            (verdict, lifetime, await_answer) = (Verdict::Deny(id), Lifetime::Packet, false);
+        }
+        if await_answer && !is_muted {
+            await_answer = self.observe_attempt(held, verdict, now);
             // One packet can convict its sender, and is then the first that the rule stops.
             if self.detectors.has_findings() {
                 self.conclude_inquiries(now, around);
                 verdict = self.ruleset.verdict(packet, known, attribution);
             }
         }
-        self.count_hit(verdict);
+        self.hits.count(verdict, &packet.flow);
         if let Some(incident) = verdict.denied_by().and_then(|it| self.evidence.wants_packet(it)) {
             let sender = attribution.map_or(&Sender::Unknown, Attribution::named);
             let fate = if drops && !is_copy { "dropped" } else { "would have been dropped" };
@@ -276,13 +305,14 @@ impl Engine {
         Decision::New(Ruling {
             verdict,
             accepted: attribution.is_some_and(|attribution| attribution.accepted),
-            lifetime: attribution.map_or(Lifetime::Flow, |attribution| attribution.lifetime),
+            lifetime,
             await_answer,
+            is_muted,
         })
     }
 
     /// Returns whether its answer is yet to come.
-    fn observe_attempt(&mut self, held: Held<'_>, now: Now) -> bool {
+    fn observe_attempt(&mut self, held: Held<'_>, verdict: Verdict, now: Now) -> bool {
         let Held { frame, packet, attribution, is_copy, .. } = held;
         let outcome = self.early_outcomes.pop(&packet.flow).filter(|_| is_copy);
         // A socket that the answer has closed would have been found, had the packet been held.
@@ -295,14 +325,15 @@ impl Engine {
             let observation = Observation { time: now.monotonic, flow: packet.flow, happening };
             let suspicions = self.detectors.observe(&observation, sender);
             if let Some(sender) = sender {
-                self.evidence.note(&suspicions, (frame, frame.len()), (packet, sender), now);
+                self.evidence.note(
+                    &suspicions,
+                    (frame, frame.len()),
+                    (packet, sender, verdict),
+                    now,
+                );
             }
         }
         outcome.is_none()
-    }
-
-    fn count_hit(&mut self, verdict: Verdict) {
-        verdict.rule().into_iter().for_each(|id| *self.hits.entry(id).or_default() += 1);
     }
 
     pub(crate) fn note_candidates(&mut self, attribution: &Attribution) {

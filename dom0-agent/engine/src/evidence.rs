@@ -1,14 +1,16 @@
 //! What is kept about the inquiries under way, for the incidents that they may end in.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 
+use itertools::Itertools;
 use jiff::Timestamp;
 use xfilter_detectors::Suspicion;
 use xfilter_model::{CapturedPacket, Count, Incident, process_name};
 use xfilter_packets::Packet;
-use xfilter_rules::{Culprit, Process, RuleId, Sender};
+use xfilter_rules::{Culprit, Process, RuleId, Sender, Verdict};
 
 use crate::Now;
+use crate::relays::Feeders;
 
 const MAX_ATTEMPTS: usize = 512;
 /// Of an incident's packets, this many are for those that its rule stops.
@@ -17,24 +19,57 @@ const MAX_FOLLOWED: usize = 64;
 const MAX_HEADER_BYTES: usize = 256;
 
 pub struct InquiryEvidence {
-    about: Suspicion,
+    pub about: Suspicion,
     pub suspected: Timestamp,
     pub suspicion: Count,
     /// What a sender has to reach.
     pub confirm: usize,
     /// The packets that raised it. They never left the kernel, so only their times are known.
     pub earlier: Vec<Timestamp>,
-    attempts: VecDeque<(CapturedPacket, Sender)>,
+    attempts: VecDeque<Attempt>,
+    /// By the sender's user. `None` for one that was found to be no relay.
+    pub feeders: HashMap<u32, Option<Feeders>>,
+}
+
+struct Attempt {
+    packet: CapturedPacket,
+    sender: Sender,
+    allowed_by: Option<RuleId>,
 }
 
 impl InquiryEvidence {
     /// The times of the culprit's attempts, and the first of its packets. A bystander's are left out.
     pub fn against(&self, culprit: Option<&Culprit>) -> (Vec<Timestamp>, Vec<CapturedPacket>) {
         let own =
-            self.attempts.iter().filter(|(_, sender)| culprit.is_none_or(|it| it.includes(sender)));
-        let times = self.earlier.iter().copied().chain(own.clone().map(|(packet, _)| packet.time));
+            self.attempts.iter().filter(|it| culprit.is_none_or(|own| own.includes(&it.sender)));
+        let times = self.earlier.iter().copied().chain(own.clone().map(|it| it.packet.time));
         let packets = own.take(Incident::MAX_PACKETS - STOPPED_PACKETS);
-        (times.collect(), packets.map(|(packet, _)| packet.clone()).collect())
+        (times.collect(), packets.map(|it| it.packet.clone()).collect())
+    }
+
+    /// A rule that has allowed them, if most of the culprit's attempts were.
+    pub fn allowed_by(&self, culprit: &Culprit) -> Option<RuleId> {
+        let own = self.attempts.iter().filter(|it| culprit.includes(&it.sender));
+        let allowed = own.clone().filter_map(|it| it.allowed_by).counts();
+        let is_most = 2 * allowed.values().sum::<usize>() > own.count();
+        allowed
+            .into_iter()
+            .max_by_key(|(id, count)| (*count, *id))
+            .filter(|_| is_most)
+            .map(|it| it.0)
+    }
+
+    /// The latest of the culprit's processes.
+    pub fn process_of(&self, culprit: &Culprit) -> Option<&Process> {
+        let own = self.attempts.iter().rev().filter(|it| culprit.includes(&it.sender));
+        own.filter_map(|it| it.sender.process()).next()
+    }
+
+    /// The latest process of the user who has made most of the attempts.
+    pub fn busiest_process(&self) -> Option<&Process> {
+        let users = self.attempts.iter().filter_map(|it| it.sender.uid()).counts();
+        let (uid, _) = users.into_iter().max_by_key(|(uid, count)| (*count, *uid))?;
+        self.process_of(&Culprit::User { uid, cgroup: None })
     }
 }
 
@@ -78,10 +113,15 @@ impl Evidence {
                 confirm: 0,
                 earlier: Vec::new(),
                 attempts: VecDeque::new(),
+                feeders: HashMap::new(),
             });
             self.inquiries.len() - 1
         });
         &mut self.inquiries[index]
+    }
+
+    pub fn inquiries(&mut self) -> &mut [InquiryEvidence] {
+        &mut self.inquiries
     }
 
     pub fn close(&mut self, suspicion: &Suspicion) {
@@ -96,15 +136,17 @@ impl Evidence {
         &mut self,
         suspicions: &[Suspicion],
         frame: (&[u8], usize),
-        (packet, sender): (&Packet, &Sender),
+        (packet, sender, verdict): (&Packet, &Sender, Verdict),
         now: Now,
     ) {
+        let allowed_by = verdict.rule().filter(|_| matches!(verdict, Verdict::Allow(_)));
         for suspicion in suspicions {
             let attempts = &mut self.of(suspicion, now).attempts;
             if attempts.len() == MAX_ATTEMPTS {
                 attempts.pop_front();
             }
-            attempts.push_back((capture(frame, (packet, sender), "passed", now), sender.clone()));
+            let packet = capture(frame, (packet, sender), "passed", now);
+            attempts.push_back(Attempt { packet, sender: sender.clone(), allowed_by });
         }
     }
 

@@ -26,6 +26,9 @@ pub enum Fate {
     Pass,
     Drop,
     WouldDrop,
+    /// It passes as far as its limits have room.
+    Limit,
+    WouldLimit,
     /// On fields of the sender that are not known.
     Depends,
 }
@@ -79,19 +82,33 @@ pub fn explain<P: Processes>(
     if verdict == Verdict::Pass && ruleset.ignores(&flow) {
         notes.push("detectors ignore this destination".into());
     }
+    let further = verdict.limits().rules().skip(1).filter(|_| lacking.is_empty());
+    notes.extend(further.map(|id| reason(ruleset.rule(id).map(|rule| (id, rule)), &sender)));
+    let sparing = ruleset.generated().filter(|(_, rule)| {
+        rule.target.matches(&flow)
+            && !rule.matches_destination(&flow)
+            && rule.matches_sender(&sender)
+    });
+    notes.extend(
+        sparing.filter_map(|(id, _)| {
+            Some(format!("{} spares it, as a usual destination", name_of(id)?))
+        }),
+    );
     let opened = Question { situation: Situation::Initiated, ..question };
     if verdict == Verdict::Pass && decide(ruleset.rules(), &opened, &sender).drops() {
         notes.push("a rule would deny any other flow that the guest opened to there".into());
     }
     Ok(Explanation {
-        fate: match verdict.drops() {
+        fate: match (verdict, ruleset.enforcement.drops()) {
             _ if !lacking.is_empty() => Fate::Depends,
-            true if ruleset.enforcement.drops() => Fate::Drop,
-            true => Fate::WouldDrop,
-            false => Fate::Pass,
+            (Verdict::Deny(_), true) => Fate::Drop,
+            (Verdict::Deny(_), false) => Fate::WouldDrop,
+            (Verdict::Limit(_), true) => Fate::Limit,
+            (Verdict::Limit(_), false) => Fate::WouldLimit,
+            (Verdict::Pass | Verdict::Allow(_), _) => Fate::Pass,
         },
         reason: match lacking.is_empty() {
-            true => reason(ruleset.rules().find(|(its, _)| Some(*its) == id), &sender),
+            true => reason(id.and_then(|id| Some((id, ruleset.rule(id)?))), &sender),
             false => format!(
                 "the sender's {} would decide; give --pid of a running process, or those fields",
                 Vec::from_iter(lacking).join(" and ")
@@ -115,7 +132,8 @@ fn complete<P: Processes>(
     let verdict_of = |sender: &Sender| decide(ruleset.rules(), question, sender);
     let verdict = verdict_of(&given.sender());
     let could_overturn = |rule: &Rule| match verdict {
-        Verdict::Pass => rule.action == Action::Deny,
+        Verdict::Pass => rule.action != Action::Allow,
+        Verdict::Limit(_) => true,
         Verdict::Deny(_) => rule.action == Action::Allow,
         Verdict::Allow(_) => false,
     };
@@ -138,7 +156,8 @@ fn complete<P: Processes>(
                 "processes that fit at present: {all}, of which {denied} are denied"
             ));
         }
-        let kinds: HashSet<_> = fitting.iter().map(|it| discriminant(&verdict_of(it))).collect();
+        let kinds: HashSet<_> =
+            fitting.iter().map(verdict_of).map(|it| (discriminant(&it), it.limits())).collect();
         if let Some(typical) = fitting.into_iter().next().filter(|_| kinds.len() == 1) {
             return Ok((typical, BTreeSet::new()));
         }
@@ -146,17 +165,24 @@ fn complete<P: Processes>(
     Ok((given.sender(), lacking))
 }
 
+/// `None` for one of the policy's.
+fn name_of(id: RuleId) -> Option<String> {
+    Some(match table_of(id)? {
+        (RuleTable::InForce, id) => format!("rule {id}"),
+        (RuleTable::Observed, _) => "an observed rule".into(),
+    })
+}
+
 fn reason(rule: Option<(RuleId, &Rule)>, sender: &Sender) -> String {
     let Some((id, rule)) = rule else {
         return "no rule matches".into();
     };
-    let name = match table_of(id) {
-        Some((RuleTable::InForce, id)) => format!("rule {id}"),
-        Some((RuleTable::Observed, _)) => "an observed rule".into(),
-        None => return format!("the policy never blocks {}", rule.target),
+    let Some(name) = name_of(id) else {
+        return format!("the policy never blocks {}", rule.target);
     };
     match rule.action {
         Action::Allow => format!("{name} allows it"),
+        Action::Limit(rate) => format!("{name} limits it to {rate}"),
         Action::Deny if rule.matches_sender(sender) => format!("{name} denies it"),
         Action::Deny => {
             format!("{name} denies it, as the unknown sender could be the one that it names")

@@ -6,20 +6,26 @@
 
 mod brake;
 mod conclusions;
+mod departures;
 mod engine;
 mod evidence;
 mod explain;
+mod habits;
 mod histograms;
+mod hits;
 mod log_lines;
+mod muting;
 mod overload;
 mod partial_sender;
 mod port_reuse;
+mod relays;
 mod ruleset;
 mod senders;
 mod surroundings;
 mod verdict;
 
 pub use brake::Brake;
+pub use conclusions::Conclusion;
 pub use engine::{Decision, Engine, Held, Output};
 pub use explain::{Explanation, Fate, Processes, explain};
 pub use histograms::FieldCounts;

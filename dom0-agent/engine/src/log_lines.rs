@@ -63,7 +63,7 @@ impl<P: PastFlows> GuestView for UnderRules<'_, P> {
             is_unheld: false,
         };
         let verdict = decide_among(self.ruleset.rules(), &question, &found.sender, &found.suspects);
-        let is_covered = found.accepted || verdict != Verdict::Pass;
+        let is_covered = found.accepted || matches!(verdict, Verdict::Allow(_) | Verdict::Deny(_));
         let sender = if is_covered { Sender::Kernel } else { found.sender.clone() };
         self.found.push(found);
         Some(sender)

@@ -8,11 +8,15 @@ pub struct PartialSender {
     pub uid: Option<u32>,
     pub comm: Option<String>,
     pub cgroup: Option<String>,
+    pub exe: Option<String>,
 }
 
 impl PartialSender {
     pub fn is_empty(&self) -> bool {
-        self.pid.or(self.uid).is_none() && self.comm.is_none() && self.cgroup.is_none()
+        self.pid.or(self.uid).is_none()
+            && self.comm.is_none()
+            && self.cgroup.is_none()
+            && self.exe.is_none()
     }
 
     /// `process`, but for the fields that are given.
@@ -22,6 +26,7 @@ impl PartialSender {
             uid: self.uid.unwrap_or(process.uid),
             comm: self.comm.clone().unwrap_or(process.comm),
             cgroup: self.cgroup.clone().or(process.cgroup),
+            exe: self.exe.clone().or(process.exe),
             ..process
         })
     }
@@ -35,7 +40,7 @@ impl PartialSender {
     /// does, or certainly does not.
     pub(crate) fn lacks_for(&self, rule: &Rule) -> Vec<&'static str> {
         let (mut known, mut lacking) = (rule.clone(), Vec::new());
-        let Selector { pid, uid, cgroup, ancestor, comm } = &mut known.sender;
+        let Selector { pid, uid, cgroup, ancestor, comm, exe } = &mut known.sender;
         let mut lacks = |name, is_lacking| lacking.extend(Some(name).filter(|_| is_lacking));
         // Only the guest can tell a process's parents, and one process from another with its pid.
         lacks("pid", pid.take_if(|_| self.pid.is_none() || rule.identity().is_some()).is_some());
@@ -43,6 +48,7 @@ impl PartialSender {
         lacks("cgroup", cgroup.take_if(|_| self.cgroup.is_none()).is_some());
         lacks("ancestors", ancestor.take_if(|pid| self.pid != Some(*pid)).is_some());
         lacks("comm", comm.take_if(|_| self.comm.is_none()).is_some());
+        lacks("exe", exe.take_if(|_| self.exe.is_none()).is_some());
         if known.matches_sender(&self.sender()) { lacking } else { Vec::new() }
     }
 }

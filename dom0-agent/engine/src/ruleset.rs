@@ -64,16 +64,16 @@ impl Ruleset {
         is_unreadable: bool,
         now: Timestamp,
     ) -> Self {
-        let allow = |target: &Target| Rule { target: *target, ..Rule::new(Action::Allow) };
+        let allow = |target: &Target| Rule { target: (*target).into(), ..Rule::new(Action::Allow) };
         let mut rules: Vec<_> = (NEVER_BLOCK..).zip(policy.never_block.iter().map(allow)).collect();
         rules.extend(in_force.into_iter().map(|entry| (entry.id, entry.rule)));
-        let mut ignored = policy.ignore.clone();
+        let mut ignored = [&policy.ignore[..], &policy.never_block].concat();
         observed.retain(|entry| enforcement != Enforcement::Full && !entry.has_expired(now));
         let stale_at = observed.iter().filter_map(Entry::deadline).min().unwrap_or(Timestamp::MAX);
         // Either way, an attack that has been reported is not found over and over.
         for Entry { id, rule, .. } in observed {
             match enforcement.drops() {
-                true => ignored.push(rule.target),
+                true => ignored.extend(rule.target.each()),
                 false => rules.push((id | OBSERVED, rule)),
             }
         }
@@ -103,6 +103,17 @@ impl Ruleset {
         listed.chain(&self.fresh).map(|(id, rule)| (*id, rule))
     }
 
+    pub fn rule(&self, id: RuleId) -> Option<&Rule> {
+        let own = self.lists.rules.iter().chain(&self.fresh).find(|(its, _)| *its == id);
+        let shared = || self.host_wide.rules.binary_search_by_key(&id, |(its, _)| *its).ok();
+        own.or_else(|| self.host_wide.rules.get(shared()?)).map(|(_, rule)| rule)
+    }
+
+    pub(crate) fn generated(&self) -> impl Iterator<Item = (RuleId, &Rule)> {
+        let own = self.lists.rules.iter().chain(&self.fresh);
+        own.filter(|(_, rule)| rule.generated.is_some()).map(|(id, rule)| (*id, rule))
+    }
+
     /// How many rules the engine has made that are not in the lists yet.
     pub fn fresh_rules(&self) -> usize {
         self.fresh.len()
@@ -116,16 +127,15 @@ impl Ruleset {
         self.lists.ignored.iter().any(|target| target.matches(flow))
     }
 
-    /// What is no evidence: whoever sends it, or if `for_some`, at least when some do.
-    fn exemptions(&self, for_some: bool) -> impl Iterator<Item = &Target> {
+    /// What a log line is no evidence of: whoever sends it, or if `for_some`, at least when some do.
+    fn exemptions(&self, for_some: bool) -> impl Iterator<Item = Target> {
         let rules = self.rules().map(|(_, rule)| rule);
         let allowed =
             rules.filter(move |it| it.action == Action::Allow && (for_some || !it.names_sender()));
-        self.lists.ignored.iter().chain(allowed.map(|rule| &rule.target))
+        self.lists.ignored.iter().copied().chain(allowed.flat_map(|rule| rule.target.each()))
     }
 
-    /// Whether headers alone show that the flow is no evidence.
-    pub fn exempts(&self, flow: &Flow) -> bool {
+    pub(crate) fn exempts(&self, flow: &Flow) -> bool {
         self.exemptions(false).any(|exempt| exempt.matches(flow))
     }
 

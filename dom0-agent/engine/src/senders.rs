@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::num::NonZeroU32;
 
 use xfilter_inspector::{self as inspector, Filter, Found, Origin, Query, Task, Who};
 use xfilter_model::{DATAGRAM_EPOCHS, Known, Lifetime};
@@ -107,7 +108,14 @@ impl Attribution {
         let (mut doubt, is_unheld) =
             (None, found.transient && matches!(found.who, Who::User { .. }));
         let sender = match found.who {
-            Who::Process { task: Task { pid, uid, comm, start_ns }, parents, cgroup, .. } => {
+            Who::Process {
+                task: Task { pid, uid, comm, start_ns },
+                parents,
+                cgroup,
+                executable,
+                image,
+                ..
+            } => {
                 let parent = |Task { pid, comm, start_ns, .. }| Parent { pid, comm, start_ns };
                 Sender::Process(Process {
                     pid,
@@ -116,6 +124,8 @@ impl Attribution {
                     boot,
                     start_ns,
                     cgroup,
+                    exe: executable,
+                    image: NonZeroU32::new(image),
                     parents: parents.into_iter().map(parent).collect(),
                 })
             }

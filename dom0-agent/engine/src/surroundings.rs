@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use xfilter_inspector::Details;
+use xfilter_inspector::{Details, Socket, Task};
 use xfilter_model::{Enforcement, OpenStack, Policy, RuleTable};
-use xfilter_rules::{Change, GenerateError, Process, Rulebook};
+use xfilter_rules::{Change, Flow, GenerateError, Process, Rule, RuleId, Rulebook};
 
 /// One moment, on each of the clocks that matter.
 #[derive(Clone, Copy, Debug)]
@@ -25,12 +25,16 @@ impl Now {
         Self { monotonic, wall, steady: wall }
     }
 
+    pub(crate) fn wall_secs_at_zero(self) -> i64 {
+        self.wall_time_of(Duration::ZERO).as_second()
+    }
+
     pub(crate) fn wall_time_of(self, earlier: Duration) -> Timestamp {
         self.wall.checked_sub(self.monotonic.saturating_sub(earlier)).unwrap_or_default()
     }
 }
 
-/// The questions that come up only when an inquiry ends, and are too dear to answer beforehand.
+/// The questions that come up only now and then, and are too dear to answer beforehand.
 pub trait Surroundings {
     /// Whether every port still has its filter. If not, answers may have gone unseen.
     fn has_filters(&mut self) -> bool {
@@ -40,6 +44,28 @@ pub trait Surroundings {
     /// What the guest can add about a process that is about to be blamed.
     fn details(&mut self, _process: &Process) -> Option<Details> {
         None
+    }
+
+    /// These four are `None` while the guest cannot be read.
+    fn boot(&mut self) -> Option<u64> {
+        None
+    }
+
+    fn processes(&mut self) -> Option<Vec<Task>> {
+        None
+    }
+
+    fn process(&mut self, _pid: u32) -> Option<Process> {
+        None
+    }
+
+    fn sockets(&mut self) -> Option<Vec<Socket>> {
+        None
+    }
+
+    /// Takes a token for a new flow from a limit's bucket, if that has one.
+    fn admits(&mut self, _flow: &Flow, _limit: (RuleId, &Rule)) -> bool {
+        true
     }
 
     /// As it is this very moment, if it may have changed since the rule set was made.

@@ -2,7 +2,7 @@
 
 use xfilter_model::{FAILED_CLOSED, Known, OnFailure, UnknownSenders};
 use xfilter_packets::{Kind, Packet};
-use xfilter_rules::{Action, Question, Sender, Situation, Verdict, decide_among};
+use xfilter_rules::{Action, Question, Rule, Sender, Situation, Verdict, decide_among};
 
 use crate::{Attribution, Blindness, Ruleset};
 
@@ -49,9 +49,11 @@ impl Ruleset {
         };
         // An agent that cannot see the guest yet, or has lost its helper, does as the datapath does
         // without it. Nor does losing sight of the guest free a flow that was denied.
-        let by_sender = |action| {
-            rules().find(|(_, rule)| {
-                rule.action == action && rule.names_sender() && question.concerns(rule)
+        let by_sender = |allows: bool| {
+            rules().any(|(_, rule)| {
+                (rule.action == Action::Allow) == allows
+                    && rule.names_sender()
+                    && question.concerns(rule)
             })
         };
         // What was blocked on the last host must not get out here. A new flow is tried again, whereas
@@ -60,19 +62,20 @@ impl Ruleset {
             || (blindness == Blindness::Arriving && question.opens))
             && question.situation != Situation::Essential;
         let may_be_readable = blindness != Blindness::Unreadable;
-        let is_unattributed = |id| rules().any(|(its, rule)| its == id && rule.is_unattributed());
+        let is_unattributed = |id| self.rule(id).is_some_and(Rule::is_unattributed);
         match (verdict, known.last_verdict) {
-            (Verdict::Pass, Some(Verdict::Deny(id))) if rules().any(|(other, _)| other == id) => {
+            (Verdict::Pass | Verdict::Limit(_), Some(Verdict::Deny(id)))
+                if self.rule(id).is_some_and(|rule| rule.action == Action::Deny) =>
+            {
                 Verdict::Deny(id)
             }
             (Verdict::Deny(id), Some(Verdict::Pass))
-                if may_be_readable
-                    && (by_sender(Action::Allow).is_some() || is_unattributed(id)) =>
+                if may_be_readable && (by_sender(true) || is_unattributed(id)) =>
             {
                 Verdict::Pass
             }
-            (Verdict::Pass, None | Some(Verdict::Deny(FAILED_CLOSED)))
-                if may_be_readable && fails_closed && by_sender(Action::Deny).is_some() =>
+            (Verdict::Pass | Verdict::Limit(_), None | Some(Verdict::Deny(FAILED_CLOSED)))
+                if may_be_readable && fails_closed && by_sender(false) =>
             {
                 Verdict::Deny(FAILED_CLOSED)
             }

@@ -212,7 +212,12 @@ impl Written {
                 let parse = |text: &String| Destination::try_from(text.to_lowercase());
                 let destination = self.destination.as_ref().map(parse).transpose();
                 let destination = destination.map_err(|cause| anyhow!("destination: {cause}"))?;
-                Ok(Action::Inspect { destination: destination.map(|it| it.0).unwrap_or_default() })
+                let targets = destination.map(|it| it.0).unwrap_or_default();
+                ensure!(
+                    targets.pairs() == 1,
+                    "destination: expected no lists; use a jail for each"
+                );
+                Ok(Action::Inspect { destination: targets.each().next().unwrap_or_default() })
             }
             _ => bail!("action: expected \"ban\" or \"inspect\""),
         }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use ipnet::IpNet;
 use strum::{Display, EnumString, VariantNames};
 use xfilter_rules::Target;
 
@@ -12,9 +13,17 @@ use crate::Field;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantNames)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Action {
+    /// It denies what honest tenants never do, and limits the rest.
     Block,
+    Limit,
     Alert,
     Off,
+}
+
+impl Action {
+    pub fn makes_rules(self) -> bool {
+        matches!(self, Self::Block | Self::Limit)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,11 +42,17 @@ pub struct Key {
 
 /// With the default, and then the bounds.
 pub enum Kind {
-    Threshold { default: Threshold, suspect: RangeInclusive<u32>, confirm: RangeInclusive<u32> },
+    Threshold {
+        default: Threshold,
+        suspect: RangeInclusive<u32>,
+        confirm: RangeInclusive<u32>,
+    },
     Number(u32, RangeInclusive<u32>),
     Span(Duration),
     Ports(&'static [u16]),
     Destinations,
+    /// An empty list differs from none.
+    Networks,
     Fields,
 }
 
@@ -46,6 +61,15 @@ impl Key {
     pub const fn counts(name: &'static str, suspect: usize, confirm: usize) -> Self {
         let default = Threshold { suspect, confirm };
         Self { name, kind: Kind::Threshold { default, suspect: 5..=1500, confirm: 3..=150 } }
+    }
+
+    /// For rates, which are only counted.
+    pub const fn rates(name: &'static str, suspect: usize, confirm: usize, least: u32) -> Self {
+        let (default, most) = (Threshold { suspect, confirm }, 100_000_000);
+        Self {
+            name,
+            kind: Kind::Threshold { default, suspect: least..=most, confirm: least / 2..=most },
+        }
     }
 
     pub const fn secs(name: &'static str, default: u64) -> Self {
@@ -60,6 +84,7 @@ pub enum Value {
     Span(Duration),
     Ports(Vec<u16>),
     Destinations(Vec<Target>),
+    Networks(Vec<IpNet>),
     Fields(Vec<Field>),
 }
 
@@ -75,10 +100,11 @@ impl Settings {
         self.actions.insert(detector, action);
     }
 
-    /// Destinations add up, and one half of a threshold leaves the other as it was.
+    /// Destinations and networks add up, and one half of a threshold leaves the other as it was.
     pub fn set(&mut self, name: &'static str, value: Value) {
         match (self.values.get_mut(name), value) {
             (Some(Value::Destinations(old)), Value::Destinations(new)) => old.extend(new),
+            (Some(Value::Networks(old)), Value::Networks(new)) => old.extend(new),
             (
                 Some(Value::Threshold { suspect, confirm }),
                 Value::Threshold { suspect: new_suspect, confirm: new_confirm },
@@ -135,6 +161,14 @@ impl Settings {
         match (self.values.get(key.name), &key.kind) {
             (Some(Value::Destinations(targets)), _) => targets,
             (_, Kind::Destinations) => &[],
+            _ => panic!("{}", key.name),
+        }
+    }
+
+    pub fn networks(&self, key: &Key) -> Option<&[IpNet]> {
+        match (self.values.get(key.name), &key.kind) {
+            (Some(Value::Networks(networks)), _) => Some(networks),
+            (_, Kind::Networks) => None,
             _ => panic!("{}", key.name),
         }
     }

@@ -35,8 +35,8 @@ pub enum Event {
         incident: u64,
     },
     #[display(
-        "{}: {} {counted}, sent by {}",
-        attack.symptom, incident.confirmation.count.unwrap_or(0), incident.who()
+        "{}: {} {counted}, sent by {}{}",
+        attack.symptom, incident.confirmation.count.unwrap_or(0), incident.who(), incident.consequence()
     )]
     AttackConfirmed {
         attack: Attack,

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 use strum::{Display, VariantArray};
 use uuid::Uuid;
-use xfilter_rules::Entry;
+use xfilter_rules::{Entry, Reach};
 
 use crate::OpenStack;
 
@@ -14,11 +14,30 @@ use crate::OpenStack;
 #[strum(serialize_all = "kebab-case")]
 pub enum Outcome {
     Blocked,
-    /// The rule was only recorded.
+    Limited,
+    /// The rule of these two was only recorded.
     WouldBlock,
+    WouldLimit,
     /// The attack was confirmed, but no rule could be made, or the detector only alerts.
     Withheld,
     Unconfirmed,
+}
+
+impl Outcome {
+    /// Whether a rule was put in force.
+    pub fn is_enforced(self) -> bool {
+        matches!(self, Self::Blocked | Self::Limited)
+    }
+}
+
+/// A program that sends for others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Relay {
+    #[strum(to_string = "mail server")]
+    MailServer,
+    Resolver,
+    Proxy,
 }
 
 #[derive(Clone, Debug)]
@@ -45,6 +64,10 @@ pub struct Incident {
     /// What the sender did after that.
     pub confirmation: Count,
     pub sender: Option<Attacker>,
+    /// The kind of [`Relay`] that the sender is.
+    pub relay: Option<String>,
+    /// Who was seen to feed that relay most. It is a guess, and no rule is made of it.
+    pub origin: Option<Attacker>,
     /// Holders of raw sockets that could have sent it.
     pub candidates: Vec<Process>,
     pub outcome: Outcome,
@@ -68,7 +91,28 @@ impl Incident {
     pub const MAX_PACKETS: usize = 160;
 
     pub fn who(&self) -> String {
-        self.sender.as_ref().map_or("no sender that can be named".into(), ToString::to_string)
+        let sender =
+            self.sender.as_ref().map_or("no sender that can be named".into(), ToString::to_string);
+        let relay = self.relay.iter().map(|relay| format!(", a {relay}"));
+        let origin = self.origin.iter().map(|origin| format!(", probably for {origin}"));
+        relay.chain(origin).fold(sender, |text, more| text + &more)
+    }
+
+    /// What its rule cuts, as the end of a sentence.
+    pub fn consequence(&self) -> String {
+        let Some(Entry { rule, .. }) = &self.rule else { return String::new() };
+        let whom = match (rule.sender.pid, rule.sender.uid, &rule.sender.cgroup) {
+            (Some(_), ..) => "that process".into(),
+            (_, Some(uid), Some(cgroup)) => format!("uid {uid} in \"{cgroup}\""),
+            (_, Some(uid), None) => format!("uid {uid}"),
+            _ if rule.is_unattributed() => "whatever cannot be named".into(),
+            _ => "the whole VM".into(),
+        };
+        let verb = if self.outcome.is_enforced() { "is" } else { "would be" };
+        match rule.action.rate() {
+            Some(rate) => format!("; {whom} {verb} held to {rate} towards {}", Reach(rule)),
+            None => format!("; {whom} {verb} kept from {}", Reach(rule)),
+        }
     }
 }
 
@@ -135,6 +179,9 @@ pub struct Ending {
 pub enum RuleEnd {
     #[display("expired")]
     Expired,
+    /// It has exited, or the guest has booted again.
+    #[display("ended with its process")]
+    ProcessGone,
     #[display("deleted")]
     Deleted,
     /// By a new rule that allows all that it denied.

@@ -20,8 +20,8 @@ pub use event::{Attack, Event, EventKind, Events, Lapse, RuleChange, Subject};
 pub use field::{Field, MAX_BINS};
 pub use health::Health;
 pub use incident::{
-    Attacker, CapturedPacket, Count, Ending, Incident, Outcome, Parent, Point, Process, RuleEnd,
-    Selection, Timeline, process_name,
+    Attacker, CapturedPacket, Count, Ending, Incident, Outcome, Parent, Point, Process, Relay,
+    RuleEnd, Selection, Timeline, process_name,
 };
 pub use policy::{
     Backend, BrakeSettings, Enforcement, Mode, OnFailure, Policy, Preset, Restraint, Scrub,
@@ -29,7 +29,9 @@ pub use policy::{
 };
 pub use refusal::{Refusal, plain};
 pub use rule::{ListedRule, Placement, RuleTable, Scope, with_vm_name};
-pub use verdict::{DATAGRAM_EPOCHS, FAILED_CLOSED, FlowStart, Known, Lifetime, Ruling};
+pub use verdict::{
+    DATAGRAM_EPOCHS, FAILED_CLOSED, FlowStart, HitCount, Known, Lifetime, MAX_MUTED_RULES, Ruling,
+};
 pub use vm::{
     Domain, DomainReport, Interface, Machine, Nic, OpenStack, ProtectedVm, Protection, State,
     VmSettings,

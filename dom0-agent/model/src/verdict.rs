@@ -21,7 +21,7 @@ pub struct Known {
     pub unanswered: bool,
     /// The flow has an entry, so it was seen before this packet.
     pub seen: bool,
-    /// One that was reached since the packet was held. The cache has `Pass` for `Allow`.
+    /// One that was reached since the packet was held. The cache has `Pass` for all that passes.
     pub verdict: Option<Verdict>,
     /// The flow's last one, however stale.
     pub last_verdict: Option<Verdict>,
@@ -44,7 +44,20 @@ pub struct Ruling {
     pub lifetime: Lifetime,
     /// Report the peer's answer to this opening packet as an observation.
     pub await_answer: bool,
+    /// The detectors have not seen the attempt, so nothing else of the flow is reported either.
+    pub is_muted: bool,
 }
+
+/// Of the packets that a rule has decided.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct HitCount {
+    pub all: u64,
+    /// Those that it denied to a destination that had not been denied lately.
+    pub novel: u64,
+}
+
+/// So many `allow` rules can be kept from the detectors at once.
+pub const MAX_MUTED_RULES: usize = 8;
 
 /// The first packet of a flow that the guest opens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,8 +1,9 @@
-//! Each VM's learnt histograms, in a file of its own.
+//! Each VM's learnt histograms and usual destinations, in a file of its own.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -10,8 +11,8 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use xfilter_config::paths;
-use xfilter_detectors::{Baseline, Baselines, Histogram};
-use xfilter_rules::VmId;
+use xfilter_detectors::{Acquaintance, Baseline, Baselines, Histogram};
+use xfilter_rules::{Proto, VmId};
 
 const FORMAT: u32 = 1;
 /// Held from taking a VM's baselines until they are on disk, so that none is written after its erasure.
@@ -21,6 +22,15 @@ static WRITING: Mutex<()> = Mutex::new(());
 struct Versioned<T> {
     format: u32,
     fields: T,
+    /// A protocol, an address, and the seconds since 1970 of its first answer and its last.
+    #[serde(default)]
+    usual: Vec<(u8, SocketAddr, i64, i64)>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Habits {
+    baselines: Baselines,
+    usual: Vec<Acquaintance>,
 }
 
 /// A new field needs a default.
@@ -33,14 +43,14 @@ struct Stored {
 
 /// A VM's baselines as its thread last left them, with whether the disk lacks that.
 #[derive(Default)]
-pub struct Learnt(Mutex<(Baselines, bool)>);
+pub struct Learnt(Mutex<(Habits, bool)>);
 
 impl Learnt {
     /// A file that cannot be read is moved aside, and learning starts over.
     pub fn load(vm: &VmId) -> Result<Self> {
         let path = path_of(vm);
         let all = match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Baselines::new()),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Habits::default()),
             bytes => bytes.map_err(Into::into).and_then(|bytes| parse(&bytes)),
         };
         let all = all.inspect_err(|_| _ = fs::rename(&path, path.with_extension("unreadable")));
@@ -50,14 +60,23 @@ impl Learnt {
     }
 
     pub fn get(&self) -> Baselines {
-        self.0.lock().0.clone()
+        self.0.lock().0.baselines.clone()
     }
 
     pub fn set(&self, baselines: &Baselines) {
         let mut own = self.0.lock();
-        if own.0 != *baselines {
-            *own = (baselines.clone(), true);
+        if own.0.baselines != *baselines {
+            (own.0.baselines, own.1) = (baselines.clone(), true);
         }
+    }
+
+    pub fn usual(&self) -> Vec<Acquaintance> {
+        self.0.lock().0.usual.clone()
+    }
+
+    pub fn set_usual(&self, usual: Vec<Acquaintance>) {
+        let mut own = self.0.lock();
+        (own.0.usual, own.1) = (usual, true);
     }
 
     pub fn clear(&self) {
@@ -79,12 +98,14 @@ impl Learnt {
             changes,
         };
         let fields: BTreeMap<_, _> =
-            all.into_iter().map(|(field, it)| (field.to_string(), stored(it))).collect();
+            all.baselines.into_iter().map(|(field, it)| (field.to_string(), stored(it))).collect();
+        let row = |it: &Acquaintance| (it.proto.number(), it.address, it.first_secs, it.last_secs);
+        let usual = all.usual.iter().map(row).collect();
         let path = path_of(vm);
         let write = || {
             fs::create_dir_all(paths::baselines())?;
             let mut file = File::create(path.with_extension("new"))?;
-            file.write_all(&serde_json::to_vec(&Versioned { format: FORMAT, fields })?)?;
+            file.write_all(&serde_json::to_vec(&Versioned { format: FORMAT, fields, usual })?)?;
             file.sync_data()?;
             fs::rename(path.with_extension("new"), &path)
         };
@@ -92,14 +113,25 @@ impl Learnt {
     }
 }
 
-fn parse(bytes: &[u8]) -> Result<Baselines> {
-    let Versioned { format, fields }: Versioned<serde_json::Value> = serde_json::from_slice(bytes)?;
+fn parse(bytes: &[u8]) -> Result<Habits> {
+    let Versioned { format, fields, usual }: Versioned<serde_json::Value> =
+        serde_json::from_slice(bytes)?;
     ensure!(format == FORMAT, "it has format {format}, and this xFilter reads {FORMAT}");
     let read = |(name, Stored { millis, bins, changes }): (String, _)| {
         let field = name.parse().map_err(|cause| anyhow!("{name:?}: {cause}"))?;
         Ok((field, Baseline { millis, counts: Histogram { bins, changes } }))
     };
-    serde_json::from_value::<BTreeMap<_, _>>(fields)?.into_iter().map(read).collect()
+    let fields = serde_json::from_value::<BTreeMap<_, _>>(fields)?;
+    let known = |(proto, address, first_secs, last_secs)| Acquaintance {
+        proto: Proto::new(proto),
+        address,
+        first_secs,
+        last_secs,
+    };
+    Ok(Habits {
+        baselines: fields.into_iter().map(read).collect::<Result<_>>()?,
+        usual: usual.into_iter().map(known).collect(),
+    })
 }
 
 fn path_of(vm: &VmId) -> PathBuf {
@@ -126,7 +158,7 @@ pub fn forget(vm: &VmId) -> Result<()> {
 
 #[test]
 fn the_first_format_is_read() {
-    let all = parse(include_bytes!("../../../tests/fixtures/baselines-1.json")).unwrap();
+    let all = parse(include_bytes!("../../../tests/fixtures/baselines-1.json")).unwrap().baselines;
     let reserved = &all[&xfilter_model::Field::TcpReserved];
     assert_eq!(
         (reserved.millis, reserved.counts.packets(), reserved.counts.changes),

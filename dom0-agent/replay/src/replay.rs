@@ -8,7 +8,7 @@ use std::time::Duration;
 use lru::LruCache;
 use xfilter_datapath::{Emulator, Frame};
 use xfilter_detectors::{Finding, Needs, Outcome, PATIENCE, Watch};
-use xfilter_engine::{Books, Engine, Now, Ruleset};
+use xfilter_engine::{Books, Conclusion, Engine, Now, Ruleset};
 use xfilter_model::detection::Action;
 use xfilter_model::{Enforcement, Policy, Restraint};
 use xfilter_packets::Parsed;
@@ -45,6 +45,7 @@ pub struct Found {
     pub source: Source,
     /// Confirmed, or unconfirmed.
     pub finding: Finding,
+    pub action: Action,
 }
 
 #[derive(Default)]
@@ -94,7 +95,7 @@ impl Guest {
         }
     }
 
-    fn advance(&mut self, policy: &Policy, needs: &Needs, now: Now) -> Vec<Finding> {
+    fn advance(&mut self, needs: &Needs, now: Now) -> Vec<Conclusion> {
         let Some(engine) = &mut self.engine else { return Vec::new() };
         let is_due = now.monotonic >= self.reviewed + REVIEW_EVERY;
         if is_due {
@@ -106,9 +107,9 @@ impl Guest {
         if let Some(watch) = (is_due || !found.is_empty()).then(|| engine.new_watch()).flatten() {
             self.watch.clone_from(watch);
         }
-        for Finding { suspicion, outcome } in &found {
-            if let Outcome::Confirmed { target, .. } = outcome
-                && suspicion.detector.action_in(&policy.detection) == Action::Block
+        for Conclusion { finding, action } in &found {
+            if let Outcome::Confirmed { target, .. } = &finding.outcome
+                && action.makes_rules()
             {
                 self.rules.truncate(MAX_RULES - 1);
                 self.rules.push_front((*target, now.monotonic));
@@ -167,7 +168,7 @@ impl Run<'_> {
         let guest = self.guests.get_or_insert_mut(source, Box::default);
         see(guest, &self.needs);
         guest.observe(&self.options.policy, self.now);
-        for finding in guest.advance(&self.options.policy, &self.needs, Now::simulated(self.now)) {
+        for Conclusion { finding, action } in guest.advance(&self.needs, Now::simulated(self.now)) {
             match finding.outcome {
                 Outcome::Suspected { .. } | Outcome::Cleared(_) => {}
                 _ if self.report.found.len() == MAX_FINDINGS => self.unlisted += 1,
@@ -175,6 +176,7 @@ impl Run<'_> {
                     time: self.stamp.unwrap_or_default(),
                     source,
                     finding,
+                    action,
                 }),
             }
         }
@@ -220,7 +222,7 @@ impl Run<'_> {
             });
         }
         for receiver in macs.copied().filter(|mac| Some(*mac) != sender).chain(receiver) {
-            self.visit(receiver, |guest, needs| guest.emulator.received(&frame, needs));
+            self.visit(receiver, |guest, _| guest.emulator.received(&frame));
         }
     }
 

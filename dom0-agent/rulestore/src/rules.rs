@@ -12,7 +12,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use parking_lot::{Mutex, RwLock};
 use xfilter_model::RuleTable;
-use xfilter_rules::{Change, Entry, Rule, RuleId, Rulebook, VmId, VmRef};
+use xfilter_rules::{Change, Entry, Hits, Rule, RuleId, Rulebook, VmId, VmRef};
 use xfilter_state::clock;
 
 use crate::HostDb;
@@ -198,14 +198,14 @@ impl Rules {
         change
     }
 
-    pub fn record_hits(&self, hits: impl IntoIterator<Item = (RuleId, u64)>) {
+    pub fn record_hits(&self, hits: impl IntoIterator<Item = (RuleId, Hits)>) {
         let mut hits = hits.into_iter().peekable();
         if hits.peek().is_none() {
             return;
         }
         let (mut state, now) = (self.state.lock(), clock::now());
-        for (id, count) in hits {
-            state.book.record_hits(id, count, now);
+        for (id, more) in hits {
+            state.book.record_hits(id, more, now);
             state.unsaved.insert(id);
         }
     }

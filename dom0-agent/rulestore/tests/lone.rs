@@ -111,7 +111,11 @@ fn a_rule_for_one_vm_is_no_news_to_another() {
         assert_eq!(changed(&|| _ = add(store, "deny vm web port 1")), [true, false]);
         assert_eq!(changed(&|| _ = add(store, "deny port 2")), [true, true]);
         assert_eq!(
-            changed(&|| store.in_force().rules.in_force.record_hits([(1, 5)])),
+            changed(&|| store
+                .in_force()
+                .rules
+                .in_force
+                .record_hits([(1, xfilter_rules::Hits { count: 5, renews: true })])),
             [false, false]
         );
         assert_eq!(changed(&|| _ = store.delete_rule(1).unwrap()), [true, false]);

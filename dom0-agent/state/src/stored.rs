@@ -2,7 +2,7 @@
 //!
 //! Earlier and later releases read it, so a field is never renamed or removed, and a new one needs a default.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use jiff::Timestamp;
 use o2o::o2o;
@@ -47,6 +47,11 @@ pub struct Incident {
     comm: Option<String>,
     #[map(~.map(Into::into))]
     sender: Option<Attacker>,
+    #[serde(default)]
+    relay: Option<String>,
+    #[serde(default)]
+    #[map(~.map(Into::into))]
+    origin: Option<Attacker>,
     #[map(all(~))]
     candidates: Vec<Process>,
     #[map(~.into())]
@@ -68,7 +73,9 @@ pub struct Incident {
 #[serde(rename_all = "kebab-case")]
 enum Outcome {
     Blocked,
+    Limited,
     WouldBlock,
+    WouldLimit,
     Withheld,
     Unconfirmed,
 }
@@ -141,7 +148,8 @@ struct Ending {
     how: String,
 }
 
-const ENDINGS: [(RuleEnd, &str); 5] = [
+const ENDINGS: [(RuleEnd, &str); 6] = [
+    (RuleEnd::ProcessGone, "ended with its process"),
     (RuleEnd::Expired, "expired"),
     (RuleEnd::Deleted, "deleted"),
     (RuleEnd::Lifted, "lifted"),
@@ -169,6 +177,8 @@ struct Rule {
     id: u64,
     text: RuleText,
     unattributed: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    spared: Vec<SocketAddr>,
     hits: u64,
     created: Timestamp,
     last_hit: Option<Timestamp>,
@@ -206,18 +216,17 @@ impl From<RuleText> for String {
 impl From<Entry> for Rule {
     fn from(entry: Entry) -> Self {
         let (expires, Entry { id, rule, created, hits, last_hit }) = (entry.deadline(), entry);
-        let port = rule
-            .target
-            .port
-            .map(|it| if it.first == it.last { it.first.into() } else { it.to_string().into() });
+        let port =
+            rule.target.only_port().map(Value::from).or(rule.target.port_text().map(Value::from));
         Self {
             id,
             unattributed: rule.is_unattributed(),
+            spared: rule.spared().into(),
             hits,
             created,
             last_hit,
             expires,
-            action: rule.action.to_string(),
+            action: rule.action.name().into(),
             origin: "auto".into(),
             vm: rule.vm.as_ref().map(ToString::to_string),
             ip: rule.target.ip_text(),
@@ -235,9 +244,17 @@ impl From<Entry> for Rule {
 impl From<Rule> for Entry {
     fn from(stored: Rule) -> Self {
         let Rule {
-            id, text: RuleText(rule), unattributed, hits, created, last_hit, expires, ..
+            id,
+            text: RuleText(rule),
+            unattributed,
+            spared,
+            hits,
+            created,
+            last_hit,
+            expires,
+            ..
         } = stored;
-        let generated = Some(Generated { unattributed, ..Generated::default() });
+        let generated = Some(Generated { unattributed, spared, ..Generated::default() });
         Self {
             id,
             rule: xfilter_rules::Rule { expires, generated, ..rule },

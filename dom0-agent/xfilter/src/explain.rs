@@ -31,8 +31,11 @@ pub struct Command {
     /// The sender's cgroup
     #[arg(long)]
     cgroup: Option<String>,
+    /// The path of the sender's program
+    #[arg(long)]
+    exe: Option<String>,
     /// Suppose that the sender cannot be found
-    #[arg(long, conflicts_with_all = ["pid", "uid", "comm", "cgroup"])]
+    #[arg(long, conflicts_with_all = ["pid", "uid", "comm", "cgroup", "exe"])]
     unknown_sender: bool,
     /// Suppose that the destination opened the flow
     #[arg(long)]
@@ -41,11 +44,14 @@ pub struct Command {
 
 impl Command {
     pub fn run(self, output: Output) -> Result<()> {
-        let Self { destination: Endpoint { net, port }, proto, pid, uid, comm, cgroup, .. } = self;
+        let Self {
+            destination: Endpoint { net, port }, proto, pid, uid, comm, cgroup, exe, ..
+        } = self;
         let host = net.filter(|net| net.prefix_len() == net.max_prefix_len());
         let ip = host.context("the destination must be one address")?.addr();
         let (unknown_sender, accepted) = (Some(self.unknown_sender), Some(self.accepted));
-        let request = Explain { ip, port, proto, pid, uid, comm, cgroup, unknown_sender, accepted };
+        let request =
+            Explain { ip, port, proto, pid, uid, comm, cgroup, exe, unknown_sender, accepted };
         let route = client::with_query(&(vm::route(&self.vm)? + "/explain"), &request)?;
         output.show(&client::get(&route)?, describe)
     }

@@ -68,7 +68,9 @@ pub fn summary(period: Period, output: Output) -> Result<()> {
                 row.vm.clone(),
                 row.detector.clone(),
                 row.blocked.to_string(),
+                row.limited.to_string(),
                 row.would_block.to_string(),
+                row.would_limit.to_string(),
                 row.withheld.to_string(),
                 row.unconfirmed.to_string(),
                 row.dropped.to_string(),
@@ -78,8 +80,8 @@ pub fn summary(period: Period, output: Output) -> Result<()> {
         };
         #[rustfmt::skip]
         let header = [
-            "VM", "DETECTOR", "BLOCKED", "WOULD-BLOCK", "WITHHELD", "UNCONFIRMED", "DROPPED",
-            "WOULD-DROP", "LAST",
+            "VM", "DETECTOR", "BLOCKED", "LIMITED", "WOULD-BLOCK", "WOULD-LIMIT", "WITHHELD",
+            "UNCONFIRMED", "DROPPED", "WOULD-DROP", "LAST",
         ];
         titled(header, rows.iter().map(row))
     })

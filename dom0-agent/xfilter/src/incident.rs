@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use clap::Subcommand;
 use serde_json::json;
-use xfilter_api::shapes::{Count, Incident, Outcome};
+use xfilter_api::shapes::{Count, Incident};
 use xfilter_detectors::Wording;
 use xfilter_model::Attacker;
 
@@ -16,7 +16,7 @@ use crate::output::{Output, or_dash, save, table, titled};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// List the attacks that were blocked, would have been, or were not confirmed
+    /// List the attacks that were blocked or limited, would have been, or were not confirmed
     List(Latest),
     /// Show an incident's evidence, sender and rule
     Show {
@@ -107,7 +107,7 @@ fn describe(incident: &Incident, pcap: Option<&Path>) -> String {
     };
     let named = |comm: &str, pid| format!("\"{comm}\" (pid {pid})");
     let list = |names: Vec<String>| (!names.is_empty()).then(|| names.join(", "));
-    let is_blocked = *outcome == Outcome::Blocked;
+    let is_blocked = outcome.is_enforced();
     let rule = incident.rule.as_ref();
     let facts = [
         ("incident", Some(id.to_string())),
@@ -138,6 +138,16 @@ fn describe(incident: &Incident, pcap: Option<&Path>) -> String {
                     .map_or("not named".into(), |it| Into::<Attacker>::into(it).to_string()),
             ),
         ),
+        ("relay", incident.relay.clone()),
+        (
+            "likely origin",
+            incident.origin.clone().map(|it| {
+                let service = it.cgroup.clone().filter(|_| it.pid.is_some());
+                service.into_iter().fold(Into::<Attacker>::into(it).to_string(), |who, service| {
+                    format!("{who} in \"{service}\"")
+                })
+            }),
+        ),
         ("executable", sender.executable),
         ("command line", sender.command_line.map(|words| words.join(" "))),
         ("cgroup", sender.cgroup),
@@ -156,6 +166,7 @@ fn describe(incident: &Incident, pcap: Option<&Path>) -> String {
                 if is_blocked { format!("{}: {}", rule.id, rule.text) } else { rule.text.clone() }
             }),
         ),
+        ("spares", rule.and_then(|rule| list(rule.spares.clone()))),
         (
             "rule state",
             rule.map(|_| match &incident.rule_ended {

@@ -74,21 +74,20 @@ fn by_name<S: Serializer>(action: &Action, to: S) -> Result<S::Ok, S::Error> {
 }
 
 impl Replayed {
-    fn new(Report { packets, span, found, warnings }: Report, options: &Options) -> Self {
-        let row = |Found { time, source, finding: Finding { suspicion, outcome } }| {
-            let (aim, counts, action) = match outcome {
-                Outcome::Confirmed { target, count, needed, .. } => (
-                    Symptom::from(target),
-                    Some((count, needed)),
-                    suspicion.detector.action_in(&options.policy.detection),
-                ),
-                _ => (suspicion.symptom, None, Action::Alert),
+    fn new(Report { packets, span, found, warnings }: Report) -> Self {
+        let row = |Found { time, source, finding, action }| {
+            let (symptom, Finding { suspicion, outcome, .. }) = (finding.description(), finding);
+            let (aim, counts) = match outcome {
+                Outcome::Confirmed { target, count, needed, .. } => {
+                    (Symptom::from(target), Some((count, needed)))
+                }
+                _ => (suspicion.symptom, None),
             };
             Row {
                 time: Timestamp::UNIX_EPOCH.checked_add(time).unwrap_or(Timestamp::MAX),
                 detector: suspicion.detector.name,
                 source: Source::to_string(&source),
-                symptom: suspicion.to_string(),
+                symptom,
                 field: suspicion.symptom.field.map(|field| field.to_string()),
                 proto: aim.proto_name(),
                 ip: aim.ip(),
@@ -108,16 +107,12 @@ impl Replayed {
         let mut rows: Vec<_> = findings.iter().chain(unconfirmed).collect();
         rows.sort_by_key(|row| row.time);
         let cells = |row: &&Row| {
-            let result = match (row.count, row.action) {
-                (None, _) => "unconfirmed",
-                (_, Action::Block) => "block",
-                _ => "alert",
-            };
+            let result = row.count.map_or("unconfirmed".into(), |_| row.action.to_string());
             [
                 format!("{:.3}", row.time),
                 row.source.clone(),
                 row.detector.into(),
-                result.into(),
+                result,
                 row.symptom.clone(),
             ]
         };
@@ -151,7 +146,7 @@ impl Command {
         for warning in &report.warnings {
             let _ = writeln!(stderr(), "xfilter: warning: {:?}: {warning}", self.capture);
         }
-        output.show(&Replayed::new(report, &options), Replayed::describe)
+        output.show(&Replayed::new(report), Replayed::describe)
     }
 }
 

@@ -29,7 +29,7 @@ pub struct How {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Add a rule, such as: deny port 25 vm web uid 33
+    /// Add a rule, such as: deny port 25,465 vm web uid 33, or: limit 30 flows/min port 22 vm web
     Add {
         /// The rule, as one argument or several; quote any * for the shell
         #[arg(required = true)]
@@ -230,6 +230,7 @@ fn row(rule: &Rule) -> [String; 5] {
 
 fn text(rule: &Rule) -> String {
     let mut notes = Vec::from_iter(rule.unattributed.then(|| "unattributed".to_owned()));
+    notes.extend((!rule.spares.is_empty()).then(|| format!("spares {} usual", rule.spares.len())));
     if let Some(Placement { scope, host, unsent, .. }) = &rule.fleet {
         notes.extend(match (scope.as_str(), host) {
             ("fleet", _) => Some("on every host".into()),

@@ -359,6 +359,7 @@ impl Worker {
     /// What would be lost with the thread or the datapath.
     pub fn hand_in(&mut self) -> Result<()> {
         self.driver.iter_mut().for_each(Driver::save_baselines);
+        self.driver.iter_mut().for_each(Driver::save_usual);
         self.report_hits()
     }
 
@@ -389,7 +390,10 @@ impl Worker {
 
     pub fn forget_baselines(&mut self) -> Result<()> {
         self.vm.baselines.clear();
-        self.driver.iter_mut().for_each(|driver| driver.engine.forget_histograms());
+        if let Some(Driver { engine, .. }) = &mut self.driver {
+            engine.forget_histograms();
+            engine.forget_usual();
+        }
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use xfilter_engine::{Brake, Output};
-use xfilter_model::{Events, RuleEnd};
+use xfilter_model::Events;
 use xfilter_records::history::{History, Note};
 use xfilter_state::clock;
 
@@ -27,8 +27,8 @@ impl Reporter {
             Output::Stopped { incident, packet } => {
                 self.history.note(Note::Packet(incident, packet))
             }
-            Output::Merged { incident, table, earlier } => {
-                self.history.note(Note::RuleEnded(table, earlier, RuleEnd::Merged { incident }));
+            Output::RuleEnded { table, entry, how } => {
+                self.history.note(Note::RuleEnded(table, entry, how));
             }
             Output::Outage => {
                 let (name, settings) = (&vm.id.name, vm.config().brake.settings());

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use xfilter_datapath::Table;
 use xfilter_engine::{Lists, Ruleset, table_of};
 use xfilter_model::{Enforcement, Policy, RuleTable};
-use xfilter_rules::{RuleId, Rulebook, VmId};
+use xfilter_rules::{Hits, RuleId, Rulebook, VmId};
 use xfilter_rulestore::{Pauses, RuleTables};
 use xfilter_state::clock;
 
@@ -111,8 +111,9 @@ impl RuleSource {
     }
 
     /// The ids are those of verdicts.
-    pub(super) fn record_hits(&self, hits: impl Iterator<Item = (RuleId, u64)>) {
-        let hits: Vec<_> = hits.filter_map(|(id, count)| Some((table_of(id)?, count))).collect();
+    pub(super) fn record_hits(&self, hits: Vec<(RuleId, Hits)>) {
+        let hits: Vec<_> =
+            hits.into_iter().filter_map(|(id, count)| Some((table_of(id)?, count))).collect();
         for table in [RuleTable::InForce, RuleTable::Observed] {
             let own = hits.iter().filter(|((its, _), _)| *its == table);
             self.rules.get(table).record_hits(own.map(|((_, id), count)| (*id, *count)));

@@ -47,6 +47,7 @@ pub struct KernelStatus {
 pub struct Counters {
     pub packets: u64,
     pub dropped: u64,
+    pub limited: u64,
     pub held: u64,
     pub released: u64,
     pub overflowed: u64,

@@ -71,8 +71,9 @@ impl Scrape {
     fn vms(&self, vms: &[Vm]) -> Result<()> {
         type Count = fn(&Counters) -> u64;
         #[rustfmt::skip]
-        let counters: [(&str, &str, Count); 13] = [
+        let counters: [(&str, &str, Count); 14] = [
             ("packets_total", "Packets from the guest.", |c| c.packets),
+            ("limited_packets_total", "Packets that were over a limit.", |c| c.limited),
             ("would_drop_packets_total", "Packets that passed only because nothing is enforced.", |c| c.would_drop),
             ("held_packets_total", "Packets that waited for the agent.", |c| c.held),
             ("shed_packets_total", "Packets, or copies of them, that the agent had no room for.", |c| c.shed + c.overflowed),

@@ -34,6 +34,8 @@ pub struct Incident {
     ip: Option<IpAddr>,
     port: Option<u16>,
     sender: Option<Sender>,
+    relay: Option<String>,
+    origin: Option<Sender>,
     outcome: Outcome,
     /// The rule that it led to, as it was made.
     rule: Option<String>,
@@ -52,11 +54,13 @@ impl From<shapes::Incident> for Incident {
             ip,
             port,
             sender,
+            relay,
+            origin,
             outcome,
             hits,
             ..
         } = incident;
-        let rule = incident.rule.filter(|_| outcome == Outcome::Blocked).map(|rule| rule.text);
+        let rule = incident.rule.filter(|_| outcome.is_enforced()).map(|rule| rule.text);
         let rule_ended = incident.rule_ended.map(|ending| ending.time);
         Self {
             time,
@@ -67,6 +71,8 @@ impl From<shapes::Incident> for Incident {
             ip,
             port,
             sender,
+            relay,
+            origin,
             outcome,
             rule,
             rule_ended,

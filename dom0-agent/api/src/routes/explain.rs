@@ -39,6 +39,7 @@ async fn explain(
         flow.uid.map(|uid| format!("uid {uid}")),
         flow.comm.as_ref().map(|comm| format!("comm {comm}")),
         flow.cgroup.as_ref().map(|cgroup| format!("cgroup {cgroup}")),
+        flow.exe.as_ref().map(|exe| format!("exe {exe}")),
     ];
     // With any of them, the guest's processes may be read.
     let Some(sender) = given.into_iter().flatten().next() else {
@@ -53,11 +54,12 @@ async fn explain(
 
 fn answer(agent: &Agent, name: &str, request: &Explain) -> Result<shapes::Explanation> {
     let shown = |text: &Option<String>| text.as_ref().map(|text| printable(text.as_bytes()));
-    let Explain { pid, uid, ref comm, ref cgroup, .. } = *request;
-    let given = PartialSender { pid, uid, comm: shown(comm), cgroup: shown(cgroup) };
+    let Explain { pid, uid, ref comm, ref cgroup, ref exe, .. } = *request;
+    let given =
+        PartialSender { pid, uid, comm: shown(comm), cgroup: shown(cgroup), exe: shown(exe) };
     let is_unknown = request.unknown_sender.unwrap_or(false);
     if is_unknown && !given.is_empty() {
-        bail!(Refusal::Invalid("an unknown sender has no pid, uid, comm or cgroup".into()))
+        bail!(Refusal::Invalid("an unknown sender has no pid, uid, comm, cgroup or exe".into()))
     }
     let (vm, found) = agent.explain(name, flow(request)?, Some(&given).filter(|_| !is_unknown))?;
     let show = |id| {
@@ -101,7 +103,7 @@ fn flow(request: &Explain) -> Result<(Flow, Situation), Refusal> {
 }
 
 fn describe(sender: &Sender, request: &Explain) -> String {
-    let Sender::Process(Process { uid, comm, cgroup, .. }) = sender else {
+    let Sender::Process(Process { uid, comm, cgroup, exe, .. }) = sender else {
         return "unknown".into();
     };
     let parts = [
@@ -109,6 +111,7 @@ fn describe(sender: &Sender, request: &Explain) -> String {
         request.pid.map(|pid| format!("pid {pid}")),
         (*uid != u32::MAX).then(|| format!("uid {uid}")),
         cgroup.as_ref().map(|cgroup| format!("cgroup \"{cgroup}\"")),
+        exe.as_ref().map(|exe| format!("exe \"{exe}\"")),
     ];
     let parts: Vec<_> = parts.into_iter().flatten().collect();
     if parts.is_empty() { "any".into() } else { parts.join(", ") }

@@ -75,11 +75,13 @@ fn details(event: model::Event) -> Value {
         AttackCleared { attack, .. } => about(attack, Value::Null),
         AttackUnconfirmed { attack, incident, .. } => about(attack, json!({"incident": incident})),
         AttackConfirmed { attack, incident, .. } => {
-            let Incident { id, outcome, confirmation, sender, candidates, rule, .. } =
-                (*incident).into();
+            let Incident {
+                id, outcome, confirmation, sender, relay, origin, candidates, rule, ..
+            } = (*incident).into();
             let more = json!({
                 "incident": id, "outcome": outcome, "count": confirmation.count,
-                "sender": sender, "candidates": candidates, "rule": rule,
+                "sender": sender, "relay": relay, "origin": origin, "candidates": candidates,
+                "rule": rule,
             });
             about(attack, more)
         }

@@ -13,15 +13,25 @@ use xfilter_model as model;
 use super::{OpenStack, Owner, Process, Rule, all};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, o2o)]
-#[from_owned(model::Outcome)]
+#[map_owned(model::Outcome)]
 #[serde(rename_all = "kebab-case")]
 pub enum Outcome {
     Blocked,
+    Limited,
     /// The rule was only recorded.
     WouldBlock,
+    /// The same for a limit.
+    WouldLimit,
     /// The attack was confirmed, but no rule could be made, or the detector only alerts.
     Withheld,
     Unconfirmed,
+}
+
+impl Outcome {
+    /// Whether a rule was put in force.
+    pub fn is_enforced(self) -> bool {
+        Into::<model::Outcome>::into(self).is_enforced()
+    }
 }
 
 impl fmt::Display for Outcome {
@@ -68,6 +78,11 @@ pub struct Incident {
     pub comm: Option<String>,
     #[from(~.map(Into::into))]
     pub sender: Option<Sender>,
+    /// `mail server`, `resolver` or `proxy`, if the sender is one.
+    pub relay: Option<String>,
+    /// Who was seen to feed that relay most. It is a guess, and no rule is made of it.
+    #[from(~.map(Into::into))]
+    pub origin: Option<Sender>,
     /// Holders of raw sockets that could have sent it.
     #[from(all(~))]
     pub candidates: Vec<Process>,
@@ -75,7 +90,7 @@ pub struct Incident {
     pub outcome: Outcome,
     /// Why nothing was blocked.
     pub reason: Option<String>,
-    /// As it was made. For `would-block` its id is among those of the observed rules.
+    /// As it was made. For `would-block` and `would-limit` its id is among those of the observed rules.
     #[from(~.map(Into::into))]
     pub rule: Option<Rule>,
     /// Packets that the rule has stopped, or would have.
@@ -173,7 +188,9 @@ pub struct SummaryRow {
     pub detector: String,
     /// Incidents, by outcome.
     pub blocked: u64,
+    pub limited: u64,
     pub would_block: u64,
+    pub would_limit: u64,
     pub withheld: u64,
     pub unconfirmed: u64,
     /// Packets that their rules have stopped, and would have.

@@ -102,6 +102,7 @@ pub struct Added {
 #[serde(untagged)]
 pub enum Port {
     One(u16),
+    /// A range, or a list with commas.
     Range(String),
 }
 
@@ -109,8 +110,12 @@ pub enum Port {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Rule {
     pub id: u64,
+    /// `allow`, `deny` or `limit`.
     pub action: String,
+    /// A limit's, such as `30 flows/min`.
+    pub rate: Option<String>,
     pub vm: Option<String>,
+    /// An address, a network, or a list of them with commas.
     pub ip: Option<String>,
     pub port: Option<Port>,
     pub proto: Option<String>,
@@ -119,9 +124,13 @@ pub struct Rule {
     pub cgroup: Option<String>,
     pub ancestor: Option<u32>,
     pub comm: Option<String>,
+    pub exe: Option<String>,
     pub initiated: bool,
     pub origin: String,
     pub unattributed: bool,
+    /// The usual destinations that a generated rule does not match.
+    #[serde(default)]
+    pub spares: Vec<String>,
     pub hits: u64,
     pub created: Timestamp,
     pub last_hit: Option<Timestamp>,
@@ -156,16 +165,16 @@ impl From<Entry> for Rule {
         let (expires, rule) = (entry.deadline(), entry.rule);
         Self {
             id: entry.id,
-            action: rule.action.to_string(),
+            action: rule.action.name().into(),
+            rate: text(rule.action.rate()),
+            spares: rule.spared().iter().map(ToString::to_string).collect(),
             vm: text(rule.vm.as_ref()),
             ip: rule.target.ip_text(),
-            port: rule.target.port.map(|ports| {
-                if ports.first == ports.last {
-                    Port::One(ports.first)
-                } else {
-                    Port::Range(ports.to_string())
-                }
-            }),
+            port: rule
+                .target
+                .only_port()
+                .map(Port::One)
+                .or(rule.target.port_text().map(Port::Range)),
             proto: text(rule.target.proto),
             initiated: rule.initiated,
             origin: if rule.generated.is_some() { "auto" } else { "manual" }.into(),
@@ -180,6 +189,7 @@ impl From<Entry> for Rule {
             ancestor: rule.sender.ancestor,
             cgroup: rule.sender.cgroup,
             comm: rule.sender.comm,
+            exe: rule.sender.exe,
             fleet: None,
         }
     }
@@ -200,6 +210,7 @@ pub struct Explain {
     pub uid: Option<u32>,
     pub comm: Option<String>,
     pub cgroup: Option<String>,
+    pub exe: Option<String>,
     /// The sender cannot be found.
     pub unknown_sender: Option<bool>,
     /// The flow was opened from outside.
@@ -210,8 +221,8 @@ pub struct Explain {
 pub struct Explanation {
     pub vm: String,
     pub sender: String,
-    /// `pass`, `drop`, `would-drop` where nothing is enforced, or `depends` if that is up to fields
-    /// of the sender that are not known.
+    /// `pass`, `drop` or `limit`; `would-drop` or `would-limit` where nothing is enforced; or `depends`
+    /// if that is up to fields of the sender that are not known.
     pub verdict: String,
     pub reason: String,
     /// The rule that decides, if one does.

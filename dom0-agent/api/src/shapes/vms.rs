@@ -234,6 +234,9 @@ pub struct VmPort {
 pub struct Counters {
     pub packets: u64,
     pub dropped: u64,
+    /// Those that were over a limit. They count as dropped too, or where nothing is enforced in `would_drop`.
+    #[serde(default)]
+    pub limited: u64,
     pub held: u64,
     pub released: u64,
     pub overflowed: u64,

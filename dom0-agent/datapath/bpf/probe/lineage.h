@@ -32,6 +32,22 @@ __noinline int xf_read_lineage(__u32 with_parents)
     return is_whole && w.scratch->lineage;
 }
 
+/* It leaves 0 for a process whose main thread has exited, which is then not known for a fork. */
+__noinline int xf_read_image(void)
+{
+    __u64 mm, program;
+    struct walk w;
+
+    if (!resume(&w))
+        return 0;
+    mm = GET(&w, 64, w.scratch->finding.process, XF_TASK_MM);
+    program = GET(&w, 64, mm, XF_MM_EXE);
+    w.scratch->image = xf_image(program, GET(&w, 64, mm, XF_MM_ARG_START));
+    if (mend(&w))
+        w.scratch->image = 0;
+    return 0;
+}
+
 static __always_inline bool read_comm(const struct walk *w)
 {
     copy(w, w->scratch->comm, sizeof(w->scratch->comm),

@@ -71,7 +71,7 @@ struct scratch {
     /* For lineage.h. The sender itself comes first. */
     __u64 starts[MAX_LINEAGE];
     __u32 pids[MAX_LINEAGE], lineage, depth;
-    __u64 comm[2];
+    __u64 image, comm[2];
     __u64 path[(PATH_BYTES + NAME_BYTES) / 8 + 1];
     /* For by_sender.h. */
     __u64 dst_high, dst_low, outcome;
@@ -109,6 +109,7 @@ static __always_inline void begin_work(const struct packet *packet)
         return;
     s->stage = UNTRIED;
     s->sampled_fields = 0;
+    s->consulted = (struct consulted){.traffic = XF_UNCOUNTED};
     s->packet = *packet;
 }
 

@@ -7,7 +7,7 @@ use xfilter_inspector::is_verbatim;
 use xfilter_rules::{Action, Rule, RuleId, Selector};
 
 use super::lists::{List, append, cell};
-use super::{Item, addresses};
+use super::{Item, addresses, flag_of};
 use crate::shared::*;
 
 /// Longer paths are cut in the guest's reader.
@@ -41,10 +41,10 @@ impl<'a> Group<'a> {
     }
 
     fn by_process(rule: &'a Rule) -> Self {
-        let Selector { pid, ancestor, comm, .. } = &rule.sender;
+        let Selector { pid, ancestor, comm, exe, .. } = &rule.sender;
         let (user, identity) = (Self::by_user(&rule.sender), pid.and(rule.identity()));
         let known = comm.as_deref().filter(|it| is_verbatim(it) && it.len() < 16);
-        let has_more = known != comm.as_deref() || pid.zip(*ancestor).is_some();
+        let has_more = known != comm.as_deref() || pid.zip(*ancestor).is_some() || exe.is_some();
         let fields = user.fields
             | flag_if(pid.or(*ancestor).is_some(), XF_WITH_PID)
             | flag_if(
@@ -54,7 +54,14 @@ impl<'a> Group<'a> {
             | flag_if(identity.is_some(), XF_WITH_IDENTITY)
             | flag_if(known.is_some(), XF_WITH_COMM)
             | flag_if(has_more, XF_WITH_MORE);
-        let identity = identity.map(|it| [it.boot, it.start_ns, it.children_after_ns, 0]);
+        let identity = identity.map(|it| {
+            [
+                it.boot,
+                it.start_ns,
+                it.children_after_ns,
+                it.image.map_or(0, |image| image.get().into()),
+            ]
+        });
         Self {
             traits: XF_IS_PROCESS,
             fields,
@@ -65,15 +72,20 @@ impl<'a> Group<'a> {
         }
     }
 
-    /// A rule against a process is in a second group, for the sockets that it may have closed.
+    /// A rule against a process is in further groups, for the sockets that it may have closed and for
+    /// forks that have left its lineage.
     fn all_of(rule: &'a Rule) -> impl Iterator<Item = Self> {
         let user = Self::by_user(&rule.sender);
         if !rule.sender.names_process() {
-            return [Some(user), None].into_iter().flatten();
+            return [Some(user), None, None].into_iter().flatten();
         }
         let traits = if rule.stops_unknown_senders() { XF_IS_CLOSED } else { XF_IS_DISTRUSTED };
-        let closed = (rule.action == Action::Deny).then_some(Self { traits, ..user });
-        [Some(Self::by_process(rule)), closed].into_iter().flatten()
+        let closed = (rule.action != Action::Allow).then_some(Self { traits, ..user });
+        let process = Self::by_process(rule);
+        let forks = Self { fields: process.fields | XF_WITH_IMAGE, pid: None, ..process };
+        [Some(process), closed, rule.identity().and_then(|it| it.image).and(Some(forks))]
+            .into_iter()
+            .flatten()
     }
 
     fn key(&self) -> u128 {
@@ -119,9 +131,11 @@ pub(super) fn compile(cells: &mut Vec<xf_cell>, rules: &[(RuleId, Rule)]) -> xf_
     let mut groups: BTreeMap<Group<'_>, Vec<Item<'_>>> = BTreeMap::new();
     // The probe's senders are never unknown.
     for (id, rule) in rules.iter().filter(|(_, it)| it.names_sender() && !it.is_unattributed()) {
-        let flag = if rule.action == Action::Allow { XF_ALLOW } else { XF_DENY };
-        let item = Item { id: *id, flag, target: &rule.target, rule: Some(rule) };
-        Group::all_of(rule).for_each(|group| groups.entry(group).or_default().push(item));
+        for group in Group::all_of(rule) {
+            let is_for_agent = group.fields & XF_WITH_MORE != 0;
+            let flag = if is_for_agent { XF_DENY_BY_SENDER } else { flag_of(rule.action) };
+            groups.entry(group).or_default().extend(Item::all_of(*id, rule, flag));
+        }
     }
     let fields = groups.keys().fold(0, |all, group| all | group.fields);
     let mut by_key: BTreeMap<u128, Vec<xf_cell>> = BTreeMap::new();

@@ -1,25 +1,27 @@
 //! What the programs would tell the detectors of one guest that has no rules, without a kernel.
 //!
-//! It follows `bpf/track.h` and `bpf/volume.h`, and property tests hold it to them. Its tables are
+//! It follows `bpf/track.h`, and property tests hold it to them. Its tables are
 //! as large as theirs, but lose their oldest entry and not one that happens to share a slot.
 
 mod fields;
 mod survey;
+mod volumes;
 
 use std::hash::Hash;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use lru::LruCache;
-use xfilter_detectors::{Happening, Histogram, Needs, Observation, Watch};
+use xfilter_detectors::{Happening, Histogram, Needs, Observation, Traffic, Watch};
 use xfilter_model::Field;
 use xfilter_packets::{Kind, Packet, Parsed, bytes, parse, word};
 use xfilter_rules::{Flow, Proto};
 
 use self::survey::Survey;
+use self::volumes::{Heard, Volumes, traffic_of_datagram, traffic_of_stream};
 use crate::shared::{
-    XF_ATTEMPTS_PER_EPOCH, XF_FLOWS, XF_FRAGMENT_BYTES, XF_SIGNS_UNASKED, XF_VOLUME_EVERY_MS,
-    XF_VOLUME_STEP,
+    XF_ATTEMPTS_PER_EPOCH, XF_CREDIT_PER_DATAGRAM, XF_FLOWS, XF_FRAGMENT_BYTES, XF_MAX_CREDIT,
+    XF_SIGNS_UNASKED,
 };
 
 const MAX_DESTINATIONS: u32 = 1024;
@@ -64,13 +66,17 @@ impl<'a> Frame<'a> {
         }
     }
 
-    /// How many the wire gets for it. Only a first fragment's UDP length reaches beyond the packet.
-    fn packets(&self, packet: &Packet) -> u32 {
+    /// The packets and bytes that the wire gets for it. Only a first fragment's UDP length reaches
+    /// beyond the packet.
+    fn size(&self, packet: &Packet) -> (u32, u32) {
         let stated = word(self.bytes, packet.transport_offset + 4).filter(|stated| {
             packet.flow.proto == Proto::UDP
                 && packet.transport_offset + usize::from(*stated) > self.length
         });
-        u32::from(stated.unwrap_or(0)) / XF_FRAGMENT_BYTES + 1
+        let stated = u32::from(stated.unwrap_or(0));
+        let bytes =
+            u32::try_from(self.length.saturating_sub(packet.network_offset)).unwrap_or(u32::MAX);
+        (stated / XF_FRAGMENT_BYTES + 1, bytes.max(stated))
     }
 
     fn has_flag(&self, packet: &Packet, flag: u8) -> bool {
@@ -87,16 +93,11 @@ impl<'a> Frame<'a> {
 struct State {
     by_guest: bool,
     awaits_answer: bool,
-    is_quiet: bool,
+    /// As in `struct xf_flow`, like the credit.
+    is_routine: bool,
+    credit: u32,
     guest_fin: bool,
     peer_fin: bool,
-}
-
-#[derive(Default)]
-struct Volume {
-    reported: Option<Duration>,
-    sent: u32,
-    heard: u32,
 }
 
 pub struct Emulator {
@@ -105,7 +106,7 @@ pub struct Emulator {
     pending: LruCache<Flow, ()>,
     /// By destination: an epoch, and the attempts in it.
     attempts: LruCache<(Proto, IpAddr, u16), (u64, u32)>,
-    volumes: LruCache<(Proto, IpAddr), Volume>,
+    volumes: Volumes,
     survey: Survey,
     dice: fastrand::Rng,
     pub observations: Vec<Observation>,
@@ -126,7 +127,7 @@ impl Default for Emulator {
             flows: LruCache::unbounded(),
             pending: LruCache::unbounded(),
             attempts: LruCache::unbounded(),
-            volumes: LruCache::unbounded(),
+            volumes: Volumes::new(),
             survey: Survey::new(),
             // So that a replay gives the same result each time.
             dice: fastrand::Rng::with_seed(1),
@@ -163,7 +164,7 @@ impl Emulator {
             Parsed::NotIp | Parsed::Malformed => return,
         };
         if let Some(packet) = packet {
-            self.follow_sent(frame, packet, needs, watch);
+            self.follow_sent(frame, packet, watch);
         }
         for field in &needs.fields {
             let change = self.survey.count((*field, needs.bins), (frame, packet), watch);
@@ -175,27 +176,26 @@ impl Emulator {
         }
     }
 
-    fn follow_sent(&mut self, frame: &Frame<'_>, packet: &Packet, needs: &Needs, watch: &Watch) {
+    fn follow_sent(&mut self, frame: &Frame<'_>, packet: &Packet, watch: &Watch) {
         let (Packet { flow, kind, .. }, fin) = (*packet, frame.is_fin(packet));
         if kind == Kind::Reset || (kind == Kind::Stream && fin) {
-            self.note_milestone(frame, packet, flow, needs);
-        }
-        if kind == Kind::Stream && !fin {
-            return;
+            self.note_milestone(frame, packet, flow);
         }
         let state = self.flows.get(&flow).copied();
-        let is_unasked = match (kind, flow.proto) {
-            (Kind::Opening, _) => true,
-            (Kind::Datagram, Proto::ICMP) => state.is_none_or(|state| state.by_guest),
-            (Kind::Datagram, Proto::UDP | Proto::UDP_LITE) => {
-                state.is_none_or(|state| state.awaits_answer)
-            }
-            _ => false,
+        let traffic = match kind {
+            Kind::Opening => Some(Traffic::Unasked),
+            Kind::Datagram => traffic_of_datagram(&flow, state),
+            Kind::Stream | Kind::Reset => Some(traffic_of_stream(state)),
+            _ => None,
         };
         match (kind, state) {
             (Kind::Opening, _) | (Kind::Datagram, None) => self.open(frame, flow),
             (Kind::Reset, _) => {
-                self.count_heard(&flow, frame.has_flag(packet, ACK).into());
+                self.volumes.hear(
+                    &flow,
+                    Traffic::Unasked,
+                    Heard::signs(frame.has_flag(packet, ACK).into()),
+                );
                 self.flows.pop(&flow);
             }
             (Kind::Stream | Kind::SynAck, Some(state)) => {
@@ -205,10 +205,13 @@ impl Emulator {
                     self.flows.put(flow, State { guest_fin: true, ..state });
                 }
             }
+            (Kind::Datagram, Some(state)) => {
+                self.flows.put(flow, State { credit: state.credit.saturating_sub(1), ..state });
+            }
             _ => {}
         }
-        if is_unasked {
-            self.count_sent(frame, packet, watch);
+        if let Some(traffic) = traffic {
+            self.count_sent(frame, packet, traffic, watch);
         }
     }
 
@@ -218,7 +221,8 @@ impl Emulator {
         let earlier = earlier.map_or(0, |(_, count)| *count);
         put(&mut self.attempts, MAX_DESTINATIONS, destination, (epoch, earlier.saturating_add(1)));
         let is_quiet = earlier >= XF_ATTEMPTS_PER_EPOCH;
-        let state = State { by_guest: true, awaits_answer: true, is_quiet, ..State::default() };
+        let state =
+            State { by_guest: true, awaits_answer: true, is_routine: is_quiet, ..State::default() };
         put(&mut self.flows, XF_FLOWS, flow, state);
         if !is_quiet {
             put(&mut self.pending, MAX_PENDING, flow, ());
@@ -226,47 +230,59 @@ impl Emulator {
         }
     }
 
-    fn count_sent(&mut self, frame: &Frame<'_>, packet: &Packet, watch: &Watch) {
-        let (flow, packets) = (packet.flow, frame.packets(packet));
-        let key = (flow.proto, flow.dst);
-        if !self.volumes.contains(&key) {
-            put(&mut self.volumes, MAX_DESTINATIONS, key, Volume::default());
-        }
-        let Some(volume) = self.volumes.get_mut(&key) else { return };
-        volume.sent = volume.sent.wrapping_add(packets);
-        let every = Duration::from_millis(XF_VOLUME_EVERY_MS.into());
-        if volume.sent % XF_VOLUME_STEP < packets
-            && volume.reported.is_none_or(|last| frame.time >= last + every)
-        {
-            let reported = Some(frame.time);
-            let Volume { sent, heard, .. } =
-                std::mem::replace(volume, Volume { reported, ..Volume::default() });
-            self.tell(frame, flow, Happening::Volume { sent, heard });
+    fn count_sent(&mut self, frame: &Frame<'_>, packet: &Packet, traffic: Traffic, watch: &Watch) {
+        let (flow, size @ (packets, _)) = (packet.flow, frame.size(packet));
+        if let Some(volume) = self.volumes.count(&flow, traffic, size, frame.time) {
+            self.tell(frame, flow, Happening::Volume(volume));
         }
         let one_in = watch.floods_one_in.max(packets);
-        if watch.floods.iter().any(|it| it.target.matches(&flow))
+        if watch.floods.iter().any(|(target, its)| *its == traffic && target.matches(&flow))
             && self.is_picked(one_in / packets)
         {
-            self.tell(frame, flow, Happening::Sample { one_in });
+            self.tell(frame, flow, Happening::Sample { one_in, traffic });
         }
     }
 
-    fn count_heard(&mut self, flow: &Flow, signs: u32) {
-        if let Some(volume) = self.volumes.peek_mut(&(flow.proto, flow.dst)) {
-            volume.heard = volume.heard.saturating_add(signs);
+    fn note_signs(
+        &mut self,
+        frame: &Frame<'_>,
+        packet: &Packet,
+        flow: &Flow,
+        state: Option<State>,
+    ) {
+        let mut hear = |traffic, heard| self.volumes.hear(flow, traffic, heard);
+        let (sign, is_awaited) = (Heard::signs(1), state.is_some_and(|it| it.awaits_answer));
+        match packet.kind {
+            Kind::Opening => hear(Traffic::Running, sign),
+            _ if frame.is_fin(packet) => {
+                [Traffic::Unasked, Traffic::Stray].into_iter().for_each(|it| hear(it, sign))
+            }
+            Kind::Stream => hear(traffic_of_stream(state), sign),
+            Kind::SynAck => {
+                hear(Traffic::Unasked, Heard { answers: is_awaited, ..Heard::signs(0) })
+            }
+            Kind::Datagram if flow.proto == Proto::ICMP => {}
+            Kind::Datagram if state.is_some_and(|it| it.by_guest) => {
+                let traffic = traffic_of_datagram(flow, state).unwrap_or(Traffic::Running);
+                hear(traffic, Heard { answers: traffic == Traffic::Unasked, ..sign });
+            }
+            Kind::Datagram => {
+                hear(Traffic::Unasked, Heard::signs(XF_SIGNS_UNASKED));
+                hear(Traffic::Replies, Heard { bytes: frame.size(packet).1, ..sign });
+                hear(Traffic::Running, sign);
+            }
+            _ => {}
         }
     }
 
-    fn note_milestone(&mut self, frame: &Frame<'_>, packet: &Packet, flow: Flow, needs: &Needs) {
+    fn note_milestone(&mut self, frame: &Frame<'_>, packet: &Packet, flow: Flow) {
         let is_due = |it: &State| {
             it.by_guest
-                && !(it.is_quiet || it.guest_fin || it.peer_fin)
+                && !(it.is_routine || it.guest_fin || it.peer_fin)
                 && it.awaits_answer == (packet.kind == Kind::SynAck)
         };
         let is_late = || packet.kind == Kind::SynAck && self.pending.contains(&flow);
-        if !needs.ports.contains(&flow.dst_port)
-            || !self.flows.peek(&flow).map_or_else(is_late, is_due)
-        {
+        if !self.flows.peek(&flow).map_or_else(is_late, is_due) {
             return;
         }
         let number =
@@ -279,29 +295,24 @@ impl Emulator {
         self.tell(frame, flow, happening);
     }
 
-    pub fn received(&mut self, frame: &Frame<'_>, needs: &Needs) {
+    pub fn received(&mut self, frame: &Frame<'_>) {
         let Parsed::Packet(packet @ Packet { kind, flow: theirs, .. }) = frame.parsed else {
             return;
         };
         let (Flow { src, dst, src_port, dst_port, proto }, fin) = (theirs, frame.is_fin(&packet));
         let flow = Flow { src: dst, dst: src, src_port: dst_port, dst_port: src_port, proto };
+        let known = self.flows.get(&flow).copied();
+        self.note_signs(frame, &packet, &flow, known);
         match kind {
             Kind::Opening | Kind::Datagram => {}
-            Kind::SynAck | Kind::Reset => self.note_milestone(frame, &packet, flow, needs),
-            _ if fin => self.note_milestone(frame, &packet, flow, needs),
+            Kind::SynAck | Kind::Reset => self.note_milestone(frame, &packet, flow),
+            _ if fin => self.note_milestone(frame, &packet, flow),
             _ => return,
         }
-        let known = self.flows.get(&flow).copied();
         let mut state = known.unwrap_or_default();
-        let is_udp = kind == Kind::Datagram && proto.is_udp();
-        if fin || (is_udp && state.awaits_answer) {
-            self.count_heard(&flow, 1);
-        } else if is_udp && !state.by_guest {
-            self.count_heard(&flow, XF_SIGNS_UNASKED);
-        }
         let is_late = known.is_none() && kind != Kind::Opening && self.pending.contains(&flow);
         if std::mem::take(&mut state.awaits_answer) || is_late {
-            if !state.is_quiet {
+            if !state.is_routine {
                 self.pending.pop(&flow);
                 let outcome =
                     if kind == Kind::Reset { Happening::Refused } else { Happening::Answered };
@@ -309,9 +320,14 @@ impl Emulator {
             }
         } else if kind == Kind::Opening || (kind == Kind::Datagram && known.is_none()) {
             if !state.by_guest || state.guest_fin || state.peer_fin {
-                put(&mut self.flows, XF_FLOWS, flow, State::default());
+                let credit = if kind == Kind::Datagram { XF_CREDIT_PER_DATAGRAM } else { 0 };
+                put(&mut self.flows, XF_FLOWS, flow, State { credit, ..State::default() });
             }
             return;
+        }
+        if kind == Kind::Datagram && !state.by_guest {
+            state.is_routine = true;
+            state.credit += if state.credit < XF_MAX_CREDIT { XF_CREDIT_PER_DATAGRAM } else { 0 };
         }
         if kind == Kind::Reset || (fin && state.guest_fin) {
             self.flows.pop(&flow);

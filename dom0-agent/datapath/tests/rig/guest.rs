@@ -178,12 +178,14 @@ impl Guest {
     /// It is running, and has room for 256 descriptors.
     pub fn spawn(&mut self, process: &Process) -> u64 {
         let Process { pid, uid, comm, start_ns, cgroup, parents, .. } = process.clone();
-        let own = Parent { pid, comm, start_ns };
+        let (program, own) = (comm.len() as u64, Parent { pid, comm, start_ns });
         let task =
             parents.iter().rev().chain([&own]).fold(self.init_task, |up, it| self.task(it, up));
         let [cred, signal, files, set] =
             [XF_TASK_CRED, XF_TASK_SIGNAL, XF_TASK_FILES, XF_TASK_CGROUPS]
                 .map(|name| self.object_at(task + field(name)));
+        let mm = self.object_at(task + field(XF_TASK_MM));
+        self.set(mm + field(XF_MM_EXE), program);
         self.set(cred + field(XF_CRED_UID), uid.into());
         self.start_list(signal + field(XF_SIGNAL_THREADS));
         self.append(signal + field(XF_SIGNAL_THREADS), task + field(XF_TASK_THREAD_NODE));

@@ -42,6 +42,10 @@ pub fn numbered(text: &str) -> Vec<(RuleId, Rule)> {
     parse_file(text).unwrap().into_iter().map(|(line, rule)| (line as RuleId, rule)).collect()
 }
 
+pub fn valid_lines(text: &str) -> String {
+    text.lines().filter(|line| parse_file(line).is_ok()).collect::<Vec<_>>().join("\n")
+}
+
 impl Rig {
     pub fn new(rules: &str) -> Self {
         unshare(CloneFlags::CLONE_NEWNET).expect("these tests need root; run make check");

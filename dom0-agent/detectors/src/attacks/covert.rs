@@ -9,7 +9,7 @@ use std::time::Duration;
 use lru::LruCache;
 use xfilter_model::detection::{Action, Key, Kind, Settings, Threshold};
 use xfilter_model::{Field, MAX_BINS};
-use xfilter_rules::{Culprit, Flow, Sender};
+use xfilter_rules::{Culprit, Flow, Period, Rate, Sender, Unit};
 
 use crate::blame::{Conviction, narrowest};
 use crate::contacts::Contacts;
@@ -17,8 +17,8 @@ use crate::detector::Detector;
 use crate::inquiries::Inquiries;
 use crate::symptom::common_target;
 use crate::{
-    Baseline, Baselines, Happening, Histogram, Observation, Outcome, Registration, Symptom, Watch,
-    Wording,
+    Baseline, Baselines, Gravity, Happening, Histogram, Observation, Outcome, Registration, Remedy,
+    Symptom, Watch, Wording,
 };
 
 const SAMPLES_PER_REVIEW: u64 = 50;
@@ -26,6 +26,7 @@ const MAX_LANES: usize = 64;
 const MAX_SWITCHES: usize = 64;
 /// A longer gap between reviews is time in which the guest was not watched.
 const MAX_STEP: Duration = Duration::from_secs(5);
+const LIMIT: Rate = Rate { count: 10, unit: Unit::Packets, per: Period::Minute };
 
 const FIELDS: Key = Key { name: "covert.fields", kind: Kind::Fields };
 const BINS: Key = Key { name: "covert.bins", kind: Kind::Number(256, 2..=MAX_BINS) };
@@ -212,6 +213,7 @@ impl Detector for Covert {
         &mut self,
         observation: &Observation,
         sender: Option<&Sender>,
+        _: &Contacts,
         inquiries: &mut Inquiries,
     ) {
         let (Happening::Change { field, value, in_flow }, Some(sender)) =
@@ -233,7 +235,11 @@ impl Detector for Covert {
         inquiries.cited.push(symptom(field));
         if let Some(conviction) = lane.conviction(sender.uid(), self.settings.threshold) {
             *window = Window { since: observation.time, ..Window::default() };
-            inquiries.report(symptom(field), conviction.of(common_target(&flow, [].into_iter())));
+            let remedy = Remedy { rate: LIMIT, ..Remedy::by_destination(Gravity::Certain) };
+            inquiries.report(
+                symptom(field),
+                conviction.of(common_target(&flow, [].into_iter()), remedy),
+            );
         }
     }
 

@@ -1,4 +1,5 @@
-//! A single packet to an address or port that the operator has listed.
+//! A single packet to an address or port that the operator has listed, or to a private network that
+//! does not exist.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
@@ -11,19 +12,21 @@ use crate::blame::{Conviction, narrowest};
 use crate::contacts::Contacts;
 use crate::detector::Detector;
 use crate::inquiries::Inquiries;
+use crate::private::unrouted;
 use crate::symptom::common_target;
-use crate::{Happening, Observation, Outcome, Registration, Symptom, Wording};
+use crate::{Gravity, Happening, Observation, Outcome, Registration, Remedy, Symptom, Wording};
 
 /// A sender that no rule can be made against is not reported for each packet.
 const REPORT_EVERY: Duration = Duration::from_secs(10);
 const MAX_REPORTED: usize = 64;
 
 const DESTINATIONS: Key = Key { name: "listed.destinations", kind: Kind::Destinations };
+const PRIVATE_NETWORKS: Key = Key { name: "listed.private-networks", kind: Kind::Networks };
 
 pub static DETECTOR: Registration = Registration {
     name: "listed",
     action: Action::Block,
-    keys: &[DESTINATIONS],
+    keys: &[DESTINATIONS, PRIVATE_NETWORKS],
     wording: Wording {
         attack: "Traffic to a forbidden destination",
         deed: "tried to reach",
@@ -31,13 +34,19 @@ pub static DETECTOR: Registration = Registration {
         suspicion: "packet went there",
         confirmation: "packet was inspected",
     },
-    needs: |settings, needs| needs.listed.extend(settings.destinations(&DESTINATIONS)),
+    needs: |settings, needs| needs.listed.extend(entries(settings)),
     new: |settings| {
         let mut listed = Box::<Listed>::default();
         listed.configure(settings);
         listed
     },
 };
+
+fn entries(settings: &Settings) -> impl Iterator<Item = Target> {
+    let unrouted = settings.networks(&PRIVATE_NETWORKS).into_iter().flat_map(unrouted);
+    let unrouted = unrouted.map(|network| Target { ip: Some(network), ..Target::default() });
+    settings.destinations(&DESTINATIONS).iter().copied().chain(unrouted)
+}
 
 #[derive(Default)]
 struct Listed {
@@ -63,8 +72,8 @@ impl Listed {
 impl Detector for Listed {
     fn configure(&mut self, settings: &Settings) {
         *self = Self { blocks: DETECTOR.action_in(settings) == Action::Block, ..Self::default() };
-        for target in settings.destinations(&DESTINATIONS) {
-            self.by_network.entry(target.ip.map(|net| net.trunc())).or_default().push(*target);
+        for target in entries(settings) {
+            self.by_network.entry(target.ip.map(|net| net.trunc())).or_default().push(target);
             self.prefix_lengths.extend(target.ip.map(|net| net.prefix_len()));
         }
     }
@@ -73,6 +82,7 @@ impl Detector for Listed {
         &mut self,
         observation: &Observation,
         sender: Option<&Sender>,
+        _: &Contacts,
         inquiries: &mut Inquiries,
     ) {
         let Observation { time, flow, happening } = *observation;
@@ -95,8 +105,11 @@ impl Detector for Listed {
             inquiries.report(target.into(), suspicion);
             // One that its own rule stops is on record as such, and not as one that passed.
             inquiries.cited.extend((!self.blocks).then_some(Symptom::from(target)));
-            inquiries
-                .report(target.into(), Conviction { culprit, count: 1, needed: 1 }.of(stopped));
+            inquiries.report(
+                target.into(),
+                Conviction { culprit, count: 1, needed: 1 }
+                    .of(stopped, Remedy::by_destination(Gravity::Forbidden)),
+            );
         }
     }
 

@@ -10,11 +10,14 @@ use std::time::Duration;
 use xfilter_model::detection::{Action, Key, Settings, Threshold};
 use xfilter_rules::{Flow, Proto, Sender, Target};
 
-use crate::blame::convict;
+use crate::blame::accused;
 use crate::contacts::Contacts;
 use crate::detector::Detector;
 use crate::inquiries::Inquiries;
-use crate::{GuestView, Happening, LogLine, Observation, Outcome, Registration, Symptom, Wording};
+use crate::{
+    Gravity, GuestView, Happening, LogLine, Observation, Outcome, Registration, Remedy, Symptom,
+    Wording,
+};
 
 /// A line is taken to come no later than this after its packet.
 const LAG: Duration = Duration::from_secs(2);
@@ -67,6 +70,7 @@ impl Detector for Log {
         &mut self,
         observation: &Observation,
         sender: Option<&Sender>,
+        _: &Contacts,
         inquiries: &mut Inquiries,
     ) {
         let Observation { time, flow, happening } = *observation;
@@ -108,8 +112,8 @@ impl Detector for Log {
             + self.inquiries.iter().map(|it| it.order.len() + it.evidence.len()).sum::<usize>()
     }
 
-    fn spend(&mut self, symptom: &Symptom, inquiries: &mut Inquiries) {
-        for inquiry in self.inquiries.extract_if(.., |it| symptom.target.covers(&it.target)) {
+    fn spend(&mut self, target: &Target, inquiries: &mut Inquiries) {
+        for inquiry in self.inquiries.extract_if(.., |it| target.covers(&it.target)) {
             inquiries
                 .report(inquiry.target.into(), Outcome::Cleared("another detector has found it"));
         }
@@ -326,9 +330,12 @@ impl Inquiry {
         }
         let all: Vec<_> = self.evidence.iter().map(|(sender, _)| sender).enumerate().collect();
         // A line is no ground for a rule against all of the guest's senders.
-        let conviction =
-            convict(&all, Threshold { suspect: usize::MAX, confirm: self.confirm }, |_| 0)?;
+        let threshold = Threshold { suspect: usize::MAX, confirm: self.confirm };
+        let conviction = accused(&all, threshold).into_iter().next()?;
         let named = self.evidence.iter().filter(|(sender, _)| sender.uid().is_some());
-        Some(conviction.of(common(named.map(|(_, target)| *target))?))
+        Some(conviction.of(
+            common(named.map(|(_, target)| *target))?,
+            Remedy::by_destination(Gravity::Certain),
+        ))
     }
 }

@@ -7,17 +7,19 @@ use std::time::Duration;
 use xfilter_model::detection::Settings;
 use xfilter_rules::{Flow, Sender, Target};
 
-use self::inquiry::Inquiry;
 pub use self::inquiry::PATIENCE;
+use self::inquiry::{Inquiry, Terms};
 use crate::contacts::Contacts;
 use crate::detector::Detector;
 use crate::inquiries::Inquiries;
 use crate::symptom::{destination, is_to_group};
 use crate::tally::{Bar, Tallies};
-use crate::{Happening, Observation, Outcome, Symptom};
+use crate::{Happening, Observation, Outcome, Remedy, Symptom};
 
 const GIVES_WAY_AFTER: Duration = Duration::from_millis(100);
 const NOBODY_WENT_ON: &str = "no one sender went on";
+const ALL_SUCCEED: &str = "every sender that fails succeeds too often for a scan";
+const FEW_PRIVATE: &str = "few new private hosts fail";
 const NETWORK_IS_DOWN: &str =
     "what used to answer is silent and nothing else gets through, so the network may be down";
 
@@ -72,7 +74,11 @@ impl Failures {
             let index = self.inquiries.iter().position(|(open, _)| *open == symptom)?;
             match self.tallies.get(&symptom).and_then(|it| it.is_innocent(&destination(flow))) {
                 None => Some(index),
-                Some(answers) => (!answers && !self.method.is_slow).then_some(index),
+                Some(answers) => {
+                    let takes_retries =
+                        !self.method.is_slow && !self.inquiries[index].1.terms.is_masked;
+                    (!answers && takes_retries).then_some(index)
+                }
             }
         })
     }
@@ -93,14 +99,20 @@ impl Failures {
         for (symptom, bar) in self.symptoms_of(flow) {
             let tally = self.tallies.count(symptom, destination(flow), &bar, now);
             let is_old = |time: Duration| now.saturating_sub(time) > bar.window / 15;
-            if tally.reaches(&bar)
+            let is_masked = !tally.reaches(&bar);
+            if (!is_masked || tally.could_hide(&bar, PATIENCE, now))
                 && inquiries.may_open(&symptom, now)
                 && (!self.method.is_slow
                     || tally.times().nth(bar.threshold.suspect / 2).is_some_and(is_old))
                 && self.make_room(now, inquiries)
                 && let Some(tally) = self.tallies.get(&symptom)
             {
-                self.inquiries.push((symptom, Inquiry::new(bar, now)));
+                let Target { ip, port, .. } = symptom.target;
+                let (is_sweep, is_slow) = (ip.is_none(), self.method.is_slow);
+                let is_strict = is_slow || (is_sweep && flow.proto.has_ports());
+                let admits_doubt = port.is_some() && !is_slow;
+                let terms = Terms { bar, is_sweep, is_strict, admits_doubt, is_masked };
+                self.inquiries.push((symptom, Inquiry::new(terms, now)));
                 inquiries.report(symptom, tally.suspicion(&bar));
             }
         }
@@ -124,7 +136,7 @@ impl Failures {
         else {
             return false;
         };
-        self.close(index, Outcome::Unconfirmed(NOBODY_WENT_ON), inquiries);
+        self.close(index, given_up(&self.inquiries[index].1), now, inquiries);
         true
     }
 
@@ -133,34 +145,52 @@ impl Failures {
         let tally = self.tallies.get(symptom);
         // A mail server or proxy goes on trying host after host when its uplink fails.
         inquiry.time_out(now, contacts, tally.is_some_and(|tally| tally.was_regular));
-        if let Some(conviction) = inquiry.conclude() {
-            return Some(conviction.of(symptom.target));
+        let (Terms { bar, is_masked, .. }, has_news) = (inquiry.terms, inquiry.take_news());
+        if has_news && let Some((conviction, gravity)) = inquiry.conviction() {
+            let remedy = Remedy { gravity, rate: bar.limit(), victims: Some(Vec::new()) };
+            return Some(conviction.of(symptom.target, remedy));
         }
         if inquiry.is_outage(contacts) {
             return Some(Outcome::Outage(NETWORK_IS_DOWN));
         }
-        if tally.is_some_and(|tally| tally.has_subsided(&inquiry.bar)) {
+        if has_news && inquiry.is_explained() {
+            return Some(Outcome::Cleared(ALL_SUCCEED));
+        }
+        if !is_masked && tally.is_some_and(|tally| tally.has_subsided(&bar)) {
             return Some(Outcome::Cleared("few destinations fail any more"));
         }
         let quiet_until = inquiry.last_attempt + PATIENCE + quiet_limit(inquiry);
-        let deadline = quiet_until.min(inquiry.opened + 2 * inquiry.bar.window);
-        (now >= deadline).then_some(Outcome::Unconfirmed(NOBODY_WENT_ON))
+        let deadline = quiet_until.min(inquiry.opened + 2 * bar.window);
+        (now >= deadline).then(|| given_up(inquiry))
     }
 
-    fn close(&mut self, index: usize, outcome: Outcome, inquiries: &mut Inquiries) {
-        let (symptom, _) = self.inquiries.remove(index);
+    fn close(&mut self, index: usize, outcome: Outcome, now: Duration, inquiries: &mut Inquiries) {
+        let (symptom, Inquiry { terms, .. }) = self.inquiries.remove(index);
         match outcome {
-            Outcome::Confirmed { .. } => self.spend(&symptom, inquiries),
-            Outcome::Unconfirmed(_) | Outcome::Outage(_) => self.tallies.spend(&symptom),
+            Outcome::Confirmed { .. } => self.spend(&symptom.target, inquiries),
+            Outcome::Cleared(ALL_SUCCEED) => {
+                self.tallies.explain(&symptom, now + terms.bar.window / 2)
+            }
+            Outcome::Unconfirmed(_) | Outcome::Outage(_) | Outcome::Cleared(FEW_PRIVATE) => {
+                self.tallies.spend(&symptom)
+            }
             _ => {}
         }
         inquiries.report(symptom, outcome);
     }
 }
 
+fn given_up(inquiry: &Inquiry) -> Outcome {
+    match (inquiry.terms.is_masked, inquiry.is_mostly_private()) {
+        (true, _) => Outcome::Cleared(ALL_SUCCEED),
+        (_, true) => Outcome::Cleared(FEW_PRIVATE),
+        _ => Outcome::Unconfirmed(NOBODY_WENT_ON),
+    }
+}
+
 /// An inquiry is given up after this long without a new attempt.
 fn quiet_limit(inquiry: &Inquiry) -> Duration {
-    inquiry.bar.window / 4
+    inquiry.terms.bar.window / 4
 }
 
 impl Detector for Failures {
@@ -173,10 +203,12 @@ impl Detector for Failures {
         &mut self,
         observation: &Observation,
         sender: Option<&Sender>,
+        contacts: &Contacts,
         inquiries: &mut Inquiries,
     ) {
         let Observation { time, ref flow, happening } = *observation;
         match happening {
+            Happening::Attempt if contacts.is_polled(flow, time) => {}
             Happening::Attempt => self.attempt(flow, sender, time, inquiries),
             Happening::Answered | Happening::Refused => {
                 for (symptom, _) in self.symptoms_of(flow) {
@@ -195,7 +227,7 @@ impl Detector for Failures {
     fn advance(&mut self, now: Duration, contacts: &Contacts, inquiries: &mut Inquiries) {
         for index in (0..self.inquiries.len()).rev() {
             if let Some(outcome) = self.outcome(index, now, contacts) {
-                self.close(index, outcome, inquiries);
+                self.close(index, outcome, now, inquiries);
             }
         }
     }
@@ -217,8 +249,9 @@ impl Detector for Failures {
         self.inquiries.iter().filter_map(|(_, inquiry)| inquiry.next_timeout()).min()
     }
 
-    fn spend(&mut self, symptom: &Symptom, _: &mut Inquiries) {
-        self.tallies.spend(symptom);
-        self.tallies.spend(&Target { proto: symptom.target.proto, ..Target::default() }.into());
+    fn spend(&mut self, target: &Target, _: &mut Inquiries) {
+        self.tallies
+            .spend(&Target { port: target.port.filter(|_| target.ip.is_none()), ..*target }.into());
+        self.tallies.spend(&Target { proto: target.proto, ..Target::default() }.into());
     }
 }

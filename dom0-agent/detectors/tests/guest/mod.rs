@@ -84,6 +84,11 @@ impl Guest {
         matches!(self.culprit(), Some(Culprit::Process(process)) if process.pid == pid)
     }
 
+    /// It may have been inspected, but nothing came of that.
+    pub fn is_left_alone(&self) -> bool {
+        self.culprit().is_none() && !self.is_unconfirmed()
+    }
+
     pub fn is_unconfirmed(&self) -> bool {
         self.outcomes
             .iter()

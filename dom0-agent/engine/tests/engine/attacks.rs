@@ -65,7 +65,7 @@ fn a_flood_with_no_sender_gets_a_header_rule_at_the_default_rate() {
         let port = if port == 0 { "*".into() } else { port.to_string() };
         assert_eq!(
             entry.rule.target,
-            target(&format!("ip 198.51.100.2 port {port} proto {proto}"))
+            target(&format!("ip 198.51.100.2 port {port} proto {proto}")).into()
         );
         assert!(entry.rule.is_unattributed());
         assert_eq!(vm.incidents[0].suspicion.threshold, 20_000);

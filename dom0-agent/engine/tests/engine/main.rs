@@ -4,5 +4,7 @@ mod attacks;
 mod explain;
 mod policy;
 mod scans;
+mod tenants;
 mod verdicts;
 mod vm;
+mod world;

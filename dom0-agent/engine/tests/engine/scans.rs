@@ -6,6 +6,7 @@ use xfilter_rules::{Proto, Sender, Situation};
 
 use crate::vm::*;
 
+const FIVE: &str = "198.51.100.1,198.51.100.2,198.51.100.3,198.51.100.4,198.51.100.5";
 const MINUTE: Duration = Duration::from_secs(60);
 
 #[test]
@@ -32,12 +33,17 @@ fn a_scan_goes_from_symptom_to_merged_rule_to_expiry() {
     assert_eq!(vm.scan(&process(106, 501), host(1)), 0);
     assert!(vm.reaches(&process(8, 502), (host(1), 80)) && vm.reaches(&neighbour, (host(2), 80)));
 
-    // Each hit gives it another half hour.
-    for _ in 0..3 {
+    // While the scan goes on it gets another half hour, and a bystander's retries give it none.
+    for round in 1..=3 {
         vm.pass(29 * MINUTE);
-        assert!(!vm.reaches(&neighbour, (host(1), 80)));
+        let more = (0..20).map(|port| (host(1), 1000 * round + port));
+        assert_eq!(vm.probe(&process(106, 501), more, Peer::Refuses), 0);
     }
-    vm.pass(31 * MINUTE);
+    for _ in 0..29 {
+        vm.pass(MINUTE);
+        assert_eq!(vm.probe(&neighbour, [(host(1), 80); 20], Peer::Accepts), 0);
+    }
+    vm.pass(MINUTE);
     assert!(vm.in_force().is_empty() && vm.reaches(&neighbour, (host(1), 80)));
     assert_eq!(vm.incidents.len(), 5);
 }
@@ -69,9 +75,11 @@ fn a_sweep_of_one_port_gets_a_rule_for_that_port() {
 fn five_scans_of_different_hosts_by_a_user_become_one_rule_that_spares_the_rest() {
     let mut vm = Vm::new();
     (1..=5).for_each(|n| _ = vm.scan(&process(n.into(), 501), host(n)));
-    assert_eq!(vm.in_force(), ["deny ip * port * vm web pid * uid 501 initiated"]);
-    assert_eq!(vm.scan(&process(6, 501), host(6)), 0);
-    assert!(vm.reaches(&process(7, 502), (host(6), 80)));
+    assert_eq!(vm.in_force(), [format!("deny ip {FIVE} port * vm web pid * uid 501 initiated")]);
+    assert_eq!(vm.scan(&process(6, 501), host(5)), 0);
+    assert!(
+        vm.reaches(&process(7, 502), (host(5), 80)) && vm.reaches(&process(8, 501), (host(6), 80))
+    );
     assert!(answers(&mut vm, &process(8, 501)));
 }
 
@@ -79,8 +87,8 @@ fn five_scans_of_different_hosts_by_a_user_become_one_rule_that_spares_the_rest(
 fn scans_by_five_users_become_one_rule_for_the_vm() {
     let mut vm = Vm::new();
     (1..=5).for_each(|n| _ = vm.scan(&process(n.into(), 500 + u32::from(n)), host(n)));
-    assert_eq!(vm.in_force(), ["deny ip * port * vm web pid * uid * initiated"]);
-    assert!(!vm.reaches(&process(7, 600), (host(9), 80)));
+    assert_eq!(vm.in_force(), [format!("deny ip {FIVE} port * vm web pid * uid * initiated")]);
+    assert!(!vm.reaches(&process(7, 600), (host(5), 80)));
     assert!(answers(&mut vm, &process(8, 501)));
 }
 
@@ -119,8 +127,11 @@ fn an_allowed_user_may_scan_and_another_may_not() {
     let mut vm = Vm::new();
     vm.add_rule("allow ip 198.51.100.1 vm web uid 998");
     assert_eq!(vm.scan(&process(7, 998), host(1)), 300);
-    assert!(vm.events.is_empty());
     assert!(vm.scan(&process(8, 501), host(1)) <= 35);
+    assert_eq!(vm.scan(&process(7, 998), host(1)), 300);
+    let outcomes: Vec<_> =
+        vm.incidents.iter().map(|it| (it.outcome, it.reason.as_deref())).collect();
+    assert_eq!(outcomes, [(Outcome::Withheld, Some("rule 1 allows it")), (Outcome::Blocked, None)]);
 }
 
 #[test]

@@ -82,7 +82,7 @@ fn a_guest_that_is_still_migrating_opens_no_flow_that_a_rule_could_deny() {
 #[test]
 fn a_guest_that_can_never_be_read_is_not_cut_off_by_failing_closed() {
     let mut vm = Vm::with(|policy| policy.on_failure = OnFailure::Closed);
-    vm.is_unreadable = true;
+    vm.world.is_unreadable = true;
     vm.add_rule("deny vm web uid 666");
     assert_eq!(
         verdict(&mut vm, 1, &OPENING, &Attribution::blind(Blindness::Unreadable)),

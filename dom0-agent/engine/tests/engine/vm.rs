@@ -4,16 +4,16 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use xfilter_detectors::{Happening, Observation, Sample, Watch};
-use xfilter_engine::{
-    Attribution, Books, Decision, Doubt, Engine, Held, Now, Output, Ruleset, table_of,
-};
+use xfilter_detectors::{Happening, Observation, Sample, Traffic, Volume, Watch};
+use xfilter_engine::{Attribution, Decision, Doubt, Engine, Held, Now, Output, Ruleset, table_of};
 use xfilter_model::detection::Value;
 use xfilter_model::{Event, EventKind, Incident, Known, Lifetime, Mode, Policy, RuleTable};
 use xfilter_packets::{Kind, Packet};
 use xfilter_rules::{
     Entry, Flow, Process, Proto, RuleId, Sender, Situation, Target, Verdict, VmId, parse_rule,
 };
+
+use crate::world::World;
 
 pub const STEP: Duration = Duration::from_millis(100);
 
@@ -64,7 +64,7 @@ pub fn found(sender: &Sender) -> Attribution {
 }
 
 pub fn target(fields: &str) -> Target {
-    parse_rule(&format!("deny {fields}")).unwrap().target
+    parse_rule(&format!("deny {fields}")).unwrap().target.each().next().unwrap()
 }
 
 pub fn threshold(suspect: usize, confirm: usize) -> Value {
@@ -73,12 +73,11 @@ pub fn threshold(suspect: usize, confirm: usize) -> Value {
 
 pub struct Vm {
     pub engine: Engine,
-    pub books: Books,
+    pub world: World,
     pub events: Vec<Event>,
     pub incidents: Vec<Incident>,
     pub lookups: usize,
     pub is_paused: bool,
-    pub is_unreadable: bool,
     policy: Arc<Policy>,
     watch: Watch,
     time: Duration,
@@ -103,12 +102,11 @@ impl Vm {
             Ruleset::new(Arc::clone(&policy), enforcement, Default::default(), false, now);
         Self {
             engine: Engine::new(id(), ruleset),
-            books: Books::default(),
+            world: World::default(),
             events: Vec::new(),
             incidents: Vec::new(),
             lookups: 0,
             is_paused: false,
-            is_unreadable: false,
             policy,
             watch: Watch::default(),
             time,
@@ -116,21 +114,28 @@ impl Vm {
         }
     }
 
-    fn now(&self) -> Now {
+    pub fn now(&self) -> Now {
         Now::simulated(self.time)
     }
 
     pub fn add_rule(&mut self, text: &str) -> RuleId {
-        let change =
-            self.books.in_force.add(vec![parse_rule(text).unwrap()], self.now().steady).unwrap();
-        self.books.in_force.apply(&change);
+        let change = self
+            .world
+            .books
+            .in_force
+            .add(vec![parse_rule(text).unwrap()], self.now().steady)
+            .unwrap();
+        self.world.books.in_force.apply(&change);
         self.pass(Duration::ZERO);
         change.added[0].id
     }
 
     pub fn rules(&self, table: RuleTable) -> Vec<Entry> {
-        let book =
-            if table == RuleTable::InForce { &self.books.in_force } else { &self.books.observed };
+        let book = if table == RuleTable::InForce {
+            &self.world.books.in_force
+        } else {
+            &self.world.books.observed
+        };
         book.entries().cloned().collect()
     }
 
@@ -150,29 +155,30 @@ impl Vm {
     /// Lets time pass, and then does what the agent does between packets.
     pub fn pass(&mut self, time: Duration) {
         self.time += time;
+        self.world.time = self.time;
         let now = self.now();
-        self.engine.advance(now, &mut self.books);
+        self.engine.advance(now, &mut self.world);
         for output in self.engine.take_outputs() {
             match output {
                 Output::Event(event) => self.events.push(*event),
                 Output::Incident(incident, _) => self.incidents.push(*incident),
-                Output::Stopped { .. } | Output::Merged { .. } | Output::Outage => {}
+                Output::Stopped { .. } | Output::RuleEnded { .. } | Output::Outage => {}
             }
         }
-        for (id, hits) in self.engine.take_hits() {
+        for (id, hits) in self.engine.take_hits(Vec::new(), self.time) {
             if let Some((table, id)) = table_of(id) {
-                self.books.table(table).record_hits(id, hits, now.steady);
+                self.world.books.table(table).record_hits(id, hits, now.steady);
             }
         }
-        let expired = self.books.in_force.expire(now.steady);
-        self.books.in_force.apply(&expired);
+        let expired = self.world.books.in_force.expire(now.steady);
+        self.world.books.in_force.apply(&expired);
         let entries = [RuleTable::InForce, RuleTable::Observed].map(|table| self.rules(table));
         let enforcement = self.policy.enforcement(self.is_paused);
         let ruleset = Ruleset::new(
             Arc::clone(&self.policy),
             enforcement,
             entries,
-            self.is_unreadable,
+            self.world.is_unreadable,
             now.steady,
         );
         self.engine.adopt(ruleset, self.engine.ruleset().fresh_rules());
@@ -211,7 +217,7 @@ impl Vm {
         let is_copy = !self.engine.ruleset().enforcement.drops();
         let held = Held { frame: &[0; 54], packet, known, attribution, is_copy };
         for _ in 0..100 {
-            match self.engine.decide(held, self.now(), &mut self.books) {
+            match self.engine.decide(held, self.now(), &mut self.world) {
                 Decision::Wait => self.pass(STEP),
                 Decision::Cached(verdict) => return verdict,
                 Decision::New(ruling) => return ruling.verdict,
@@ -232,6 +238,7 @@ impl Vm {
         to: (IpAddr, u16),
         peer: Peer,
     ) -> Option<Flow> {
+        self.world.start(sender);
         let packet = self.first_packet(proto, to);
         let arrives = if self.engine.holds_attempts()
             || self.engine.ruleset().rules().any(|(_, it)| it.target.matches(&packet.flow))
@@ -293,14 +300,21 @@ impl Vm {
         for _ in 0..50 {
             for (&(sender, port, rate), unsampled) in streams.iter().zip(&mut unsampled) {
                 let packet = self.first_packet(proto, (to, port));
-                self.observe(packet.flow, Happening::Volume { sent: rate / 10, heard: 0 });
+                self.observe(
+                    packet.flow,
+                    Happening::Volume(Volume {
+                        packets: rate / 10,
+                        bytes: rate * 4,
+                        ..Volume::empty(Traffic::Unasked)
+                    }),
+                );
                 let one_in = self.watch.floods_one_in.max(1);
                 *unsampled = if self.watch.floods.is_empty() { 0 } else { *unsampled + rate / 10 };
                 for _ in 0..*unsampled / one_in {
                     let observation = Observation {
                         time: self.time,
                         flow: packet.flow,
-                        happening: Happening::Sample { one_in },
+                        happening: Happening::Sample { one_in, traffic: Traffic::Unasked },
                     };
                     let sample =
                         Sample { observation, packet, headers: vec![0; 54], frame_bytes: 54 };

@@ -68,7 +68,9 @@ pub struct SummaryRow {
     pub detector: String,
     /// Incidents, by outcome.
     pub blocked: u64,
+    pub limited: u64,
     pub would_block: u64,
+    pub would_limit: u64,
     pub withheld: u64,
     pub unconfirmed: u64,
     /// Packets that their rules have stopped, and would have.
@@ -287,9 +289,11 @@ impl HistoryDb {
             "SELECT vm, uuid, detector, max(time),
                  sum(outcome = 'blocked'), sum(outcome = 'would-block'),
                  sum(outcome = 'withheld'), sum(outcome = 'unconfirmed'),
-                 sum(hits * (outcome = 'blocked')), sum(hits * (outcome = 'would-block'))
+                 sum(hits * (outcome IN ('blocked', 'limited'))),
+                 sum(hits * (outcome IN ('would-block', 'would-limit'))),
+                 sum(outcome = 'limited'), sum(outcome = 'would-limit')
              FROM incidents WHERE {SELECTED}
-             GROUP BY vm, uuid, detector ORDER BY 5 DESC, 6 DESC, vm, detector"
+             GROUP BY vm, uuid, detector ORDER BY 5 DESC, 11 DESC, 6 DESC, 12 DESC, vm, detector"
         );
         self.rows(&query, selected(selection), |row| {
             Ok(SummaryRow {
@@ -303,6 +307,8 @@ impl HistoryDb {
                 unconfirmed: row.get(7)?,
                 dropped: row.get(8)?,
                 would_drop: row.get(9)?,
+                limited: row.get(10)?,
+                would_limit: row.get(11)?,
             })
         })
     }

@@ -18,9 +18,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use xfilter_model::{
-    Act, CapturedPacket, Ending, Health, Incident, Outcome, RuleEnd, RuleTable, Selection,
-};
+use xfilter_model::{Act, CapturedPacket, Ending, Health, Incident, RuleEnd, RuleTable, Selection};
 use xfilter_rules::{Entry, RuleId};
 use xfilter_rulestore::{RuleHistory, RuleTables};
 use xfilter_state::{WAY_OUT, clock, is_damage};
@@ -55,11 +53,7 @@ impl Open {
     }
 
     fn table(&self) -> RuleTable {
-        if self.incident.outcome == Outcome::Blocked {
-            RuleTable::InForce
-        } else {
-            RuleTable::Observed
-        }
+        if self.incident.outcome.is_enforced() { RuleTable::InForce } else { RuleTable::Observed }
     }
 
     fn rule(&self) -> Option<(RuleTable, RuleId)> {
@@ -76,7 +70,10 @@ impl Open {
         let incident = &mut self.incident;
         // A merged rule starts with the hits of those that it replaces.
         let hits = entry.hits.saturating_sub(incident.rule.as_ref().map_or(0, |rule| rule.hits));
-        if let Some(time) = entry.last_hit.filter(|_| hits > incident.hits) {
+        // Such a rule keeps the time only of the hits that renew it.
+        let last_hit =
+            entry.last_hit.map(|it| if entry.rule.is_open_ended() { Timestamp::now() } else { it });
+        if let Some(time) = last_hit.filter(|_| hits > incident.hits) {
             (incident.hits, incident.last_hit) = (hits, Some(time));
             incident.timeline.get_or_insert_default().note_hits(incident.time, time, hits);
             self.save_by.get_or_insert(Instant::now() + SAVE_HITS_EVERY);

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use xfilter_detectors::Wording;
 use xfilter_model::{Attacker, Incident, Outcome, RuleEnd};
-use xfilter_rules::{Entry, Proto};
+use xfilter_rules::{Entry, Reach};
 
 use super::plot::plot;
 
@@ -20,6 +20,7 @@ pub fn report(incident: &Incident, pcapng: &[u8]) -> String {
     let attack = Wording::of(&incident.detector).attack;
     let (title, decision) = match incident.outcome {
         Outcome::Blocked => (format!("{attack} from {vm} was blocked"), "blocked"),
+        Outcome::Limited => (format!("{attack} from {vm} was slowed down"), "limited"),
         Outcome::Unconfirmed => (format!("Unusual traffic from {vm}"), "inspection ended"),
         _ => (format!("{attack} was seen from {vm}"), "confirmed"),
     };
@@ -56,29 +57,51 @@ pub fn report(incident: &Incident, pcapng: &[u8]) -> String {
     page.into_string()
 }
 
+fn restraint(incident: &Incident) -> &'static str {
+    if incident.outcome == Outcome::Limited { "limit" } else { "block" }
+}
+
+fn service(cgroup: Option<&String>) -> Markup {
+    html! { @if let Some(cgroup) = cgroup.filter(|it| *it != "/") { " in " code { bdi { (cgroup) } } } }
+}
+
+fn named(Attacker { pid, uid, comm, cgroup, .. }: &Attacker, begins_sentence: bool) -> Markup {
+    html! {
+        @if let Some((pid, comm)) = pid.zip(comm.as_ref()) {
+            (if begins_sentence { "The" } else { "the" })
+            " process " code { bdi { (comm) } } " (pid " (pid) ", user id " (uid) ")"
+            @if !begins_sentence { (service(cgroup.as_ref())) }
+        } @else {
+            (if begins_sentence { "Processes" } else { "processes" })
+            " of user id " (uid) (service(cgroup.as_ref()))
+        }
+    }
+}
+
 fn lead(incident: &Incident) -> Markup {
     let spares_visitors = incident.rule.as_ref().is_some_and(|entry| entry.rule.initiated);
     html! {
         @match &incident.sender {
-            Some(Attacker { pid: Some(pid), comm: Some(comm), uid, .. }) => {
-                "The process " code { bdi { (comm) } } " (pid " (pid) ", user id " (uid) ")"
-            }
-            Some(Attacker { uid, .. }) => { "Processes of user id " (uid) }
+            Some(sender) => { (named(sender, true)) }
             None => { "Something in the VM" }
         }
         " " (Wording::of(&incident.detector).deed) " " (incident.symptom) ". "
+        @if let Some(relay) = &incident.relay {
+            "That is your " (relay) ", which sends for other programs. "
+            @if let Some(origin) = &incident.origin { "The likely origin is " (named(origin, false)) ". " }
+        }
         @match (incident.outcome, &incident.rule) {
-            (Outcome::Blocked, Some(Entry { rule, .. })) => {
+            (Outcome::Blocked | Outcome::Limited, Some(Entry { rule, .. })) => {
                 @match (rule.sender.pid, rule.sender.uid) {
                     (Some(_), _) => { "That process and its new children were" }
-                    (_, Some(uid)) => { "User id " (uid) " was" }
+                    (_, Some(uid)) => { "User id " (uid) (service(rule.sender.cgroup.as_ref())) " was" }
                     _ => { "The whole VM was" }
                 }
-                " kept from " (if spares_visitors { "opening connections to " } else { "reaching " })
-                (rule.target.ip_text().as_deref().unwrap_or("any address"))
-                @if let Some(port) = incident.port.filter(|_| rule.target.port.is_some()) { " on port " (port) }
-                @if rule.target.proto == Some(Proto::ICMP) { " with ICMP" }
-                ". "
+                @match rule.action.rate() {
+                    Some(rate) => { " held to " (rate) " towards " }
+                    None => { " kept from " (if spares_visitors { "opening connections to " } else { "reaching " }) }
+                }
+                (Reach(rule)) ". "
                 @if rule.sender.uid.is_some() { "The rest of the VM stayed online." }
                 @else { "Connections from outside were still answered." }
             }
@@ -94,7 +117,7 @@ fn lead(incident: &Incident) -> Markup {
 fn timeline(incident: &Incident, decision: &str) -> Markup {
     let Incident { suspicion, confirmation, hits, .. } = incident;
     let attempts = incident.timeline.as_ref().and_then(|timeline| timeline.attempts.last());
-    let is_blocked = incident.outcome == Outcome::Blocked;
+    let is_blocked = incident.outcome.is_enforced();
     let row = |time: Timestamp, text: String| {
         html! { tr { th { (time.strftime("%b %-d, %H:%M:%S")) } td { (text) } } }
     };
@@ -124,9 +147,9 @@ fn timeline(incident: &Incident, decision: &str) -> Markup {
             @if let Some(time) = incident.last_hit { (row(time, "The sender's latest packet.".into())) }
             @if let Some(ending) = incident.rule_ended.as_ref().filter(|_| is_blocked) {
                 (row(ending.time, if matches!(ending.how, RuleEnd::Merged { .. }) {
-                    "The block became part of a wider one.".into()
+                    format!("The {} became part of a wider one.", restraint(incident))
                 } else {
-                    "The block ended.".into()
+                    format!("The {} ended.", restraint(incident))
                 }))
             }
         }
@@ -135,8 +158,10 @@ fn timeline(incident: &Incident, decision: &str) -> Markup {
 
 /// Only numbers go into commands, as the reader will paste them into a root shell.
 fn advice(incident: &Incident) -> Markup {
-    let (pid, uid) = incident.sender.as_ref().map_or((None, None), |it| (it.pid, Some(it.uid)));
-    let is_in_force = incident.outcome == Outcome::Blocked && incident.rule_ended.is_none();
+    // A relay is only the messenger.
+    let suspect = if incident.relay.is_some() { &incident.origin } else { &incident.sender };
+    let (pid, uid) = suspect.as_ref().map_or((None, None), |it| (it.pid, Some(it.uid)));
+    let is_in_force = incident.outcome.is_enforced() && incident.rule_ended.is_none();
     html! {
         li {
             strong { "Find the program. " }
@@ -167,7 +192,7 @@ fn advice(incident: &Incident) -> Markup {
         }
         @if is_in_force {
             li {
-                strong { "The block ends by itself " }
+                strong { "The " (restraint(incident)) " ends by itself " }
                 "some time after the attempts stop, and returns if they start again. It does not "
                 "remove the intruder."
             }
@@ -200,7 +225,7 @@ fn details(incident: &Incident, pcapng: &[u8]) -> Markup {
                 @for process in &incident.candidates { (named(&process.comm, process.pid)) }
             } }
         }
-        @if incident.outcome == Outcome::Blocked { (row("Rule", incident.rule.as_ref().map(|it| it.rule.to_string()).as_ref())) }
+        @if incident.outcome.is_enforced() { (row("Rule", incident.rule.as_ref().map(|it| it.rule.to_string()).as_ref())) }
         @if incident.packets > 0 {
             tr { th { "Packets" } td {
                 a download={ "incident-" (incident.id) ".pcapng" }

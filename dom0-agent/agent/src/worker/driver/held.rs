@@ -244,7 +244,7 @@ impl Driver {
                 );
                 self.carry_out(&held, ruling.verdict);
                 let is_evidence = !self.engine.ruleset().ignores(&packet.flow);
-                if known.opens && ruling.verdict == Verdict::Pass && is_evidence {
+                if known.opens && !ruling.verdict.drops() && is_evidence {
                     self.vm.addresses.note(packet.flow.src, false);
                 }
                 self.journal(&held, (&packet, &known), ruling.verdict, now);

@@ -12,7 +12,8 @@ use anyhow::Result;
 use jiff::Timestamp;
 use xfilter_datapath::{Counters as KernelCounters, Datapath, now};
 use xfilter_engine::{Engine, Now, Overload};
-use xfilter_model::{Event, Lapse, Policy};
+use xfilter_model::{Event, HitCount, Lapse, Policy};
+use xfilter_rules::RuleId;
 use xfilter_state::clock;
 
 use self::held::Queues;
@@ -30,6 +31,7 @@ const SLICE: Duration = Duration::from_millis(5);
 /// Lapses into on-failure that follow sooner than this are reported together.
 const REPORT_LAPSES_EVERY: Duration = Duration::from_secs(10);
 const SAVE_BASELINES_EVERY: Duration = Duration::from_secs(60);
+const SAVE_USUAL_EVERY: Duration = Duration::from_secs(300);
 
 fn read_clocks() -> Now {
     Now { monotonic: now(), wall: Timestamp::now(), steady: clock::now() }
@@ -50,6 +52,9 @@ pub struct Driver {
     has_recalled_addresses: bool,
     next_lapse_report: Duration,
     baselines_saved: Duration,
+    usual_saved: Duration,
+    /// Packets that were over a limit.
+    limited: u64,
 }
 
 impl Driver {
@@ -69,9 +74,12 @@ impl Driver {
             None,
         )?;
         updates::install(&datapath, (&first.ruleset, staged), None, &services.flags);
+        let updates = Updates::new(&first, is_unreadable, waker);
+        let mut engine = Engine::new(vm.id.clone(), first.ruleset);
+        engine.restore_usual(&vm.baselines.usual(), read_clocks());
         Ok(Self {
-            updates: Updates::new(&first, is_unreadable, waker),
-            engine: Engine::new(vm.id.clone(), first.ruleset),
+            updates,
+            engine,
             datapath,
             lookups: Lookups::new(
                 Arc::clone(&vm),
@@ -88,6 +96,8 @@ impl Driver {
             has_recalled_addresses: false,
             next_lapse_report: Duration::ZERO,
             baselines_saved: Duration::ZERO,
+            usual_saved: now(),
+            limited: 0,
         })
     }
 
@@ -125,6 +135,10 @@ impl Driver {
             self.datapath.control.set_attacked(&[]);
         }
         self.review();
+        self.datapath.control.mute(self.engine.muted_rules());
+        if now() >= self.usual_saved + SAVE_USUAL_EVERY {
+            self.save_usual();
+        }
         self.recall_addresses();
         let counters = self.datapath.counters()?;
         let before = self.at_last_tick.replace(counters);
@@ -146,7 +160,7 @@ impl Driver {
         let reported = self.report_flows();
         // Looking through the datapath's hits takes a while, even if there are none.
         if before == Some(counters) {
-            self.services.rules.record_hits(self.engine.take_hits().into_iter());
+            self.record_hits(Vec::new());
             return reported;
         }
         reported.and(self.report_hits())
@@ -179,6 +193,13 @@ impl Driver {
         }
     }
 
+    pub fn save_usual(&mut self) {
+        self.usual_saved = now();
+        if let Some(usual) = self.engine.take_usual(read_clocks()) {
+            self.vm.baselines.set_usual(usual);
+        }
+    }
+
     /// The datapath's count outlives the agent, so a new one reports what happened without any.
     fn report_lapse(&mut self, in_kernel: u64) {
         if now() < self.next_lapse_report {
@@ -199,9 +220,17 @@ impl Driver {
     }
 
     pub fn report_hits(&mut self) -> Result<()> {
-        let in_kernel = self.datapath.take_hits()?;
-        self.services.rules.record_hits(in_kernel.into_iter().chain(self.engine.take_hits()));
+        self.record_hits(self.datapath.take_hits()?);
         Ok(())
+    }
+
+    fn record_hits(&mut self, in_kernel: Vec<(RuleId, HitCount)>) {
+        let hits = self.engine.take_hits(in_kernel, now());
+        let is_limit =
+            |id| self.engine.ruleset().rule(id).is_some_and(|it| it.action.rate().is_some());
+        self.limited +=
+            hits.iter().filter(|(id, _)| is_limit(*id)).map(|(_, hits)| hits.count).sum::<u64>();
+        self.services.rules.record_hits(hits);
     }
 
     pub fn counters(&self) -> Result<Counters> {
@@ -209,6 +238,7 @@ impl Driver {
         Ok(Counters {
             packets: kernel.packets,
             dropped: kernel.dropped + self.queues.dropped,
+            limited: self.limited,
             held: kernel.held,
             released: self.queues.released,
             overflowed: self.datapath.overflowed(),

@@ -2,18 +2,19 @@
 
 use std::time::Duration;
 
-use xfilter_datapath::{Datapath, Probed, now};
+use xfilter_datapath::{Datapath, Limit, Probed, now};
 use xfilter_detectors::{Happening, LogLine, Sample};
 use xfilter_engine::{Attribution, Blindness, Output, PastFlows, Surroundings, query};
-use xfilter_inspector::Details;
+use xfilter_guest::Guest;
+use xfilter_inspector::{Details, Socket, Task};
 use xfilter_model::{Enforcement, Event, OpenStack, Policy, RuleTable};
-use xfilter_rules::{Change, Flow, GenerateError, Process, Rulebook};
+use xfilter_rules::{Change, Flow, GenerateError, Process, Rule, RuleId, Rulebook};
 
 use super::{Driver, SLICE, read_clocks};
 use crate::Vm;
 use crate::worker::Services;
 use crate::worker::guest_kernel::KernelTracker;
-use crate::worker::lookups::Lookups;
+use crate::worker::lookups::{Lookups, process_of};
 
 const SAMPLE_BATCH: usize = 8;
 
@@ -49,6 +50,7 @@ impl Driver {
         let (outputs, mut has_news) = (self.engine.take_outputs(), false);
         if !outputs.is_empty() {
             self.datapath.probe.follow(self.engine.followed_rules());
+            self.datapath.control.mute(self.engine.muted_rules());
         }
         for output in outputs {
             has_news |= matches!(output, Output::Event(_));
@@ -134,6 +136,14 @@ pub(super) struct LiveSurroundings<'a> {
     pub kernel: &'a mut KernelTracker,
 }
 
+impl LiveSurroundings<'_> {
+    /// It never waits for a kernel to be recognised.
+    fn guest(&mut self) -> Option<&mut Guest> {
+        self.kernel.guest()?;
+        self.kernel.current().ok()
+    }
+}
+
 impl Surroundings for LiveSurroundings<'_> {
     fn has_filters(&mut self) -> bool {
         self.datapath.checks(&self.vm.pins).is_some_and(|all| self.services.ports.are_attached(all))
@@ -142,6 +152,28 @@ impl Surroundings for LiveSurroundings<'_> {
     fn details(&mut self, process: &Process) -> Option<Details> {
         let guest = self.kernel.current().ok()?;
         guest.details(process.pid, process.start_ns, self.services.flags.command_lines).ok()
+    }
+
+    fn boot(&mut self) -> Option<u64> {
+        Some(self.guest()?.kernel.boot)
+    }
+
+    fn processes(&mut self) -> Option<Vec<Task>> {
+        self.guest()?.processes().ok()
+    }
+
+    fn process(&mut self, pid: u32) -> Option<Process> {
+        process_of(self.guest()?, pid).ok()?
+    }
+
+    fn sockets(&mut self) -> Option<Vec<Socket>> {
+        self.guest()?.sockets().ok()
+    }
+
+    fn admits(&mut self, flow: &Flow, (id, rule): (RuleId, &Rule)) -> bool {
+        // A SYN that is sent again has paid.
+        self.datapath.flows.awaits_answer(flow)
+            || Limit::of(id, rule).is_none_or(|it| self.datapath.table_slots.buckets.spend_flow(it))
     }
 
     fn enforcement(&self, policy: &Policy) -> Option<Enforcement> {

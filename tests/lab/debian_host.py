@@ -1,0 +1,43 @@
+"""Debian with libvirt and Open vSwitch: a guest as the host."""
+
+import shlex
+import shutil
+import socket
+
+from . import debian, kernels
+from .guest import Guest, Shape
+from .paths import REPO
+from .waiting import wait_for
+
+
+class Host(Guest):
+    """A guest that acts as a host: it runs systemd, and a guest of its own on `tap0`."""
+
+    def __init__(self, network, kernel):
+        # Booting under two layers of emulation takes minutes, so it boots here and is moved in.
+        self.inner = Guest(network, Shape(kernel, 256, shared_memory=False, cpu="qemu64,-svm"))
+        folder = self.inner.await_shell().folder
+        (folder / "files").mkdir()
+        (deb,) = (REPO / "target/deb").glob("xfilter_*.deb")
+        shutil.copy(deb, folder / "files/xfilter.deb")
+        shutil.copy(kernels.cached(kernel).image, folder / "files/kernel")
+        self.inner.monitor("migrate", uri=f"exec:cat >{folder}/files/saved")
+        wait_for(lambda: self.inner.monitor("query-migrate")["status"] == "completed", "the save")
+        self.inner.stop()
+        self.inner.tap, self.inner.qmp = "tap0", "/run/qemu/qmp"
+
+        listener = socket.create_server(str(folder / "shell"), family=socket.AF_UNIX)
+        more = (*debian.HOST.drives(kernel, folder / "files"), "-serial", f"unix:{folder}/shell")
+        super().__init__(network, Shape(kernel, 2048, cpus=2, command_line=debian.BOOT, more=more))
+        with listener:
+            self.inner.connect_shell(listener.accept()[0])
+
+    def start_inner(self):
+        """Its QEMU runs as another user, as it does under libvirt."""
+        self.run("modprobe -a tun bridge && ip link set eth0 up && stty -F /dev/ttyS2 raw -echo")
+        self.run("ip tuntap add tap0 mode tap vnet_hdr user 64055 && ip link set tap0 up")
+        self.run("chmod 666 /dev/net/tun /dev/ttyS2 && install -d -o 64055 /run/qemu")
+        command = [*self.inner.machine("/kernel", "tap0"), "-incoming", "exec:cat /saved"]
+        command += ["-serial", "null", "-serial", "/dev/ttyS2"]
+        command += ["-qmp", f"unix:{self.inner.qmp},server=on,wait=off"]
+        return self.spawn(shlex.join(command), 64055)

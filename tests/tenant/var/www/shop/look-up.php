@@ -1,0 +1,2 @@
+<?php
+echo gethostbyname($_GET["name"]);
