@@ -8,7 +8,7 @@ import shlex
 import time
 
 import pytest
-from lab import debian
+from lab import debian_host
 from lab.agent import Remote
 from lab.kernels import output
 from lab.libvirt import interface
@@ -25,7 +25,7 @@ SCAN = f"flood tcp {HOST} 1 1000 1000 200"
 
 @pytest.fixture(scope="module")
 def booted_host(lab_network):
-    host = debian.Host(lab_network, "6.1").await_shell()
+    host = debian_host.Host(lab_network, "6.1").await_shell()
     host.start_inner()
     host.run(INSTALL, timeout=300)
     yield host

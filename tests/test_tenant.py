@@ -27,11 +27,17 @@ class Shop:
     def incident(self, count=1):
         """Waits for so many rules, and returns the incident of the last."""
         self.agent.await_event("rule-generated", self.earlier + count, timeout=400)
-        return self.agent.json("incident", "show", self.agent.events("attack-confirmed")[-1]["incident"])
+        return self.agent.json(
+            "incident", "show", self.agent.events("attack-confirmed")[-1]["incident"]
+        )
 
     def attempts(self, is_victim):
         """The flows that have been opened to the victims."""
-        opening = (it for it in self.network.seen() if it.tcp_flags == SYN or it.proto == socket.IPPROTO_UDP)
+        opening = (
+            it
+            for it in self.network.seen()
+            if it.tcp_flags == SYN or it.proto == socket.IPPROTO_UDP
+        )
         return len({(it.dst, it.src_port, it.dst_port) for it in opening if is_victim(it)})
 
     def measure(self, count):
@@ -142,14 +148,18 @@ def test_lookups_of_dead_names_limit_the_resolver(shop):
 def test_random_names_at_one_domain_limit_the_resolver_for_that_server(shop):
     shop.tenant.break_in("random-names")
     incident = shop.incident()
-    assert (incident["relay"], incident["ip"]) == ("resolver", NAME_SERVER) and is_php(incident["origin"])
+    assert (incident["relay"], incident["ip"]) == ("resolver", NAME_SERVER) and is_php(
+        incident["origin"]
+    )
     shop.assert_limited(
         incident, "150 packets/s", lambda: sum(it.dst == NAME_SERVER for it in shop.network.seen())
     )
 
 
 @slow
-@pytest.mark.parametrize(("attack", "rate"), [("many-domains", "15 flows/min"), ("few-providers", "40 flows/min")])
+@pytest.mark.parametrize(
+    ("attack", "rate"), [("many-domains", "15 flows/min"), ("few-providers", "40 flows/min")]
+)
 def test_spam_limits_the_mail_server_and_none_is_lost(shop, attack, rate):
     shop.tenant.break_in(attack, workers=2)
     incident = shop.incident()

@@ -57,7 +57,9 @@ class Tenant(Guest):
         shutil.copytree(FILES, files)
         (files / "etc/unbound/unbound.conf.d/zones.conf").write_text(zones())
         drives = tuple(debian.TENANT.drives(kernel, files))
-        super().__init__(network, Shape(kernel, 1536, cpus=2, command_line=debian.BOOT, more=drives))
+        super().__init__(
+            network, Shape(kernel, 1536, cpus=2, command_line=debian.BOOT, more=drives)
+        )
         commands = START.format(address=self.address, address6=self.address6).strip().splitlines()
         self.await_shell().run("set -e; " + "; ".join(commands), timeout=300)
 
@@ -88,7 +90,9 @@ class Internet(contextlib.ExitStack):
         records |= {f"domain{n}": server for n, server in enumerate(MAIL_SERVERS)}
         folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         hosts = "".join(f"host-record={name}.example,{to}\n" for name, to in records.items())
-        (folder / "hosts").write_text(hosts + "local=/example/\naddress=/usual.example/192.0.2.99\n")
+        (folder / "hosts").write_text(
+            hosts + "local=/example/\naddress=/usual.example/192.0.2.99\n"
+        )
         dnsmasq = f"dnsmasq -d -R -h -C {folder}/hosts"
         self.enter_context(running(network.at_target, dnsmasq, stderr=subprocess.DEVNULL))
         await_listener(network.at_target, 53)
@@ -96,7 +100,12 @@ class Internet(contextlib.ExitStack):
         self.enter_context(serving(network, 25, self._take_mail, socket.AF_INET6))
 
     def _take_mail(self, connection):
-        smtp(connection, lambda line: line.startswith(b"Subject: ") and self.mail.append(line[9:].decode().strip()))
+        smtp(
+            connection,
+            lambda line: (
+                line.startswith(b"Subject: ") and self.mail.append(line[9:].decode().strip())
+            ),
+        )
 
     def spam(self):
         return self.mail.count("spam")

@@ -116,7 +116,7 @@ impl Inquiries {
             self.open.extract_if(.., |(open, _)| *open == symptom).next().and_then(|it| it.1);
         if let Outcome::Suspected { earlier, .. } = &outcome {
             // The first few may be honest work from long before.
- began = earlier.get(earlier.len() / 10).copied();
+            began = earlier.get(earlier.len() / 10).copied();
             self.open.push((symptom, began));
         }
         self.findings.push(Finding { suspicion: self.suspicion(symptom), outcome, began });

@@ -46,8 +46,8 @@ fn only_many_short_and_small_connections_are_brute_force_and_other_ports_take_mo
         (22, (1500, 5000), false),
         (22, (10, 100_000), false),
         (443, (10, 50), false),
- (443, (100, 500), false),
- (443, (10, 500), true),
+        (443, (100, 500), false),
+        (443, (10, 500), true),
     ] {
         let mut guest = Guest::new();
         for src_port in 1..1000 {

@@ -60,7 +60,9 @@ impl Engine {
             let renews = open_ended.is_none_or(|rule| match rule.action {
                 // A busy resolver or proxy would stay over its limit by honest work alone. Mail
                 // waits in a queue, and would all leave at once.
-                Action::Limit(_) => rule.target.only_port().is_some_and(|it| MAIL_PORTS.contains(&it)),
+                Action::Limit(_) => {
+                    rule.target.only_port().is_some_and(|it| MAIL_PORTS.contains(&it))
+                }
                 Action::Allow | Action::Deny => {
                     let (so_far, _) = hits.novel.entry(id).or_insert((0, now));
                     *so_far += novel;

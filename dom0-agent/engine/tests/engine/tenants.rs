@@ -239,7 +239,11 @@ fn honest_work_keeps_no_resolvers_limit_alive_and_a_queue_of_mail_keeps_its_own(
         sweep(&mut vm, &server, port, Peer::Ignores);
         for round in 0..32 {
             vm.pass(MINUTE);
-            vm.probe(&server, (0..100).map(|n| (host(2000 + 100 * round + n), port)), Peer::Accepts);
+            vm.probe(
+                &server,
+                (0..100).map(|n| (host(2000 + 100 * round + n), port)),
+                Peer::Accepts,
+            );
         }
         assert_eq!((vm.in_force().len(), vm.incidents.len()), (rules, 1));
     }
