@@ -21,6 +21,8 @@ FLOODS = {
     "syn-open": (f"-S -p {OPEN_PORT}", socket.IPPROTO_TCP, OPEN_PORT),
     "syn-closed": ("-S -p 80", socket.IPPROTO_TCP, 80),
     "syn-random": ("-S -p 80 --rand-source", socket.IPPROTO_TCP, 80),
+    "ack": ("-A -p 80", socket.IPPROTO_TCP, 80),
+    "reset": ("-R -p 80", socket.IPPROTO_TCP, 80),
     "udp": ("--udp -p 53", socket.IPPROTO_UDP, 53),
     "udp-one-flow": ("--udp -p 53 --keep", socket.IPPROTO_UDP, 53),
     "udp-random": ("--udp -p 53 --rand-source", socket.IPPROTO_UDP, 53),
@@ -46,9 +48,19 @@ def test_a_flood_by_hping3_is_stopped_beside_clients_of_its_victim(agent, guest,
         assert (rule["pid"], rule["uid"], rule["ip"], rule["port"]) == (flooder.pid, 0, HOST, port)
         assert_nothing_more_arrives(agent, network, is_attack, hits=500)
     incident = only_incident(agent, "flood")
-    assert incident["comm"] == "hping3" and incident["suspicion"]["count"] >= 1500
+    least = 750 if kind in ("ack", "reset") else 1500
+    assert incident["comm"] == "hping3" and incident["suspicion"]["count"] >= least
     assert "A flood from web was blocked" in agent("incident", "report", incident["id"])
     assert not [event for event in agent.events() if event["kind"] == "overloaded"]
+
+
+@pytest.mark.slow
+def test_a_flood_of_gre_is_limited(agent, guest):
+    guest.provide("hping3")
+    agent.configure(LOW_FLOOD_THRESHOLD)
+    flooder = guest.spawn(f"hping3 -n -q --flood --rawip --ipproto 47 {SILENT_HOST}")
+    rule = agent.await_rule(lambda rule: rule["hits"] > 500)
+    assert (rule["pid"], rule["rate"]) == (flooder.pid, "375 packets/s")
 
 
 def test_a_users_udp_flood_is_stopped_and_a_steady_sender_is_not(agent, guest, network):
@@ -219,7 +231,7 @@ def test_one_packet_to_a_listed_destination_makes_a_rule_and_never_arrives(agent
 
 def test_a_million_destinations_leave_the_agents_memory_bounded(agent, native):
     # So that every attempt is reported, and no rule ends them.
-    names = ["portscan", "slowscan", "pingsweep"]
+    names = ["portscan", "slowscan", "pingsweep", "flood"]
     agent.configure("[policy]\n" + "".join(f'{name}.action = "alert"\n' for name in names))
     with native.inside():
         sender, numbers = socket.socket(socket.AF_INET6, socket.SOCK_DGRAM), itertools.count()

@@ -25,6 +25,7 @@ class Scene:
         self.guest, self.network = guest, guest.network
         agent.add_rule("deny vm web uid 666")
         agent.add_rule("deny vm web uid 700 initiated")
+        agent.add_rule("limit 2 flows/h vm web uid 701")
         guest.spawn(f"busybox nc -l -p {ECHO_PORT} -e cat", 700)
         self.session = self.network.connect(guest, ECHO_PORT, timeout=120)
         command = nmap("-sT --min-rate 100 --max-retries 0", HOST, "10000-65535").replace(
@@ -63,11 +64,12 @@ class Scene:
         assert self.scanner.is_running() and self.transfer.is_running()
         assert connections(self.guest, 501, 5) == {"opened": 5, "refused": 0, "lost": 0}
         assert connections(self.guest, 700, 1)["opened"] == 0
+        assert connections(self.guest, 701, 3)["opened"] == 2
         self.guest.run("touch /tmp/enough")
         assert upload.ended.wait(60)
         assert upload.digest.hexdigest() == self.guest.run("sha256sum </tmp/sent").split()[0]
         self.assert_nothing_got_out()
-        assert len(target.rules()) == 3 and target.events("attack-confirmed") == []
+        assert len(target.rules()) == 4 and target.events("attack-confirmed") == []
         # Blocked packets queue up while the guest cannot be read, and a busy host then sheds some.
         alerts = [it for it in target.events() if it["alert"] and it["kind"] != "overloaded"]
         assert alerts == []

@@ -197,6 +197,7 @@ def test_a_rule_against_everything_takes_force(agent, native):
     done = agent.attempt("rule", "add", "deny")
     assert done.returncode == 1 and "every VM off the network" in done.stderr
     assert "every VM" in agent.attempt("rule", "add", "deny", "--dry-run").stderr
+    assert "limit all that every VM" in agent.attempt("rule", "add", "limit 1 kbit/s").stderr
     assert agent.rules() == [] and native.reaches(1)
     agent("rule", "add", "deny", "--force")
     assert len(agent.rules()) == 1

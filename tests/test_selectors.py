@@ -65,6 +65,20 @@ def test_a_generated_rule_covers_later_children_but_not_a_reused_pid(agent, gues
 
 
 @pytest.mark.matrix
+@pytest.mark.parametrize("method", ["probe", "tables"])
+def test_a_scanner_gains_nothing_as_a_daemon(agent, unprotected, network, method):
+    agent.restart("--lookup", method).protect(guest := unprotected)
+    scanner, _ = scan_until_blocked(agent, guest, f"senders scan_then_daemonize {HOST} 1", 501)
+    guest.run(f"kill -USR1 {scanner.pid}")
+    wait_for(lambda: not scanner.is_running(), "its first process to end")
+    network.forget()
+    hits = agent.rules()[0]["hits"]
+    agent.await_rule(lambda rule: rule["hits"] > hits + 100)
+    assert network.probed() == set() and len(agent.rules()) == 1
+    assert opened(guest.run(CLIENT, 501))
+
+
+@pytest.mark.matrix
 @pytest.mark.parametrize("flags", [(), ("--command-lines",)], ids=["default", "switched-on"])
 def test_the_attacker_is_described_and_its_command_line_only_on_request(agent, unprotected, flags):
     agent.restart(*flags).protect(unprotected)

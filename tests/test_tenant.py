@@ -185,7 +185,9 @@ def test_login_guessing_at_one_site_is_limited(shop):
     shop.tenant.break_in("logins")
     incident = shop.incident()
     assert is_php(incident["sender"]) and incident["ip"] == SITE
-    shop.assert_limited(incident, "150 flows/min", lambda: shop.internet.web.hosts.count(SITE))
+    shop.assert_limited(
+        incident, "150 flows/min", lambda: shop.internet.web.hosts.count(f"::ffff:{SITE}")
+    )
 
 
 @slow

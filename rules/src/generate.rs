@@ -46,6 +46,12 @@ impl Culprit {
         }
     }
 
+    /// A process's user, within its service.
+    pub fn with_its_service(&self) -> Option<Self> {
+        let Self::Process(process) = self else { return None };
+        Some(Self::User { uid: process.uid, cgroup: Some(process.service()?.into()) })
+    }
+
     pub fn includes(&self, sender: &Sender) -> bool {
         match self {
             Self::Process(Process { pid, start_ns, .. }) => {
@@ -188,7 +194,7 @@ fn against(order: &Order<'_>, widest: Width, mut rule: Rule) -> Rule {
                     boot: process.boot,
                     start_ns: process.start_ns,
                     children_after_ns: order.youngest_ns,
-                    image: process.image,
+                    image: process.image.filter(|_| widest > Width::Process),
                 });
             }
         }

@@ -277,10 +277,12 @@ fn exe(word: Word<'_>) -> Result<String, ParseError> {
     let is_plain = text
         .strip_prefix('/')
         .is_some_and(|path| path.split('/').all(|name| !["", ".", ".."].contains(&name)));
-    if !is_plain || unescaped_length(text) > MAX_PATH_BYTES {
-        return Err(word.error(format!(
-            "a program's full path of at most {MAX_PATH_BYTES} bytes, such as /usr/bin/curl, or *"
-        )));
+    if !is_plain || text.contains('*') || text.contains(",/") {
+        let expected = "one program's full path, such as /usr/bin/curl, with no wildcard, // or ..";
+        return Err(word.error(expected));
+    }
+    if unescaped_length(text) > MAX_PATH_BYTES {
+        return Err(word.error(format!("a path of at most {MAX_PATH_BYTES} bytes")));
     }
     Ok(text.to_owned())
 }

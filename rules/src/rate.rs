@@ -53,6 +53,9 @@ impl Rate {
     /// Reads such as `30flows/min` or `1.5Mbit/s`. The error says what was expected.
     pub(crate) fn parse(text: &str) -> Result<Self, &'static str> {
         const EXPECTED: &str = "a rate such as 30 flows/min, 1000 packets/s or 10 Mbit/s";
+        if ["Bps", "BPS", "B/"].iter().any(|bytes| text.contains(bytes)) {
+            return Err("a rate in bits, such as 10 Mbit/s; a capital B may mean bytes");
+        }
         let text = text.to_ascii_lowercase().replace("bps", "bit/s").replace("pps", "packets/s");
         let (amount, per) = text.split_once('/').ok_or(EXPECTED)?;
         let digits = amount.find(|c: char| !c.is_ascii_digit() && c != '.').ok_or(EXPECTED)?;
@@ -64,7 +67,7 @@ impl Rate {
         let unit = match unit {
             "flow" | "flows" => Unit::Flows,
             "packet" | "packets" => Unit::Packets,
-            "bit" | "bits" => Unit::Bits,
+            "b" | "bit" | "bits" => Unit::Bits,
             _ => return Err(EXPECTED),
         };
         let per = match per {

@@ -250,14 +250,21 @@ impl Rule {
         self
     }
 
-    /// Whether it takes every VM off the network, or off one of IPv4 and IPv6.
-    pub fn denies_everything(&self) -> bool {
+    /// Whether it holds the same packets as `other` to a lower rate.
+    pub fn is_tighter_than(&self, other: &Self) -> bool {
+        let rates = self.action.rate().zip(other.action.rate());
+        rates.is_some_and(|(own, its)| own.unit == its.unit && own.rank() < its.rank())
+            && (&self.vm, &self.target, &self.sender) == (&other.vm, &other.target, &other.sender)
+    }
+
+    /// Whether it denies or limits all that every VM sends, or all of its IPv4 or IPv6.
+    pub fn restrains_everything(&self) -> bool {
         let is_everything = |Target { ip, port, proto }| {
             ip.is_none_or(|net| net.prefix_len() == 0)
                 && port.is_none_or(|range| range.first <= 1 && range.last == u16::MAX)
                 && proto.is_none_or(|proto| proto == Proto::TCP)
         };
-        self.action == Action::Deny
+        self.action != Action::Allow
             && self.vm.is_none()
             && !self.names_sender()
             && self.target.each().any(is_everything)

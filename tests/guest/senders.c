@@ -349,14 +349,11 @@ static void borrowed_source(void)
     send_from(getenv("SOURCE"), fd, to);
 }
 
-/* Scans until SIGUSR1, and then starts a child that connects to the port. */
-static void scan_then_fork(void)
+static void scan_until_signalled(void)
 {
-    char ip[INET_ADDRSTRLEN], port[8];
+    union address first = to;
     sigset_t go;
 
-    inet_ntop(AF_INET, &to.v4.sin_addr, ip, sizeof(ip));
-    snprintf(port, sizeof(port), "%d", ntohs(to.v4.sin_port));
     sigemptyset(&go);
     sigaddset(&go, SIGUSR1);
     sigprocmask(SIG_BLOCK, &go, NULL);
@@ -365,8 +362,28 @@ static void scan_then_fork(void)
         to.v4.sin_port = htons(probe);
         dial(open_socket(SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     }
+    to = first;
+}
+
+/* Scans until SIGUSR1, and then starts a child that connects to the port. */
+static void scan_then_fork(void)
+{
+    char ip[INET_ADDRSTRLEN], port[8];
+
+    inet_ntop(AF_INET, &to.v4.sin_addr, ip, sizeof(ip));
+    snprintf(port, sizeof(port), "%d", ntohs(to.v4.sin_port));
+    scan_until_signalled();
     if (MUST(fork()) == 0)
         MUST(execlp("client", "client", ip, port, "1", "0", NULL));
+}
+
+/* Scans until SIGUSR1, and again as a daemon. */
+static void scan_then_daemonize(void)
+{
+    scan_until_signalled();
+    MUST(daemon(1, 1));
+    usleep(200000);
+    scan_until_signalled();
 }
 
 int main(int argc, char **argv)
@@ -399,6 +416,7 @@ int main(int argc, char **argv)
         KIND(idle_udp_server),
         KIND(idle_crowd),
         KIND(scan_then_fork),
+        KIND(scan_then_daemonize),
         KIND(busy_udp_server),
         KIND(borrowed_source),
     };

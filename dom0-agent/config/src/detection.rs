@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Map, json};
 use toml::{Table, Value};
-use xfilter_detectors::{ALL, Registration};
+use xfilter_detectors::{ALL, Registration, has_private};
 use xfilter_model::Field;
 use xfilter_model::detection::{Key, Kind, Settings, Threshold, Value as Setting};
 
@@ -12,7 +12,7 @@ use crate::document::section;
 use crate::values::{Choices, Destination, Named, Span, Within, within};
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table such as { suspect = 20, confirm = 10 }")]
+#[serde(deny_unknown_fields, expecting = "two numbers, as in { suspect = 200, confirm = 100 }")]
 struct Counts {
     suspect: Option<Value>,
     confirm: Option<Value>,
@@ -76,16 +76,18 @@ fn read(path: &str, key: &Key, value: Value) -> Result<Setting> {
             Setting::Destinations(destinations.iter().flat_map(|it| it.0.each()).collect())
         }
         Kind::Networks => {
+            ensure!(value.is_array(), r#"{path}: expected a list, such as ["10.20.0.0/16"]"#);
             let destinations: Vec<Destination> = section(path, value)?;
             let targets = destinations.iter().flat_map(|it| it.0.each());
             let networks =
                 targets.map(|it| it.ip.filter(|_| it.port.is_none() && it.proto.is_none()));
-            let networks = networks.collect::<Option<_>>();
-            Setting::Networks(
-                networks.with_context(|| {
-                    format!("{path}: expected only networks, such as 10.20.0.0/16")
-                })?,
-            )
+            let networks: Vec<_> = networks
+                .collect::<Option<_>>()
+                .with_context(|| format!("{path}: expected only networks, such as 10.20.0.0/16"))?;
+            if let Some(public) = networks.iter().find(|it| !has_private(it)) {
+                bail!("{path}: {public} is not in private address space");
+            }
+            Setting::Networks(networks)
         }
         Kind::Fields => Setting::Fields(section::<Choices<Field>>(path, value)?.0),
     })

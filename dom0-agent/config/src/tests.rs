@@ -96,6 +96,14 @@ fn a_mistake_is_named_by_its_key_and_cause() {
             "vm.\"mode\": invalid type: string \"observe\", expected a table",
         ),
         ("[policy]\nflood = 5000", "policy.flood: expected a table, with `action`, `packets-per"),
+        (
+            "[policy]\nlisted.private-networks = [\"172.32.0.0/16\"]",
+            "policy.listed.private-networks: 172.32.0.0/16 is not in private",
+        ),
+        (
+            "[policy]\nlisted.private-networks = \"10.0.0.0/8\"",
+            "policy.listed.private-networks: expected a list",
+        ),
         ("[policy]\nspam.servers = 5", "policy.spam.servers: unknown key, expected `action`"),
         ("[policy]\nspam.action = \"drop\"", "policy.spam.action: unknown variant `drop`"),
         ("[policy]\nbruteforce.ports = [22, 0]", "policy.bruteforce.ports[1]: expected a whole"),

@@ -129,8 +129,8 @@ __noinline int xf_apply_table(__u32 slot)
             s->outcome |= UNDECIDED;
         if (fields & XF_WITH_PID && !xf_read_lineage(fields & XF_WITH_CHILDREN))
             s->outcome |= UNDECIDED;
-        if (fields & XF_WITH_IMAGE)
-            xf_read_image();
+        if (fields & XF_WITH_IMAGE && !xf_read_image())
+            s->outcome |= UNDECIDED;
     }
     xf_apply_key(slot, XF_KEY_NONE, 0, 0);
     xf_apply_key(slot, XF_KEY_UID, s->finding.uid, 0);

@@ -4,10 +4,12 @@
 
 #include "flows.h"
 #include "probe/memory.h"
+#include "volume.h"
 
 #define BUCKET_MASK ((1U << XF_BUCKET_BITS) - 1)
 /* So that its cost cannot overflow. */
 #define MAX_SEGMENTS 2048
+#define MAX_DATAGRAM_BYTES 65536
 
 static __always_inline __u32 bucket_for(const struct consulted *consulted, enum xf_unit unit)
 {
@@ -24,8 +26,8 @@ static __always_inline __u64 limits_on_packets(const struct consulted *consulted
 }
 
 /* Returns the limit's rule if it has no room. A packet may take more than there is, or one that is
- * larger than the burst would never pass. */
-__noinline __u64 xf_spend(__u32 number, __u64 amount)
+ * larger than the burst would never pass. It may even if `debt` has been taken so already. */
+__noinline __u64 xf_spend(__u32 number, __u64 amount, __u64 debt)
 {
     struct xf_bucket *bucket = number ? bpf_map_lookup_elem(&xf_buckets, &number) : NULL;
     __u64 now;
@@ -33,7 +35,7 @@ __noinline __u64 xf_spend(__u32 number, __u64 amount)
     if (!bucket)
         return 0;
     now = bpf_ktime_get_ns();
-    if (bucket->full_ns > now + bucket->burst_ns)
+    if (bucket->full_ns > now + bucket->burst_ns + (debt * bucket->cost >> XF_COST_SHIFT))
         return bucket->rule;
     if (bucket->full_ns < now)
         bucket->full_ns = now;
@@ -49,11 +51,36 @@ __noinline __u64 xf_spend_flow(void)
 
     if (!s || (flow && flow->awaits_answer))
         return 0;
-    return xf_spend(bucket_for(&s->consulted, XF_IN_FLOWS), 1);
+    return xf_spend(bucket_for(&s->consulted, XF_IN_FLOWS), 1, 0);
 }
 
-static __always_inline __u64 spend_packets(__u64 limited, __u32 packets, __u32 bytes)
+/* A later fragment may go into debt, as its datagram would be lost with it. */
+static __always_inline __u64 spend_packets(__u64 limited, struct size size, bool is_later_fragment)
 {
-    return xf_spend(limited & BUCKET_MASK, packets < MAX_SEGMENTS ? packets : MAX_SEGMENTS)
-               ?: xf_spend(limited >> XF_BUCKET_BITS & BUCKET_MASK, bytes);
+    __u64 debt = is_later_fragment * MAX_DATAGRAM_BYTES;
+
+    return xf_spend(limited & BUCKET_MASK,
+                    size.packets < MAX_SEGMENTS ? size.packets : MAX_SEGMENTS,
+                    debt / XF_FRAGMENT_BYTES)
+               ?: xf_spend(limited >> XF_BUCKET_BITS & BUCKET_MASK, size.bytes, debt);
+}
+
+/* Hands the limits of a first fragment on to the later ones, which follow it at once. UDP's first
+ * tells the whole length, and pays for all. */
+static __always_inline void share_limits(const struct packet *packet, struct consulted *consulted)
+{
+    struct xf_recent *recent = only_entry(&xf_recent);
+    __u64 slot = packet->fragment_id * 0x9e3779b1U >> 26;
+    struct xf_fragmented *first;
+
+    barrier_var(slot);
+    if (!recent)
+        return;
+    first = &recent->fragmented[slot % FRAGMENTED_SLOTS];
+    if (packet->transport_offset) {
+        first->id = packet->fragment_id;
+        first->limited = packet->key.proto == IPPROTO_UDP ? 0 : consulted->limited;
+    } else if (first->id == packet->fragment_id) {
+        consulted->limited = first->limited;
+    }
 }

@@ -44,9 +44,18 @@ enum recent {
     RECENT_TABLES,
 };
 
-/* For recent.h. */
+#define FRAGMENTED_SLOTS 64
+
+struct xf_fragmented {
+    __u64 id;
+    __u64 limited;
+};
+
 struct xf_recent {
+    /* For recent.h. */
     __u64 of[RECENT_TABLES * RECENT_BUCKETS][RECENT_WAYS];
+    /* For limit.h. */
+    struct xf_fragmented fragmented[FRAGMENTED_SLOTS];
 };
 
 struct {

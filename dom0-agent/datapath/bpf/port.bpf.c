@@ -57,18 +57,20 @@ static __always_inline int hold(const struct port *port, const struct packet *pa
  * come faster than the agent lets it out. */
 __noinline int xf_weigh(struct __sk_buff *skb, int action)
 {
-    const struct scratch *s = only_entry(&scratch);
+    struct scratch *s = only_entry(&scratch);
     const struct xf_key *key;
     struct size size;
     __u32 traffic;
     __u64 refused_by;
 
+    if (s && s->packet.fragmented && action == PASS)
+        share_limits(&s->packet, &s->consulted);
     if (!s || (!s->consulted.limited && s->consulted.traffic == XF_UNCOUNTED))
         return action;
     key = &s->packet.key;
     size = size_of(skb, &s->packet);
     if (s->consulted.limited &&
-        (refused_by = spend_packets(s->consulted.limited, size.packets, size.bytes))) {
+        (refused_by = spend_packets(s->consulted.limited, size, !s->packet.transport_offset))) {
         count_hit(refused_by, false);
         return DROP;
     }

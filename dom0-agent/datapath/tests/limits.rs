@@ -71,6 +71,23 @@ fn what_passes_is_the_rate_and_a_tenth_of_a_second_more() {
 }
 
 #[test]
+fn every_fragment_is_paid_for_and_a_datagram_that_has_begun_leaves_whole() {
+    let rig = Rig::new("limit 100 packets/h proto 47");
+    let passed = |proto, id, fragments| {
+        let passes = |offset: &u8| {
+            let mut bytes = frame(&to(proto, 0, 0), 0);
+            bytes[18..22].copy_from_slice(&[0, id, 0x20, *offset]);
+            rig.send(&bytes) == Pass
+        };
+        (0..fragments).filter(passes).count()
+    };
+    assert_eq!((passed(Proto::new(47), 1, 44), passed(Proto::new(47), 2, 44)), (44, 0));
+    assert_eq!(passed(Proto::new(50), 1, 200), 200, "another flow's");
+    rig.set("limit 99 packets/h proto 47");
+    assert!(passed(Proto::new(47), 3, 200) < 50, "more than a datagram has");
+}
+
+#[test]
 fn the_programs_pick_the_limits_that_the_rules_do() {
     let (rig, next_port) = (Rig::new(""), Cell::new(0_u16));
     let rule = r"((allow|deny|(limit [1-4] (flows|packets)/h)|(limit [1-4] flows/h))( ip (192\.0\.2\.1|192\.0\.2\.0/24|10\.0\.0\.1))?( port (5[34]|53,55|1-60))?\n){1,6}";

@@ -11,8 +11,8 @@ use crate::contacts::Contacts;
 use crate::detector::Detector;
 use crate::inquiries::Inquiries;
 use crate::{
-    Baselines, Finding, GuestView, Histogram, LogLine, Observation, Outcome, Registration, Remedy,
-    Suspicion, Usual, Watch,
+    Baselines, Finding, Gravity, GuestView, Histogram, LogLine, Manner, Observation, Outcome,
+    Registration, Remedy, Suspicion, Usual, Watch,
 };
 
 /// With no rule to end it, an attack would be reported over and over.
@@ -163,11 +163,20 @@ impl Detectors {
         let mut found = Vec::new();
         for Member { detector, inquiries, action } in &mut self.members {
             detector.advance(now, &self.contacts, inquiries);
-            for finding in std::mem::take(&mut inquiries.findings) {
-                if *action == Action::Alert && finding.is_confirmed() {
-                    inquiries.rest(finding.suspicion.symptom, now + ALERT_EVERY);
+            for mut finding in std::mem::take(&mut inquiries.findings) {
+                let (symptom, mut action) = (finding.suspicion.symptom, *action);
+                if let Outcome::Confirmed { target, remedy, .. } = &mut finding.outcome {
+                    let is_forwarder = |began| self.contacts.usual.is_forwarder(target, began);
+                    if symptom.manner == Manner::Requests && finding.began.is_some_and(is_forwarder)
+                    {
+                        remedy.gravity = Gravity::Inseparable;
+                    }
+                    action = remedy.action(action, false);
+                    if action == Action::Alert {
+                        inquiries.rest(symptom, now + ALERT_EVERY);
+                    }
                 }
-                found.push((finding, *action));
+                found.push((finding, action));
             }
         }
         for (Finding { outcome, began, .. }, action) in &found {

@@ -21,6 +21,10 @@ pub(crate) fn is_private(address: IpAddr) -> bool {
     ROUTABLE.iter().chain(&LOCAL).any(|network| network.contains(&address))
 }
 
+pub fn has_private(network: &IpNet) -> bool {
+    is_private(network.addr()) || ROUTABLE.iter().any(|private| network.contains(private))
+}
+
 /// The private networks that are left when those that exist are taken out.
 pub(crate) fn unrouted(existing: &[IpNet]) -> Vec<IpNet> {
     ROUTABLE.into_iter().flat_map(|network| without(network, existing)).collect()

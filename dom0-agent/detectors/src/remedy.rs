@@ -12,6 +12,8 @@ const VICTIM_ONE_IN: usize = 50;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Gravity {
+    /// It could not be held back without the guest's honest work.
+    Inseparable,
     /// Honest tenants do it too.
     Doubtful,
     /// No honest program does it, unless it sends for others.
@@ -42,6 +44,7 @@ impl Remedy {
     /// What a detector that is set to `configured` does.
     pub fn action(&self, configured: Action, is_relay: bool) -> Action {
         match (configured, self.gravity) {
+            (Action::Block | Action::Limit, Gravity::Inseparable) => Action::Alert,
             (Action::Block, Gravity::Doubtful) => Action::Limit,
             (Action::Block, Gravity::Certain) if is_relay => Action::Limit,
             _ => configured,

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use itertools::Itertools;
 use lru::LruCache;
 use xfilter_rules::{Flow, Proto, Target};
 
@@ -12,6 +13,10 @@ const MAX_KNOWN: usize = 1024;
 const EARNED_AFTER_SECS: i64 = 60;
 /// ...and has answered within this long.
 pub const USUAL_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
+
+const DNS_PORT: u16 = 53;
+/// A guest that began with more name servers than this resolves names by itself.
+const MAX_FORWARDERS: usize = 4;
 
 /// One as it is stored. The times are seconds on the caller's clock, and may lie before its start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,6 +130,18 @@ impl Usual {
     /// For a symptom that began then. The most valued comes first.
     pub(crate) fn at(&self, began: Duration) -> impl Iterator<Item = Service> {
         self.all().filter(move |(_, times)| times.were_usual(began)).map(|(service, _)| *service)
+    }
+
+    /// Whether all of the guest's lookups depend on it: it is among the few name servers that the
+    /// guest began with. An attack's victim comes later.
+    pub(crate) fn is_forwarder(&self, target: &Target, began: Duration) -> bool {
+        let servers =
+            || self.all().filter(|(it, times)| it.2 == DNS_PORT && times.were_usual(began));
+        let Some(start) = servers().map(|(_, times)| times.first).min() else { return false };
+        let first = || servers().filter(|(_, times)| times.first < start + EARNED_AFTER_SECS);
+        first().map(|((_, ip, _), _)| ip).unique().count() <= MAX_FORWARDERS
+            && target.port == Some(DNS_PORT.into())
+            && first().any(|(it, _)| is_within(target, *it))
     }
 
     /// What has answered an attack must not be spared from the next one.

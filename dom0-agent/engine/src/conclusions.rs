@@ -3,14 +3,14 @@
 use std::slice;
 
 use jiff::Timestamp;
-use xfilter_detectors::{Finding, Manner, Outcome as Found, Remedy, Symptom, Traffic};
+use xfilter_detectors::{Finding, Gravity, Manner, Outcome as Found, Remedy, Symptom, Traffic};
 use xfilter_model::detection::Action;
 use xfilter_model::{
     Attack, Attacker, CapturedPacket, Count, Enforcement, Event, Incident, OpenStack, Outcome,
     Parent, Preset, RuleEnd, Timeline, with_vm_name,
 };
 use xfilter_rules::{
-    self as rules, Change, Culprit, Entry, GenerateError, Order, Process, Rule, Target, Unit,
+    self as rules, Change, Culprit, Entry, GenerateError, Order, Process, Rule, Target, Unit, Width,
 };
 
 use crate::relays::Role;
@@ -195,6 +195,10 @@ impl Engine {
         };
         let enforcement =
             around.enforcement(&self.ruleset.policy).unwrap_or(self.ruleset.enforcement);
+        // A mail server starts a process for each delivery.
+        let whole_relay = relay
+            .filter(|_| self.ruleset.policy.generation.widest > Width::Process)
+            .and_then(|_| culprit.with_its_service());
         let made = action.makes_rules().then(|| {
             allowed_by.map_or(Ok(()), |id| Err(GenerateError::Allowed(id)))?;
             let order = Order {
@@ -203,7 +207,7 @@ impl Engine {
                 } else {
                     rules::Action::Deny
                 },
-                culprit,
+                culprit: whole_relay.as_ref().unwrap_or(culprit),
                 // If the guest cannot say, no child is covered: better that than an older, innocent one.
                 youngest_ns: details.as_ref().map_or(u64::MAX, |it| it.youngest_start_ns),
                 target,
@@ -218,7 +222,10 @@ impl Engine {
             self.mute(id, now.monotonic);
         }
         let made = made.map_or_else(
-            || Err(format!("{}.action is not block", detector.name)),
+            || match remedy.gravity {
+                Gravity::Inseparable => Err("the VM's own lookups depend on that server".into()),
+                _ => Err(format!("{}.action is not block", detector.name)),
+            },
             |made| made.map_err(|error| error.to_string()),
         );
 

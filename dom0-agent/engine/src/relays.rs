@@ -41,6 +41,9 @@ const TCP_LISTEN: u8 = 10;
 const MAX_NEW_FEEDS: usize = 16;
 const MAX_FEEDS: usize = 256;
 const LOOK_EVERY: Duration = Duration::from_millis(250);
+/// Each look walks all of the guest's sockets, so the pause grows by itself for so many.
+const SOCKETS_PER_PAUSE: usize = 1000;
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 fn is_among(target: &Target, ports: &[u16]) -> bool {
     target.port.is_some_and(|range| range.first == range.last && ports.contains(&range.first))
@@ -183,16 +186,17 @@ impl InquiryEvidence {
             Culprit::Process(process) => Some(process),
             _ => self.process_of(culprit),
         };
+        let is_presumed = is_by_flows && is_presumed_relay(target);
         let Some(process) = own.cloned() else {
             let is_hidden = *culprit == Culprit::Unattributed || around.boot().is_none();
-            return Role {
-                may_be_relay: is_hidden && is_by_flows && is_presumed_relay(target),
-                ..Role::default()
-            };
+            return Role { may_be_relay: is_hidden && is_presumed, ..Role::default() };
         };
-        let relay = self.examine(&process, target, &around.sockets().unwrap_or_default(), around);
-        let origin = relay.and_then(|_| self.feeders.get(&process.uid)?.as_ref()?.likely_origin());
-        Role { relay, origin, may_be_relay: relay.is_some() }
+        let sockets = around.sockets();
+        let relay = self.examine(&process, target, sockets.as_deref().unwrap_or_default(), around);
+        let feeders = self.feeders.get(&process.uid).and_then(Option::as_ref);
+        let may_be_relay =
+            relay.is_some() || (sockets.is_none() && (is_presumed || feeders.is_some()));
+        Role { relay, origin: relay.and_then(|_| feeders?.likely_origin()), may_be_relay }
     }
 }
 
@@ -205,7 +209,6 @@ impl Engine {
         if now.monotonic < self.next_look {
             return;
         }
-        self.next_look = now.monotonic + LOOK_EVERY;
         let mut sockets = None;
         for inquiry in self.evidence.inquiries() {
             let may_be_relay =
@@ -217,5 +220,8 @@ impl Engine {
                 inquiry.examine(&process, &target, sockets, around);
             }
         }
+        let walked = sockets.map_or(0, |sockets| sockets.map_or(usize::MAX, |it| it.len()));
+        let pauses = u32::try_from(1 + walked / SOCKETS_PER_PAUSE).unwrap_or(u32::MAX);
+        self.next_look = now.monotonic + (LOOK_EVERY * pauses).min(LONGEST_PAUSE);
     }
 }

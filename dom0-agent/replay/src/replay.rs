@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use lru::LruCache;
 use xfilter_datapath::{Emulator, Frame};
-use xfilter_detectors::{Finding, Needs, Outcome, PATIENCE, Watch};
+use xfilter_detectors::{Finding, Happening, Needs, Observation, Outcome, PATIENCE, Watch};
 use xfilter_engine::{Books, Conclusion, Engine, Now, Ruleset};
 use xfilter_model::detection::Action;
 use xfilter_model::{Enforcement, Policy, Restraint};
 use xfilter_packets::Parsed;
-use xfilter_rules::{Sender, Target, VmId};
+use xfilter_rules::{Proto, Sender, Target, Unit, VmId};
 
 use crate::capture::{self, Error, Record};
 use crate::{Source, link_layer};
@@ -57,6 +57,19 @@ pub struct Report {
     pub warnings: Vec<String>,
 }
 
+struct Stopped {
+    target: Target,
+    /// By a limit on flows, which leaves the datagrams of open ones alone.
+    only_new_flows: bool,
+}
+
+impl Stopped {
+    fn covers(&self, Observation { flow, happening, .. }: &Observation) -> bool {
+        let is_volume = matches!(happening, Happening::Volume(_) | Happening::Sample { .. });
+        self.target.matches(flow) && !(self.only_new_flows && is_volume && flow.proto != Proto::TCP)
+    }
+}
+
 #[derive(Default)]
 struct Guest {
     emulator: Emulator,
@@ -66,7 +79,7 @@ struct Guest {
     reviewed: Duration,
     /// What would be blocked, and when it was last hit. An attack is not found again until it has
     /// paused for as long as its rule would hold.
-    rules: VecDeque<(Target, Duration)>,
+    rules: VecDeque<(Stopped, Duration)>,
     items: usize,
 }
 
@@ -85,7 +98,7 @@ impl Guest {
         let idle = Duration::from_secs(policy.generation.idle_secs.into());
         self.rules.retain(|(_, hit)| now < *hit + idle);
         for observation in self.emulator.observations.drain(..) {
-            match self.rules.iter_mut().find(|(target, _)| target.matches(&observation.flow)) {
+            match self.rules.iter_mut().find(|(stopped, _)| stopped.covers(&observation)) {
                 Some((_, hit)) => *hit = now,
                 None => self
                     .engine
@@ -108,11 +121,12 @@ impl Guest {
             self.watch.clone_from(watch);
         }
         for Conclusion { finding, action } in &found {
-            if let Outcome::Confirmed { target, .. } = &finding.outcome
+            if let Outcome::Confirmed { target, remedy, .. } = &finding.outcome
                 && action.makes_rules()
             {
                 self.rules.truncate(MAX_RULES - 1);
-                self.rules.push_front((*target, now.monotonic));
+                let only_new_flows = *action == Action::Limit && remedy.rate.unit == Unit::Flows;
+                self.rules.push_front((Stopped { target: *target, only_new_flows }, now.monotonic));
             }
         }
         found

@@ -86,9 +86,13 @@ impl dyn RuleStore {
         let mut warnings = BTreeSet::new();
         let mut rules = Vec::new();
         for (line, mut rule) in lines {
-            if rule.denies_everything() && !how.force {
+            if rule.restrains_everything() && !how.force {
+                let harm = match rule.action.rate() {
+                    Some(_) => "limit all that every VM sends",
+                    None => "take every VM off the network",
+                };
                 let refusal = format!(
-                    "line {line}: this would take every VM off the network; name a VM, a destination or a sender, or give --force (in the API, force)"
+                    "line {line}: this would {harm}; name a VM, a destination or a sender, or give --force (in the API, force)"
                 );
                 if !how.dry_run {
                     bail!(Refusal::Invalid(refusal));
@@ -118,6 +122,13 @@ impl dyn RuleStore {
             } else {
                 rules.push(rule);
             }
+        }
+        if let [rule] = &rules[..]
+            && rule.action.rate().is_some()
+            && let Some(Entry { id, .. }) =
+                self.own_rules(None)?.iter().find(|it| it.rule.is_tighter_than(rule))
+        {
+            warnings.insert(format!("rule {id} is tighter, and decides until it is deleted"));
         }
         let mut added = self.put_rules(rules, how, by, &directory)?;
         if !how.dry_run {

@@ -65,6 +65,8 @@ struct Row {
     port: Option<u16>,
     #[serde(serialize_with = "by_name")]
     action: Action,
+    /// A limit's.
+    rate: Option<String>,
     count: Option<usize>,
     threshold: Option<usize>,
 }
@@ -77,11 +79,12 @@ impl Replayed {
     fn new(Report { packets, span, found, warnings }: Report) -> Self {
         let row = |Found { time, source, finding, action }| {
             let (symptom, Finding { suspicion, outcome, .. }) = (finding.description(), finding);
-            let (aim, counts) = match outcome {
-                Outcome::Confirmed { target, count, needed, .. } => {
-                    (Symptom::from(target), Some((count, needed)))
+            let (aim, counts, rate) = match outcome {
+                Outcome::Confirmed { target, count, needed, remedy, .. } => {
+                    let rate = (action == Action::Limit).then(|| remedy.rate.to_string());
+                    (Symptom::from(target), Some((count, needed)), rate)
                 }
-                _ => (suspicion.symptom, None),
+                _ => (suspicion.symptom, None, None),
             };
             Row {
                 time: Timestamp::UNIX_EPOCH.checked_add(time).unwrap_or(Timestamp::MAX),
@@ -93,6 +96,7 @@ impl Replayed {
                 ip: aim.ip(),
                 port: aim.port(),
                 action,
+                rate,
                 count: counts.map(|(count, _)| count),
                 threshold: counts.map(|(_, needed)| needed),
             }
@@ -107,7 +111,11 @@ impl Replayed {
         let mut rows: Vec<_> = findings.iter().chain(unconfirmed).collect();
         rows.sort_by_key(|row| row.time);
         let cells = |row: &&Row| {
-            let result = row.count.map_or("unconfirmed".into(), |_| row.action.to_string());
+            let result = match (&row.rate, row.count) {
+                (Some(rate), _) => format!("limit {rate}"),
+                (_, Some(_)) => row.action.to_string(),
+                _ => "unconfirmed".into(),
+            };
             [
                 format!("{:.3}", row.time),
                 row.source.clone(),

@@ -32,7 +32,7 @@ __noinline int xf_read_lineage(__u32 with_parents)
     return is_whole && w.scratch->lineage;
 }
 
-/* It leaves 0 for a process whose main thread has exited, which is then not known for a fork. */
+/* It fails for a process whose main thread has exited. */
 __noinline int xf_read_image(void)
 {
     __u64 mm, program;
@@ -45,7 +45,7 @@ __noinline int xf_read_image(void)
     w.scratch->image = xf_image(program, GET(&w, 64, mm, XF_MM_ARG_START));
     if (mend(&w))
         w.scratch->image = 0;
-    return 0;
+    return w.scratch->image != 0;
 }
 
 static __always_inline bool read_comm(const struct walk *w)

@@ -63,11 +63,11 @@ pub static DETECTOR: Registration = Registration {
     },
 };
 
-/// How many in a hundred are about as large as the median.
-fn percent_alike(deeds: &[Deed]) -> usize {
+/// How many in a hundred are as large as the median, to within one of so many parts.
+fn percent_alike(deeds: &[Deed], parts: u32) -> usize {
     let sizes: Vec<u32> = deeds.iter().filter_map(|deed| deed.bytes).sorted().collect();
     let Some(median) = sizes.get(sizes.len() / 2) else { return 0 };
-    let alike = sizes.iter().filter(|size| size.abs_diff(*median) <= median / 7 + 32);
+    let alike = sizes.iter().filter(|size| size.abs_diff(*median) <= median / parts + 32);
     100 * alike.count() / sizes.len()
 }
 
@@ -76,11 +76,11 @@ fn doubtful(_: &[Deed]) -> Option<Gravity> {
 }
 
 fn doubtful_if_alike(deeds: &[Deed]) -> Option<Gravity> {
-    (percent_alike(deeds) >= 60).then_some(Gravity::Doubtful)
+    (percent_alike(deeds, 7) >= 60).then_some(Gravity::Doubtful)
 }
 
 fn certain_if_all_alike(deeds: &[Deed]) -> Option<Gravity> {
-    if percent_alike(deeds) >= 85 { Some(Gravity::Certain) } else { doubtful_if_alike(deeds) }
+    if percent_alike(deeds, 50) >= 90 { Some(Gravity::Certain) } else { doubtful_if_alike(deeds) }
 }
 
 /// A monitor's first round has only new hosts too, but is over sooner.

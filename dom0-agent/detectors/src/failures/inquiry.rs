@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use itertools::Itertools;
 use xfilter_model::detection::Threshold;
 use xfilter_rules::{Culprit, Flow, Sender};
 
@@ -175,6 +176,14 @@ impl Inquiry {
                 .count()
         };
         (count(State::Failed), count(State::Answered))
+    }
+
+    /// The port of nine in ten of its failures.
+    pub fn main_port(&self, culprit: &Culprit) -> Option<u16> {
+        let own = self.failures().filter(|it| culprit.includes(&it.sender));
+        let ports = own.map(|it| it.flow.dst_port).counts();
+        let all: usize = ports.values().sum();
+        ports.into_iter().find(|(_, count)| 10 * count >= 9 * all).map(|(port, _)| port)
     }
 
     pub fn is_mostly_private(&self) -> bool {

@@ -148,7 +148,12 @@ impl Failures {
         let (Terms { bar, is_masked, .. }, has_news) = (inquiry.terms, inquiry.take_news());
         if has_news && let Some((conviction, gravity)) = inquiry.conviction() {
             let remedy = Remedy { gravity, rate: bar.limit(), victims: Some(Vec::new()) };
-            return Some(conviction.of(symptom.target, remedy));
+            let mut target = symptom.target;
+            // A burst on one port raises the widest symptom too.
+            if target.ip.is_none() && target.port.is_none() {
+                target.port = inquiry.main_port(&conviction.culprit).map(Into::into);
+            }
+            return Some(conviction.of(target, remedy));
         }
         if inquiry.is_outage(contacts) {
             return Some(Outcome::Outage(NETWORK_IS_DOWN));

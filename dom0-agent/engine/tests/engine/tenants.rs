@@ -189,6 +189,43 @@ fn a_resolver_or_proxy_is_limited_where_any_other_program_is_denied() {
 }
 
 #[test]
+fn a_resolver_is_limited_in_its_service_even_if_its_sockets_cannot_be_walked() {
+    let server = program(7, 105, "unbound", "/system.slice/dns.service", &[(6, "supervisor")]);
+    for (is_hidden, sender) in [(false, "pid * uid 105 cgroup"), (true, "pid 7")] {
+        let mut vm = Vm::new();
+        vm.world.give_socket(&server, 53, None);
+        vm.world.has_too_many_sockets = is_hidden;
+        sweep(&mut vm, &server, 53, Peer::Ignores);
+        let [rule] = &vm.in_force()[..] else { panic!("{:?}", vm.events) };
+        assert!(rule.starts_with("limit") && rule.contains(sender), "{rule}");
+    }
+}
+
+#[test]
+fn a_scan_that_keeps_to_one_port_loses_only_that_port_whichever_symptom_finds_it() {
+    let never = Value::Threshold { suspect: Some(2000), confirm: Some(1000) };
+    let mut vm = Vm::with(|policy| policy.detection.set("portscan.hosts-on-a-port", never));
+    let server = process(7, 105);
+    vm.world.give_socket(&server, 53, None);
+    vm.probe(&server, (1000..1800).map(|n| (host(n), 53)), Peer::Refuses);
+    assert_eq!(vm.in_force(), ["limit 250 flows/min ip * port 53 vm web pid 7 uid 105"]);
+}
+
+#[test]
+fn a_flood_of_lookups_is_limited_unless_all_of_the_vms_lookups_go_there() {
+    for (server, outcome) in [(1, Outcome::Withheld), (2, Outcome::Limited)] {
+        let mut vm = Vm::new();
+        for known in [1, 2] {
+            vm.open(&worker(11), Proto::UDP, (host(known), 53), Peer::Accepts);
+            vm.pass(2 * MINUTE);
+        }
+        (0..6).for_each(|_| vm.ask(host(server), (&worker(11), 53, 1000)));
+        assert!(matches!(&vm.incidents[..], [only, ..] if only.outcome == outcome), "{server}");
+        assert_eq!(vm.in_force().is_empty(), vm.incidents.len() == 1 && server == 1);
+    }
+}
+
+#[test]
 fn in_a_guest_that_cannot_be_read_mail_and_dns_are_taken_for_a_relays() {
     for (port, outcome) in [(25, Outcome::Limited), (53, Outcome::Limited), (23, Outcome::Blocked)]
     {

@@ -296,6 +296,21 @@ impl Vm {
 
     /// Five seconds of streams to a silent host. Each is a sender, a port and packets a second.
     pub fn flood(&mut self, proto: Proto, to: IpAddr, streams: &[(&Sender, u16, u32)]) {
+        self.stream(proto, to, streams, false);
+    }
+
+    /// The same for datagrams that are answered.
+    pub fn ask(&mut self, to: IpAddr, stream: (&Sender, u16, u32)) {
+        self.stream(Proto::UDP, to, &[stream], true);
+    }
+
+    fn stream(
+        &mut self,
+        proto: Proto,
+        to: IpAddr,
+        streams: &[(&Sender, u16, u32)],
+        is_answered: bool,
+    ) {
         let mut unsampled = vec![0; streams.len()];
         for _ in 0..50 {
             for (&(sender, port, rate), unsampled) in streams.iter().zip(&mut unsampled) {
@@ -305,6 +320,8 @@ impl Vm {
                     Happening::Volume(Volume {
                         packets: rate / 10,
                         bytes: rate * 4,
+                        heard: rate / 10 * u32::from(is_answered),
+                        answered: rate / 10 * u32::from(is_answered),
                         ..Volume::empty(Traffic::Unasked)
                     }),
                 );

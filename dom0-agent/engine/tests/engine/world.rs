@@ -12,6 +12,7 @@ use xfilter_rules::{Change, Flow, GenerateError, Process, Rule, RuleId, Rulebook
 pub struct World {
     pub books: Books,
     pub is_unreadable: bool,
+    pub has_too_many_sockets: bool,
     pub boot: u64,
     pub processes: Vec<Process>,
     pub sockets: Vec<Socket>,
@@ -63,7 +64,7 @@ impl Surroundings for World {
     }
 
     fn sockets(&mut self) -> Option<Vec<Socket>> {
-        self.boot().map(|_| self.sockets.clone())
+        self.boot().filter(|_| !self.has_too_many_sockets).map(|_| self.sockets.clone())
     }
 
     fn admits(&mut self, _: &Flow, (id, rule): (RuleId, &Rule)) -> bool {

@@ -85,10 +85,10 @@ fn metrics_stream(wire: &mut Wire) {
 }
 
 fn deployment(wire: &mut Wire) {
-    let (host, largest) =
-        (SocketAddr::new(wire.public(1), wire.port(&[22])), wire.size(9000..300_000));
+    let host = SocketAddr::new(wire.public(1), wire.port(&[22]));
+    let largest = 2000 + (1000 << wire.dice.u32(..9));
     for (_, time) in wire.times(2.0, LONG_SECS) {
-        let task = wire.size(2000..largest);
+        let task = wire.dice.u32(2000..largest);
         wire.connect(time, host, Talking(task, 2500));
     }
 }

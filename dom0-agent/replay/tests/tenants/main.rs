@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use xfilter_model::detection::Action;
 use xfilter_model::{Mode, Policy};
-use xfilter_replay::{Options, Source, replay};
+use xfilter_replay::{Found, Options, Source, replay};
 
 use crate::wire::Wire;
 
@@ -32,13 +32,17 @@ fn seeds() -> Range<u64> {
     first.parse().unwrap()..end.parse().unwrap()
 }
 
-/// The worst that happens to it, and after how many seconds.
-fn fate_of(wire: Wire) -> (Fate, u64) {
+fn findings(wire: Wire) -> Vec<Found> {
     let guests = vec![Source::Network(wire.guest().into())];
     let options = Options { policy: Policy::new(Mode::Enforce).into(), guests };
     let report = replay(&wire.capture()[..], &options).unwrap();
     assert_eq!(report.warnings, [""; 0]);
-    let fates = report.found.iter().map(|found| match found.action {
+    report.found
+}
+
+/// The worst that happens to it, and after how many seconds.
+fn fate_of(wire: Wire) -> (Fate, u64) {
+    let fates = findings(wire).into_iter().map(|found| match found.action {
         Action::Block => (Fate::Denied, found.time.as_secs()),
         Action::Limit => (Fate::Limited, found.time.as_secs()),
         Action::Alert | Action::Off => (Fate::Alerted, found.time.as_secs()),
@@ -78,4 +82,15 @@ fn what_is_close_to_abuse_is_never_denied() {
 #[test]
 fn other_honest_tenants_get_neither_a_rule_nor_an_alert() {
     check(honest::UNTOUCHED, |fate| fate == Fate::Untouched);
+}
+
+#[test]
+fn a_limit_on_flows_hides_no_flood_of_those_that_are_open() {
+    let mut wire = Wire::new(0);
+    for n in 0..125_000 {
+        let ends = (4000, (wire.in_network(7, n % 250), 53).into());
+        wire.datagram(f64::from(n) / 25_000.0, true, ends, 30);
+    }
+    let actions: Vec<_> = findings(wire).iter().map(|found| found.action).collect();
+    assert_eq!(actions, [Action::Limit, Action::Block]);
 }
