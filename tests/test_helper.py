@@ -186,7 +186,7 @@ def test_a_helper_that_is_ahead_gets_its_offsets_and_its_text_stays_text(agent, 
         assert f"{address:x}" in symbol
 
         task = {"pid": 7, "uid": 8, "comm": "a\x1b[2J\n", "start_ns": 1, "gid": 9}
-        who = {"Process": {"task": task, "parents": [], "cgroup": None, "raw": False}}
+        who = {"Process": {"task": task, "parents": [], "cgroup": None, "image": 1, "raw": False}}
         found = {"who": who, "accepted": False, "transient": False, "candidates": []}
         found["suspects"] = []
         senders = {"Ok": [found] * len(batch["queries"])}

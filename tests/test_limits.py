@@ -8,11 +8,9 @@ from lab.cases import one_quick
 from lab.network import HOST, HOST6, OPEN_PORT
 from lab.waiting import wait_for
 
-UNUSED_PORT = 9
 
-
-def datagrams(network, port):
-    return [packet for packet in network.seen() if packet.dst_port == port]
+def datagrams(network, host):
+    return [it for it in network.seen() if (it.dst, it.dst_port) == (host, OPEN_PORT)]
 
 
 @pytest.mark.matrix
@@ -41,12 +39,12 @@ def test_a_limit_on_a_stream_lets_its_rate_through(agent, unprotected, network, 
     agent.add_rule(f"limit {rate} ip {HOST},{HOST6} vm web uid 501")
     start = time.monotonic()
     # Each is 1,000 bytes with its headers.
-    limited = guest.spawn(f"stream udp {HOST} {UNUSED_PORT} 972 100000 2", 501)
-    guest.run(f"stream udp {HOST} {OPEN_PORT} 972 500 2", 502)
-    wait_for(lambda: len(datagrams(network, UNUSED_PORT)) > 100, "two seconds' worth")
+    limited = guest.spawn(f"stream udp {HOST} {OPEN_PORT} 972 100000 2", 501)
+    guest.run(f"stream udp {HOST6} {OPEN_PORT} 972 500 2", 502)
+    wait_for(lambda: len(datagrams(network, HOST)) > 100, "two seconds' worth")
     limited.stop()
-    assert len(datagrams(network, UNUSED_PORT)) <= 50 * (time.monotonic() - start + 0.1) + 1
-    assert len(datagrams(network, OPEN_PORT)) == 500
+    assert len(datagrams(network, HOST)) <= 50 * (time.monotonic() - start + 0.1) + 1
+    assert len(datagrams(network, HOST6)) == 500
     agent.await_rule(lambda rule: rule["action"] == "limit" and rule["hits"] > 50)
 
 
@@ -66,5 +64,5 @@ def test_a_limit_is_explained_exported_observed_and_kept_without_the_agent(agent
 
     agent.stop()
     assert opened(4) == 3
-    agent.start()("vm", "set", "web", "--mode", "observe")
+    agent.start()("vm", "set", "web", "mode=observe")
     assert opened(20) == 20 and agent.counters()["would_drop"] >= 17

@@ -29,7 +29,9 @@ def test_the_shipped_file_holds_only_settings_that_exist(tmp_path):
     defaults, example = (
         Agent().json("config", "check", file)["policy"] for file in (shipped, tmp_path / "all")
     )
-    assert {key for key in defaults if defaults[key] != example[key]} == {"mode", "never-block"}
+    changed = {key for key in defaults if defaults[key] != example[key]}
+    assert changed == {"mode", "never-block", "listed"}
+    assert example["listed"] == defaults["listed"] | {"private-networks": ["10.20.0.0/16"]}
 
 
 def test_a_bad_file_is_refused_and_the_running_one_stays(agent, guest):

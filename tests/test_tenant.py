@@ -41,7 +41,7 @@ class Shop:
         return len({(it.dst, it.src_port, it.dst_port) for it in opening if is_victim(it)})
 
     def measure(self, count):
-        """By how much it grows, and in how many seconds, while the rules stop much of the attack."""
+        """By how much it grows, and in how many seconds, while the rules are being hit."""
 
         def hits():
             return sum(rule["hits"] for rule in self.agent.rules())
@@ -89,7 +89,7 @@ def open_shop(lab_network):
 
 @pytest.fixture
 def shop(open_shop, network, request):
-    """Through the whole test every page, payment and lookup must succeed, and then a mail arrive."""
+    """Throughout the test every page, payment and lookup must succeed, and then a mail arrive."""
     shop, agent = open_shop, open_shop.agent
     shop.earlier = len(agent.events("rule-generated"))
     shop.internet.mail.clear()

@@ -3,8 +3,8 @@
 KERNELS are separated by commas. With "+debug" one gets its debug vmlinux too, with "+debian" a
 Debian system that acts as a host, with "+tenant" one that runs a shop, with "+xen" a Xen to run on,
 with "+kvm" the kernel of a KVM host, and with "+suricata" or "+strongswan" that program. The
-command gets network, mount and pid namespaces of its own. It has no route out, and however it ends, the kernel then removes every process, device, mount
-and scratch file that it made.
+command gets network, mount and pid namespaces of its own. It has no route out, and however it ends,
+the kernel then removes every process, device, mount and scratch file that it made.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""A shop on Debian with nginx, php-fpm, Postfix, Unbound and cron, and the internet that it uses."""
+"""A shop on Debian with nginx, php-fpm, Postfix, Unbound and cron, and the hosts that it uses."""
 
 import contextlib
 import itertools

@@ -181,7 +181,7 @@ impl Inquiry {
     /// The port of nine in ten of its failures.
     pub fn main_port(&self, culprit: &Culprit) -> Option<u16> {
         let own = self.failures().filter(|it| culprit.includes(&it.sender));
-        let ports = own.map(|it| it.flow.dst_port).counts();
+        let ports = own.filter(|it| it.flow.proto.has_ports()).map(|it| it.flow.dst_port).counts();
         let all: usize = ports.values().sum();
         ports.into_iter().find(|(_, count)| 10 * count >= 9 * all).map(|(port, _)| port)
     }
