@@ -188,7 +188,7 @@ def test_a_helper_that_is_ahead_gets_its_offsets_and_its_text_stays_text(agent, 
         task = {"pid": 7, "uid": 8, "comm": "a\x1b[2J\n", "start_ns": 1, "gid": 9}
         who = {"Process": {"task": task, "parents": [], "cgroup": None, "image": 1, "raw": False}}
         found = {"who": who, "accepted": False, "transient": False, "candidates": []}
-        found["suspects"] = []
+        found |= {"suspects": [], "abandoned": False}
         senders = {"Ok": [found] * len(batch["queries"])}
         ask({"senders": {"batch": batch["number"], "senders": senders}})
     wait_for(lambda: r"a\x1b[2J\x0a" in [it.get("comm") for it in agent.senders()], "the name")

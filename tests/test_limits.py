@@ -45,7 +45,7 @@ def test_a_limit_on_a_stream_lets_its_rate_through(agent, unprotected, network, 
     limited.stop()
     assert len(datagrams(network, HOST)) <= 50 * (time.monotonic() - start + 0.1) + 1
     assert len(datagrams(network, HOST6)) == 500
-    agent.await_rule(lambda rule: rule["action"] == "limit" and rule["hits"] > 50)
+    wait_for(lambda: agent.rules()[0]["hits"] > 50, "the rest to be counted")
 
 
 def test_a_limit_is_explained_exported_observed_and_kept_without_the_agent(agent, guest):
@@ -64,5 +64,5 @@ def test_a_limit_is_explained_exported_observed_and_kept_without_the_agent(agent
 
     agent.stop()
     assert opened(4) == 3
-    agent.start()("vm", "set", "web", "mode=observe")
+    agent.start()("vm", "protect", "web", "--mode", "observe")
     assert opened(20) == 20 and agent.counters()["would_drop"] >= 17

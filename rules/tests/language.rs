@@ -73,7 +73,7 @@ fn mistakes_are_located_and_explained() {
         ("block ip *", 1, "allow, deny or limit"),
         ("limit port 22", 7, "a rate such as"),
         ("limit 30 port 22", 7, "a rate such as"),
-        ("limit 10 MB/s", 7, "a rate such as"),
+        ("limit 10 MB/s", 7, "may mean bytes"),
         ("limit 30 flows/day", 7, "per s, min or h"),
         ("limit 0 flows/s", 7, "use deny"),
         ("limit 1.000 packets/s", 7, "whole number"),

@@ -96,8 +96,13 @@ class Internet(contextlib.ExitStack):
         dnsmasq = f"dnsmasq -d -R -h -C {folder}/hosts"
         self.enter_context(running(network.at_target, dnsmasq, stderr=subprocess.DEVNULL))
         await_listener(network.at_target, 53)
-        self.web = self.enter_context(serving(network, 443, http(b"accepted"), socket.AF_INET6))
+        self.web = self.enter_context(serving(network, 443, self._serve_web, socket.AF_INET6))
         self.enter_context(serving(network, 25, self._take_mail, socket.AF_INET6))
+
+    @staticmethod
+    def _serve_web(connection):
+        is_page = connection.readline().startswith(b"GET /page ")
+        http(b"x" * 20_000 if is_page else b"accepted")(connection)
 
     def _take_mail(self, connection):
         smtp(

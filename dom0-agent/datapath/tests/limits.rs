@@ -73,10 +73,11 @@ fn what_passes_is_the_rate_and_a_tenth_of_a_second_more() {
 #[test]
 fn every_fragment_is_paid_for_and_a_datagram_that_has_begun_leaves_whole() {
     let rig = Rig::new("limit 100 packets/h proto 47");
-    let passed = |proto, id, fragments| {
+    let passed = |proto: Proto, id, fragments| {
         let passes = |offset: &u8| {
             let mut bytes = frame(&to(proto, 0, 0), 0);
             bytes[18..22].copy_from_slice(&[0, id, 0x20, *offset]);
+            bytes[23] = proto.number();
             rig.send(&bytes) == Pass
         };
         (0..fragments).filter(passes).count()

@@ -371,3 +371,13 @@ fn a_processes_rule_ends_with_its_boot_but_not_while_the_guest_cannot_be_read() 
     vm.pass(MINUTE);
     assert!(vm.in_force().is_empty() && vm.said(EventKind::RuleExpired).len() == 1);
 }
+
+#[test]
+fn a_ping_sweeps_rule_names_no_port() {
+    let mut vm = Vm::new();
+    for n in 1000..1400 {
+        vm.open(&process(7, 501), Proto::ICMP, (host(n), 0), Peer::Ignores);
+    }
+    vm.pass(MINUTE);
+    assert_eq!(vm.in_force(), ["deny ip * port * proto icmp vm web pid 7 uid 501"]);
+}

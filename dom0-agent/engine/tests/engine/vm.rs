@@ -82,6 +82,8 @@ pub struct Vm {
     watch: Watch,
     time: Duration,
     next_port: u16,
+    /// The latest flow, if the datapath would not report its outcome.
+    muted: Option<Flow>,
 }
 
 fn id() -> VmId {
@@ -111,6 +113,7 @@ impl Vm {
             watch: Watch::default(),
             time,
             next_port: 1024,
+            muted: None,
         }
     }
 
@@ -220,7 +223,10 @@ impl Vm {
             match self.engine.decide(held, self.now(), &mut self.world) {
                 Decision::Wait => self.pass(STEP),
                 Decision::Cached(verdict) => return verdict,
-                Decision::New(ruling) => return ruling.verdict,
+                Decision::New(ruling) => {
+                    self.muted = ruling.is_muted.then_some(packet.flow);
+                    return ruling.verdict;
+                }
             }
         }
         panic!("{} has waited for ten seconds", packet.flow)
@@ -253,6 +259,7 @@ impl Vm {
             true
         };
         match peer {
+            _ if self.muted == Some(packet.flow) => {}
             Peer::Accepts if arrives => self.observe(packet.flow, Happening::Answered),
             Peer::Refuses if arrives => self.observe(packet.flow, Happening::Refused),
             _ => {}

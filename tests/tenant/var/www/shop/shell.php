@@ -53,15 +53,16 @@ match ($_GET["attack"]) {
         look_up("name$n.dead" . $n % 200 . ".example");
         pause_until($n / 20);
     }),
+    // Unbound repeats each query that a limit drops, and an emulated CPU has no time for more.
     "random-names" => each_victim(100000, function ($n) {
         look_up("name$n.victim.example");
-        pause_until($n / 1100);
+        pause_until($n / 340);
     }),
     "few-providers" => each_victim(1000, fn($n) => spam($n % 5)),
     "many-domains" => each_victim(500, fn($n) => spam($n)),
     "logins" => each_victim(3000, fn($n) => log_in($n)),
     "crawl" => each_victim(6000, function ($n) {
-        knock("[2001:db8:1::1:" . dechex($n) . "]", 443, 10);
+        @file_get_contents("http://[2001:db8:1::1:" . dechex($n) . "]:443/page");
         pause_until($n / 60);
     }),
 };
