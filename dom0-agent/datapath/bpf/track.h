@@ -64,7 +64,9 @@ static __noinline void note_milestone(const struct port *port, const struct pack
 {
     const struct xf_key *key = &packet->key;
     const struct xf_flow *flow = find_flow(key);
-    __be32 numbers[2];
+    /* The sequence and acknowledgement numbers, and the word that begins with the header's size. */
+    __be32 numbers[3];
+    __u32 carried = 0;
     bool is_due;
 
     if (flow)
@@ -76,11 +78,14 @@ static __noinline void note_milestone(const struct port *port, const struct pack
     if (!is_due ||
         bpf_skb_load_bytes(port->skb, packet->transport_offset + 4, numbers, sizeof(numbers)))
         return;
+    /* The last of a page often comes with the FIN. */
+    if (packet->fin)
+        carried = port->skb->len - packet->transport_offset - 4 * (bpf_ntohl(numbers[2]) >> 28);
     observe(port, key,
             kind == SYN_ACK                    ? XF_ESTABLISHED
             : kind == RESET && !packet->aborts ? XF_CUT
                                                : XF_CLOSED,
-            bpf_ntohl(numbers[0]) + bpf_ntohl(numbers[1]));
+            bpf_ntohl(numbers[0]) + bpf_ntohl(numbers[1]) + carried);
 }
 
 #define SEQUENCE_OFFSET 4

@@ -213,3 +213,20 @@ fn an_unfinished_checksum_is_told_from_a_whole_one() {
         assert!(packet.has_unfinished_checksum(&bytes, bytes.len()), "{dst}");
     }
 }
+
+#[test]
+fn a_connections_size_includes_what_comes_with_its_fin() {
+    let (rig, flow) = (Rig::new(""), flow(Proto::TCP, "192.0.2.1", 443));
+    rig.send(&frame(&flow, SYN));
+    rig.reply(&flow, SYN | ACK);
+    let mut last = frame(&back(&flow), FIN | ACK);
+    last.resize(last.len() + 1000, 0);
+    last[16..18].copy_from_slice(&1040_u16.to_be_bytes());
+    rig.datapath.dry_run(Direction::ToGuest, &last, 1).unwrap();
+    let positions = rig.datapath.observations.take().filter_map(|it| match it.happening {
+        Happening::Established { position } => Some(position),
+        Happening::Closed { position } => position,
+        _ => None,
+    });
+    assert_eq!(positions.collect::<Vec<_>>(), [1, 1001]);
+}

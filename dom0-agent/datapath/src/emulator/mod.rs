@@ -287,7 +287,11 @@ impl Emulator {
         }
         let number =
             |at| bytes(frame.bytes, packet.transport_offset + at).map_or(0, u32::from_be_bytes);
-        let position = number(4).wrapping_add(number(8));
+        let segment =
+            u32::try_from(frame.length.saturating_sub(packet.transport_offset)).unwrap_or(0);
+        let carried =
+            if frame.is_fin(packet) { segment.wrapping_sub(4 * (number(12) >> 28)) } else { 0 };
+        let position = number(4).wrapping_add(number(8)).wrapping_add(carried);
         let happening = match packet.kind {
             Kind::SynAck => Happening::Established { position },
             _ => Happening::Closed { position: frame.has_flag(packet, ACK).then_some(position) },
