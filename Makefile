@@ -12,6 +12,9 @@ PACKAGING := dom0-agent/packaging
 PREFIX := /usr/local
 UNITDIR := $(PREFIX)/lib/systemd/system
 SHARE := $(DESTDIR)$(PREFIX)/share
+# Where SELinux forbids libvirt to run hooks, one would keep every domain from starting.
+FORBIDS_HOOKS = $(if $(DESTDIR),,$(shell grep -s ^0 /sys/fs/selinux/booleans/virt_hooks_unconfined))
+LIBVIRT_HOOK = $(if $(FORBIDS_HOOKS),,"$(DESTDIR)/etc/libvirt/hooks/qemu.d/xfilter")
 XFILTER := target/release/xfilter
 RING := target/ring/libxf_ring.a
 
@@ -30,7 +33,7 @@ LINT_PACKAGES := clang-format python3-venv shellcheck
 
 # Guest tests run on the first kernel, unless they are marked otherwise.
 KERNELS := 6.1+tenant+kvm+xen,5.10,6.12,backport
-ALL_KERNELS := 6.1+debian+tenant+kvm+xen+suricata+strongswan,5.10,6.12,backport
+ALL_KERNELS := 6.1+debian+tenant+kvm+incus+xen+suricata+strongswan,5.10,6.12,backport
 PYTHON := /usr/bin/python3 -B
 lab = $(SUDO) env PATH="$$PATH:/usr/sbin:/sbin" PYTHONPATH=tests CI="$(CI)" $(PYTHON) -m lab $(1) $(PYTHON)
 
@@ -70,10 +73,10 @@ install: $(XFILTER) $(RING)
 	install -D $(XFILTER) "$(DESTDIR)$(PREFIX)/bin/xfilter"
 	install -D -m 644 -t "$(DESTDIR)$(UNITDIR)" $(PACKAGING)/*.service $(PACKAGING)/*.mount
 	install -D -m 644 $(PACKAGING)/tmpfiles.conf "$(DESTDIR)$(PREFIX)/lib/tmpfiles.d/xfilter.conf"
-	install -D $(PACKAGING)/libvirt-hook "$(DESTDIR)/etc/libvirt/hooks/qemu.d/xfilter"
+	$(if $(LIBVIRT_HOOK),install -D $(PACKAGING)/libvirt-hook $(LIBVIRT_HOOK))
 	install -D $(PACKAGING)/xen-hook "$(DESTDIR)/etc/xen/scripts/vif-post.d/xfilter.hook"
 	sed -i 's|@BINDIR@|$(PREFIX)/bin|' "$(DESTDIR)$(UNITDIR)"/xfilter*.service \
-		"$(DESTDIR)/etc/libvirt/hooks/qemu.d/xfilter" "$(DESTDIR)/etc/xen/scripts/vif-post.d/xfilter.hook"
+		$(LIBVIRT_HOOK) "$(DESTDIR)/etc/xen/scripts/vif-post.d/xfilter.hook"
 	[ -e "$(DESTDIR)/etc/xfilter/xfilter.toml" ] || \
 		install -D -m 644 -t "$(DESTDIR)/etc/xfilter" $(PACKAGING)/xfilter.toml
 	install -D -m 644 -t "$(SHARE)/xfilter/filters" $(PACKAGING)/filters/*

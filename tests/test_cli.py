@@ -96,6 +96,7 @@ def test_a_released_store_opens_whole(agent):
     assert (db["domain"]["name"], db["openstack"]["project"]) == ("db", "acme")
     assert [(rule["vm"], rule["hits"]) for rule in agent.observed()] == [("db", 4)]
     assert (agent.vm("mail")["by_pattern"], agent.vm("mail")["domain"]["name"]) == (True, "mail")
+    assert [agent.vm(it)["toolstack"] for it in ("web", "db", "mail")] == ["qemu", "libvirt", "xen"]
     assert "not its control domain" in agent.await_event("xen-failed")["message"]
     bans = [(ban["address"], ban["jail"], ban["until"][:4]) for ban in agent.json("jail", "bans")]
     assert sorted(bans) == [("198.51.100.7", "ssh", "2100"), ("2001:db8::7", "ssh", "2100")]

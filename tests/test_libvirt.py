@@ -5,10 +5,11 @@ import signal
 import time
 
 import pytest
+from lab.cases import one_quick
 from lab.console import Job
 from lab.libvirt import HOOKS, interface
-from lab.network import HOST, OPEN_PORT, SILENT_HOST
-from lab.scans import assert_scan_is_stopped, nmap, opens
+from lab.network import BRIDGE, HOST, OPEN_PORT, SILENT_HOST, ip
+from lab.scans import assert_only_the_scanner_is_stopped, assert_scan_is_stopped, nmap, opens
 from lab.waiting import wait_for
 
 SCAN_AT_BOOT = f"as 501 {nmap('-sT --min-rate 50', HOST)}"
@@ -253,3 +254,57 @@ def test_an_interface_without_a_tap_is_reported(agent, libvirt, network, kernel)
         assert problems() == ["libvirt hook", "vm web"]
     finally:
         (HOOKS / "xfilter").chmod(0o755)
+
+
+def test_a_nic_is_filtered_once_qemu_has_its_tap(agent, libvirt, network, kernel):
+    """libvirt never hears of this one."""
+    domain = libvirt.define(network, "web", kernel).start("--paused")
+    other = libvirt.define(network, "db", kernel).start("--paused")
+    agent("vm", "protect", "*")
+    tap = {"type": "tap", "id": "late", "ifname": "late0", "script": "no", "downscript": "no"}
+    domain.virsh("qemu-monitor-command", json.dumps({"execute": "netdev_add", "arguments": tap}))
+    wait_for(lambda: len(agent.vm()["ports"]) == 2, "the new port")
+    agent("config", "reload")
+    assert [port["hook"] for port in agent.vm()["ports"] if port["name"] == "late0"] == ["tcx"]
+    assert len(agent.vm(other.name)["ports"]) == 1
+
+
+def test_a_libvirtd_in_a_container_needs_no_hook(agent, libvirt, network, kernel):
+    with libvirt.in_container():
+        domain = libvirt.define(network, "web", kernel, at_boot=SCAN_AT_BOOT)
+        agent("vm", "protect", "web")
+        assert_boot_scan_is_stopped(agent, domain.start())
+        assert agent.events("hook-missed") == []
+        checks = {it["check"]: it["status"] for it in agent.json("doctor")}
+        assert checks["libvirt's container"] == "ok" and "libvirt hook" not in checks
+
+
+@pytest.fixture
+def lower(network):
+    ip(f"link add lower0 up type veth peer upper0\nlink set upper0 master {BRIDGE} up\n")
+    yield "lower0"
+    ip("link del lower0\n")
+
+
+@pytest.mark.parametrize("hook", one_quick("tcx", "clsact"))
+def test_a_macvtap_has_its_answers_seen_and_its_held_packets_released(
+    agent, lower, libvirt, network, kernel, hook
+):
+    domain = libvirt.define(network, "web", kernel, lower=lower)
+    agent.restart("--attach", hook)("vm", "protect", "web")
+    domain.start().await_shell()
+    assert [(it["name"][:7], it["hook"]) for it in agent.vm()["ports"]] == [("macvtap", hook)]
+    # If its answers went unseen, this would be a scan.
+    domain.run(f"for n in $(seq 150); do client 198.51.100.$n {OPEN_PORT} 1 0; done", 502)
+    assert agent.events("attack-suspected") == []
+    assert_only_the_scanner_is_stopped(agent, domain)
+    assert agent.counters()["probed_lookups"] > 0
+
+    domain.virsh("destroy")
+    domain.start().await_shell()
+    agent.restart("--lookup", "tables").add_rule("deny vm web uid 666")
+    wait_for(lambda: agent.vm()["kernel"], "the guest to be read")
+    network.forget()
+    domain.run(f"stream tcp {HOST} {OPEN_PORT} 100000 20 0", 501)
+    wait_for(lambda: network.bytes_received == 2_000_000, "the whole transfer")
+    assert agent.counters()["released"] > 0 and not opens(domain, 666)

@@ -5,29 +5,22 @@ A guest stands in for that host, and the guest that it protects is emulated insi
 
 import re
 import shlex
-import time
 
 import pytest
-from lab import debian_host
 from lab.agent import Remote
+from lab.debian_host import INSTALL, SCAN, Host
 from lab.kernels import output
 from lab.libvirt import interface
-from lab.network import BRIDGE, HOST, HOST6, OPEN_PORT
+from lab.network import BRIDGE, HOST, HOST6
 from lab.paths import REPO
 from lab.scans import assert_scan_is_stopped, opens
 from lab.sites import ALGORITHMS
 from lab.waiting import wait_for
 
-INSTALL = "dpkg --force-unsafe-io -i /xfilter.deb"
-# nmap takes a minute to start under two layers of emulation.
-SCAN = f"flood tcp {HOST} 1 1000 1000 200"
-
 
 @pytest.fixture(scope="module")
 def booted_host(lab_network):
-    host = debian_host.Host(lab_network, "6.1").await_shell()
-    host.start_inner()
-    host.run(INSTALL, timeout=300)
+    host = Host(lab_network, "6.1").await_shell().install_and_start()
     yield host
     host.stop()
 
@@ -51,15 +44,6 @@ def join_bridge(host):
 def join_open_vswitch(host):
     host.run("ovs-vsctl add-br br1 -- add-port br1 eth0 -- add-port br1 tap0")
     return Remote(host)
-
-
-def assert_rate_is_limited(host, network):
-    """Held packets too: the limit is on the way that the agent sends them."""
-    network.forget()
-    host.inner.run(f"stream udp {HOST} {OPEN_PORT} 1000 1 0", 501)
-    started = time.monotonic()
-    host.inner.run(f"stream udp {HOST} {OPEN_PORT} 1000 600 0", 501)
-    assert 0 < network.bytes_received < 20_000 + 1500 * (time.monotonic() - started) < 500_000
 
 
 @pytest.mark.slow
@@ -89,7 +73,7 @@ def test_the_unit_stops_a_scan_on_a_bridge_with_few_privileges(host):
 
 
 @pytest.mark.slow
-def test_a_limit_as_libvirt_sets_it_is_kept(host, network):
+def test_a_limit_as_libvirt_sets_it_is_kept(host):
     agent = join_bridge(host)
     host.run("tc qdisc add dev tap0 ingress")
     police = "police rate 8kbit burst 10kb mtu 64kb drop flowid :1"
@@ -97,14 +81,14 @@ def test_a_limit_as_libvirt_sets_it_is_kept(host, network):
     assert agent.protect(host.inner)["ports"][0]["hook"] == "ingress"
     assert_scan_is_stopped(agent, host.inner, SCAN)
     agent.add_rule("deny vm web uid 666")
-    assert_rate_is_limited(host, network)
+    host.assert_rate_is_limited()
     agent("vm", "unprotect", "web")
     assert "prio" not in host.run("tc qdisc show dev tap0")
     assert "police" in host.run("tc filter show dev tap0 ingress")
 
 
 @pytest.mark.slow
-def test_open_vswitch_keeps_its_flows_and_gets_its_limit(host, network):
+def test_open_vswitch_keeps_its_flows_and_gets_its_limit(host):
     agent = join_open_vswitch(host)
     assert agent.protect(host.inner)["ports"][0]["hook"] == "clsact"
     assert_scan_is_stopped(agent, host.inner, SCAN)
@@ -116,14 +100,14 @@ def test_open_vswitch_keeps_its_flows_and_gets_its_limit(host, network):
     assert "rate limit" in agent.await_event("port-clash")["message"]
     wait_for(lambda: agent.vm()["ports"][0]["hook"] == "ingress", "the qdisc to be shared", 60)
     assert not opens(host.inner, 666)
-    assert_rate_is_limited(host, network)
+    host.assert_rate_is_limited()
     agent("vm", "unprotect", "web")
     filters = host.run("tc filter show dev tap0 ingress")
     assert "police" in filters and "bpf" not in filters
 
 
 @pytest.mark.slow
-def test_the_unit_follows_the_systems_libvirt_and_its_bandwidth_limits(host):
+def test_the_unit_follows_libvirt_under_apparmor_and_its_bandwidth_limits(host):
     agent = join_bridge(host)
     limits = "<bandwidth><inbound average='900'/><outbound average='100'/></bandwidth>"
     nics = interface("52:54:00:00:01:01", limits) + interface("52:54:00:00:01:02")
@@ -138,6 +122,8 @@ def test_the_unit_follows_the_systems_libvirt_and_its_bandwidth_limits(host):
     assert "still booting" in vm["reason"]
     assert [port["hook"] for port in vm["ports"]] == ["ingress", "clsact"]
     assert agent.events("hook-missed") == []
+    profiles = host.run("cat /proc/$(pidof libvirtd)/attr/current; virsh dominfo db")
+    assert "libvirtd (enforce)" in profiles and re.search(r"libvirt-\S+ \(enforcing\)", profiles)
 
     limited, free = (port["name"] for port in vm["ports"])
     earlier = len(agent.events("filter-restored"))

@@ -1,5 +1,6 @@
 """Sharing a port with the host's other users of it."""
 
+import socket
 import subprocess
 
 import pytest
@@ -126,3 +127,27 @@ def test_a_clash_that_comes_later_is_reported_until_it_is_mended(agent, unprotec
     assert agent.vm()["phase"] == "unfiltered"
     tc("qdisc del TAP ingress")
     wait_for(lambda: agent.vm()["phase"] == "detection", "the port to be filtered again")
+
+
+@HOOKS
+def test_a_restart_takes_up_the_programs_and_the_hold_device(agent, unprotected, hook):
+    def in_use():
+        pins = sorted((agent.run_dir / "bpf").rglob("*_xf_*"))
+        programs = [output("bpftool", "prog", "show", "pinned", it).split(":")[0] for it in pins]
+        return programs, [it for it in socket.if_nameindex() if it[1].startswith("xfhold")]
+
+    agent.restart("--attach", hook).protect(unprotected)
+    agent.add_rule("deny vm web uid 666")
+    programs, devices = in_use()
+    assert (len(programs), len(devices)) == (4, 1)
+    agent.restart("--attach", hook, "--lookup", "tables")
+    wait_for(lambda: agent.vm()["kernel"], "the guest to be read")
+    assert in_use() == (programs, devices)
+    assert (opens(unprotected, 501), opens(unprotected, 666)) == (True, False)
+    assert agent.counters()["released"] > agent.counters()["overflowed"] == 0
+
+    agent.stop()
+    assert opens(unprotected, 666), "with no agent, on-failure holds at once"
+    agent("detach")
+    assert in_use() == ([], [])
+    agent.start()

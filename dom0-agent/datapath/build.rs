@@ -1,6 +1,7 @@
-use std::env;
 use std::error::Error;
+use std::hash::{DefaultHasher, Hasher};
 use std::path::PathBuf;
+use std::{env, fs};
 
 use libbpf_cargo::SkeletonBuilder;
 
@@ -25,6 +26,9 @@ fn main() -> Result<(), Box<dyn Error>> {
             ])
             .build_and_generate(out.join(format!("{name}.skel.rs")))?;
     }
+    let mut hasher = DefaultHasher::new();
+    hasher.write(&fs::read(out.join("port.bpf.o"))?);
+    println!("cargo::rustc-env=XF_PORT_PROGRAMS={:x}", hasher.finish());
     bindgen::builder()
         .header("bpf/shared.h")
         .allowlist_item("(xf|XF)_.*")

@@ -10,7 +10,7 @@ from lab.network import Network
 from .report import Report
 
 QUICK = ["datapath", "native", "capture", "lookups", "web", "traffic", "footprint"]
-QUICK += ["senders", "changes"]
+QUICK += ["senders", "changes", "restart"]
 FULL = [*QUICK, "sweeps", "recognition", "floods", "journal", "fleet", "covert", "jails", "link"]
 # It needs a lab with Xen.
 ALL = [*FULL, "xen"]

@@ -41,6 +41,7 @@ TARGETS = {
     "memory-base": Target("agent memory with no VM", 30, " MB", 1),
     "memory-vm": Target("memory for an idle VM, agent and kernel together", 2, " MB", 2),
     "idle": Target("idle agent with 200 ports, of a core", 1, "%", 2),
+    "restart": Target("time without verdicts in a restart, with 500 ports", 1, " s", 2),
     "fleet": Target("a rule in force on 20 agents", 1000, " ms", 0),
     "banned": Target("unwanted packets dropped by bans, worst case", 99, "%", 2, True),
     "lines": Target("log lines per CPU second over fail2ban's, worst case", 100, TIMES, 0, True),

@@ -2,16 +2,16 @@
 
 KERNELS are separated by commas. With "+debug" one gets its debug vmlinux too, with "+debian" a
 Debian system that acts as a host, with "+tenant" one that runs a shop, with "+xen" a Xen to run on,
-with "+kvm" the kernel of a KVM host, and with "+suricata" or "+strongswan" that program. The
-command gets network, mount and pid namespaces of its own. It has no route out, and however it ends,
-the kernel then removes every process, device, mount and scratch file that it made.
+with "+kvm" the kernel of a KVM host, and with "+incus", "+suricata" or "+strongswan" that program.
+The command gets network, mount and pid namespaces of its own. It has no route out, and however it
+ends, the kernel then removes every process, device, mount and scratch file that it made.
 """
 
 import os
 import subprocess
 import sys
 
-from . import debian, kernels, kvm, strongswan, suricata, xen_tools
+from . import debian, incus, kernels, kvm, strongswan, suricata, xen_tools
 from .paths import CACHE, SCRATCH
 
 # The shell stays as pid 1 to reap orphans, as libvirt waits for its QEMUs to vanish.
@@ -21,6 +21,7 @@ EXTRAS = {
     "debian": debian.HOST.fetch,
     "tenant": debian.TENANT.fetch,
     "kvm": lambda _: kernels.fetch(kvm.HOST_KERNEL),
+    "incus": lambda _: incus.fetch(),
     "xen": lambda _: xen_tools.fetch(),
     "strongswan": lambda _: strongswan.fetch(),
     "suricata": lambda _: suricata.fetch(),

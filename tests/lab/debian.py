@@ -67,7 +67,7 @@ def suite():
 HOST = System(
     "the guest that acts as a host",
     "libelf1,libsqlite3-0,tzdata,openvswitch-switch,qemu-system-x86,libvirt-daemon-system,"
-    "libvirt-clients",
+    "libvirt-clients,apparmor,ovn-central,ovn-host",
     ("openvswitch-switch.service",),
 )
 TENANT = System("the tenant", "nginx,php-fpm,postfix,unbound,cron,netbase")

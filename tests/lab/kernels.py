@@ -57,12 +57,13 @@ def mirror():
 class Archive:
     """One Debian suite, reached without touching the machine's own apt state."""
 
-    def __init__(self, suite, folder):
+    def __init__(self, suite, folder, *more_suites):
         self.folder = folder
         (folder / "lists/partial").mkdir(parents=True)
         (folder / "status").touch()
-        source = f"deb [arch=amd64 signed-by={KEYRING}] {mirror()} {suite} main\n"
-        (folder / "sources.list").write_text(source)
+        source = f"deb [arch=amd64 signed-by={KEYRING}] {mirror()}"
+        sources = (f"{source} {it} main\n" for it in (suite, *more_suites))
+        (folder / "sources.list").write_text("".join(sources))
         self.options = [
             f"-oDir::Etc::SourceList={folder}/sources.list",
             f"-oDir::Etc::SourceParts={folder}/none",

@@ -21,6 +21,8 @@ class KvmHost(Guest):
     It caches what it reads, so a file must not change here once it has been looked at there.
     """
 
+    MODULES = tuple(HOST_MODULES.split())
+
     def __init__(self, network, cpus=1, possible_cpus=0):
         shape = Shape(
             HOST_KERNEL,
@@ -29,7 +31,7 @@ class KvmHost(Guest):
             possible_cpus=possible_cpus,
             cpu="qemu64,+svm,+npt",
             command_line="share=machine mitigations=off",
-            modules=tuple(HOST_MODULES.split()),
+            modules=self.MODULES,
             more=("-virtfs", SHARE),
         )
         super().__init__(network, shape)
@@ -41,6 +43,17 @@ class KvmHost(Guest):
         """Two more serial ports lead to its guest's shell and console."""
         shell = f"unix:{self.folder}/inner-shell,server=on,wait=off"
         super().start("-serial", shell, "-serial", f"file:{self.folder}/inner-console", *flags)
+
+    def add_bridge(self):
+        """br0 then has the lab's network."""
+        steps = [
+            f"link add br0 address {self.mac} type bridge mcast_snooping 0",
+            "address flush dev eth0",
+            "link set eth0 master br0",
+            f"address add {self.address}/24 dev br0",
+            "link set br0 up",
+        ]
+        self.run(f"printf '%s\\n' {shlex.join(steps)} | ip -batch -")
 
 
 class KvmGuest(Guest):
@@ -54,16 +67,10 @@ class KvmGuest(Guest):
         self.host, self.shape = host, Shape(kernel, memory_mib=256)
         self.tap, self.qmp = "tap0", "/run/qmp"
         (self.folder / "console").symlink_to(host.folder / "inner-console")
-        steps = [
-            f"link add br0 address {host.mac} type bridge mcast_snooping 0",
-            "address flush dev eth0",
-            "link set eth0 master br0",
-            f"address add {host.address}/24 dev br0",
-            f"tuntap add {self.tap} mode tap vnet_hdr",
-            f"link set {self.tap} master br0 up",
-            "link set br0 up",
-        ]
-        host.run(f"printf '%s\\n' {shlex.join(steps)} | ip -batch -")
+        host.add_bridge()
+        host.run(
+            f"ip tuntap add {self.tap} mode tap vnet_hdr; ip link set {self.tap} master br0 up"
+        )
         self.start()
 
     def start(self):

@@ -1,5 +1,6 @@
 """A libvirtd of the lab's own, with the real hook, and its domains."""
 
+import contextlib
 import grp
 import pwd
 import socket
@@ -88,9 +89,11 @@ class Libvirt:
         """How many ports were filtered when the latest QEMU was about to be started."""
         return (self.folder / "at-start").read_text().count("/ingress")
 
-    def start(self):
+    def start(self, *container):
+        """`container` is a command that runs the daemon."""
         with (self.folder / "log").open("a") as log:
-            self.process = subprocess.Popen(["libvirtd"], stdin=subprocess.DEVNULL, stderr=log)
+            command = [*container, "libvirtd"]
+            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=log)
 
         def answers():
             assert self.process.poll() is None, (self.folder / "log").read_text()
@@ -101,6 +104,20 @@ class Libvirt:
     def stop(self):
         self.process.terminate()
         self.process.wait(timeout=60)
+
+    @contextlib.contextmanager
+    def in_container(self):
+        """As Kolla runs it: with the host's network, pids and /run, and its own /etc/libvirt."""
+        own = tempfile.mkdtemp(prefix="container-")
+        script = f'cp /etc/libvirt/*.conf {own} && mount --bind {own} /etc/libvirt && exec "$0"'
+        self.stop()
+        self.start("unshare", "--mount", "sh", "-c", script)
+        try:
+            yield
+        finally:
+            self.remove_domains()
+            self.stop()
+            self.start()
 
     def virsh(self, *arguments):
         return output("timeout", "120", "virsh", "-q", "-c", URI, *arguments).strip()
@@ -158,10 +175,17 @@ def interface(mac, more=""):
         <model type='virtio'/><driver name='qemu'/><rom enabled='no'/>{more}</interface>"""
 
 
+def macvtap(mac, lower):
+    return f"""<interface type='direct'><source dev='{lower}' mode='bridge'/><mac address='{mac}'/>
+        <model type='virtio'/><driver name='qemu'/><rom enabled='no'/></interface>"""
+
+
 class Domain(Console):
     """It has libvirt's defaults, so its RAM is private."""
 
-    def __init__(self, libvirt, network, name, kernel, at_boot="", metadata="", devices=""):
+    def __init__(
+        self, libvirt, network, name, kernel, at_boot="", metadata="", devices="", lower=""
+    ):
         super().__init__(network)
         self.libvirt, self.name, self.uuid = libvirt, name, str(uuid.uuid4())
         kernel = kernels.cached(kernel)
@@ -179,7 +203,7 @@ class Domain(Console):
               </os>
               <features><acpi/></features>
               <devices>
-                {interface(self.mac)}{devices}
+                {macvtap(self.mac, lower) if lower else interface(self.mac)}{devices}
                 <serial type='file'><source path='{self.folder}/console'/></serial>
                 <serial type='unix'><source mode='connect' path='{self.folder}/shell'/></serial>
                 <controller type='usb' model='none'/><memballoon model='none'/>

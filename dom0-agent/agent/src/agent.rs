@@ -85,7 +85,7 @@ impl Agent {
                 events: events.clone(),
             }),
         };
-        let toolstacks = Arc::new(Toolstacks::new(&config, &events));
+        let toolstacks = Arc::new(Toolstacks::new(&config, &events, flags.hook()));
         let agent = Self {
             rule_source: Arc::clone(&services.rules),
             roster: Roster {

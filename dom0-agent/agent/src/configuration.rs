@@ -52,7 +52,7 @@ impl Agent {
         self.recorder.collect_flows();
         self.prune();
         self.events.of_host(Event::ConfigReloaded { path });
-        for (_, toolstack) in self.toolstacks.all() {
+        for toolstack in self.toolstacks.all() {
             if toolstack.is_needed(&self.roster) {
                 toolstack.review(&self.roster);
             }

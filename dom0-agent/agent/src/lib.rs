@@ -10,6 +10,7 @@ mod flags;
 mod forget;
 mod guests;
 mod housekeeping;
+mod last_profiles;
 mod open_vswitch;
 mod overridden;
 mod process;

@@ -86,9 +86,16 @@ fn start_threads(agent: &Arc<Agent>) -> Result<()> {
     };
     spawn("fleet", Box::new(|agent| agent.stores.fleet.keep_in_force()))?;
     spawn_async("etcd", Arc::clone(&agent.stores.fleet), follow_etcd)?;
-    for (name, toolstack) in agent.toolstacks.all() {
-        spawn(name, Box::new(move |agent| toolstack.follow(&agent.roster)))?;
+    for toolstack in agent.toolstacks.all() {
+        spawn(
+            toolstack.machine().as_ref(),
+            Box::new(move |agent| toolstack.follow(&agent.roster)),
+        )?;
     }
+    spawn(
+        "taps",
+        Box::new(|it| _ = it.events.report(None, it.toolstacks.follow_taps(&it.roster))),
+    )?;
     agent.recorder.collect_flows();
     spawn("records", Box::new(Agent::keep_records))?;
     if agent.roster.services.ports.hook == Hook::Clsact {

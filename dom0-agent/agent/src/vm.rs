@@ -131,7 +131,7 @@ impl Vm {
     /// What the configuration alone gives it. `mode` holds unless that sets one.
     pub(crate) fn configured(&self, mode: Mode) -> Policy {
         let name = self.protection().domain.unwrap_or_else(|| self.id.name.clone());
-        self.config().policy(&name, self.id.uuid, mode)
+        self.config().policy(self.toolstack.names(&name, self.id.uuid), mode)
     }
 
     pub fn policy(&self) -> Policy {

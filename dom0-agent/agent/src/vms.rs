@@ -107,13 +107,13 @@ impl Vms {
         db.remove_vm(name, exclude).map(|()| self.remove(name))
     }
 
-    /// For an agent that ends.
+    /// For an agent that ends. What takes the disk is done while the VMs still get their verdicts.
     pub(crate) fn stop_all(&self) {
-        let handles = std::mem::take(&mut *self.handles.lock());
-        for handle in handles.into_values() {
-            let _ = handle.stop(Worker::hand_in);
-            handle.vm.events.report(None, handle.vm.baselines.save(&handle.vm.id));
+        for (vm, _) in self.ask_all(|handle| handle.ask(Worker::hand_in), BRIEFLY) {
+            vm.events.report(None, vm.baselines.save(&vm.id));
         }
+        self.ask_all(|handle| handle.ask_to_stop(Worker::step_aside), LONGEST_WAIT);
+        self.handles.lock().clear();
     }
 
     /// Each VM's outcome, but for those that were unprotected meanwhile.

@@ -17,14 +17,13 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 use parking_lot::Mutex;
 use toml::{Table, Value};
-use uuid::Uuid;
 use xfilter_inspector::printable;
 use xfilter_model::{Backend, Mode, Policy};
 
 pub use self::brake::Brake;
 use self::document::{fold, fold_keys, in_file, section};
-use self::domains::Selector;
-pub use self::domains::{Libvirt, Xen};
+use self::domains::LibvirtTable;
+pub use self::domains::{Choice, Libvirt, Names, Selector};
 pub use self::fleet::{Endpoint, FilePath, Fleet, HostName, Owners, is_host_name};
 use self::policy::overrides;
 pub use self::policy::{Overrides, describe};
@@ -49,7 +48,9 @@ impl Current {
 #[derive(Default)]
 pub struct Config {
     pub libvirt: Libvirt,
-    pub xen: Xen,
+    pub xen: Choice,
+    pub proxmox: Choice,
+    pub incus: Choice,
     pub brake: Brake,
     pub history: History,
     pub journal: Journal,
@@ -64,7 +65,7 @@ pub struct Config {
     ambiguous: Vec<String>,
     /// The host's policy, and then the agent's flags.
     host: Vec<Overrides>,
-    /// In the order in which they apply: patterns as the file has them, then names, then UUIDs.
+    /// In the order in which they apply: patterns as the file has them, then names, numbers and UUIDs.
     vms: Vec<(Selector, Overrides)>,
 }
 
@@ -85,14 +86,16 @@ impl Config {
 
     fn from_document(document: Table) -> Result<Self> {
         let mut config = Self { ambiguous: values::ambiguous_keys(&document), ..Self::default() };
+        let choice = |key: &str, table| section(key, fold_keys(table, &format!("{key}."))?.into());
         for (key, value) in document {
             match (key.as_str(), value) {
                 ("libvirt", Value::Table(table)) => {
-                    config.libvirt = section(&key, fold_keys(table, "libvirt.")?.into())?;
+                    let table = fold_keys(table, "libvirt.")?.into();
+                    config.libvirt = section::<LibvirtTable>(&key, table)?.into();
                 }
-                ("xen", Value::Table(table)) => {
-                    config.xen = section(&key, fold_keys(table, "xen.")?.into())?;
-                }
+                ("xen", Value::Table(table)) => config.xen = choice(&key, table)?,
+                ("proxmox", Value::Table(table)) => config.proxmox = choice(&key, table)?,
+                ("incus", Value::Table(table)) => config.incus = choice(&key, table)?,
                 ("brake", value) => config.brake = section(&key, fold(value, &key)?)?,
                 ("history", value) => config.history = section(&key, fold(value, &key)?)?,
                 ("journal", value) => config.journal = section(&key, fold(value, &key)?)?,
@@ -116,11 +119,15 @@ impl Config {
                         config.vms.push((name.into(), overrides));
                     }
                 }
-                ("libvirt" | "xen" | "alerts" | "fleet" | "owners" | "jail" | "link" | "vm", _) => {
+                (
+                    "libvirt" | "xen" | "proxmox" | "incus" | "alerts" | "fleet" | "owners"
+                    | "jail" | "link" | "vm",
+                    _,
+                ) => {
                     bail!("{key}: expected a table")
                 }
                 _ => bail!(
-                    "{key}: unknown key; settings belong under [libvirt], [xen], [policy], [vm.NAME], [brake], [history], [journal], [alerts], [metrics], [fleet], [owners], [jail.NAME] or [link.NAME]"
+                    "{key}: unknown key; settings belong under [libvirt], [xen], [proxmox], [incus], [policy], [vm.NAME], [brake], [history], [journal], [alerts], [metrics], [fleet], [owners], [jail.NAME] or [link.NAME]"
                 ),
             }
         }
@@ -130,11 +137,7 @@ impl Config {
         );
         ensure!(!config.libvirt.uri.trim().is_empty(), "libvirt.uri: it is empty");
         config.fleet.check().and(config.owners.check())?;
-        config.vms.sort_by_key(|(selector, _)| match selector {
-            Selector::Pattern(_) => 0,
-            Selector::Name(_) => 1,
-            Selector::Uuid(_) => 2,
-        });
+        config.vms.sort_by_key(|(selector, _)| selector.precedence());
         Ok(config)
     }
 
@@ -174,8 +177,8 @@ impl Config {
     }
 
     /// `mode` holds unless the file sets one.
-    pub fn policy(&self, name: &str, uuid: Option<Uuid>, mode: Mode) -> Policy {
-        let own = self.vms.iter().filter(|(selector, _)| selector.matches(name, uuid));
+    pub fn policy(&self, vm: Names<'_>, mode: Mode) -> Policy {
+        let own = self.vms.iter().filter(|(selector, _)| selector.matches(vm));
         self.layered(own.map(|(_, overrides)| overrides), mode)
     }
 

@@ -79,6 +79,10 @@ pub fn filters() -> Vec<PathBuf> {
     ]
 }
 
+pub fn last_profiles() -> PathBuf {
+    run_dir().join("profiles")
+}
+
 pub fn pins() -> PathBuf {
     run_dir().join("bpf")
 }

@@ -29,7 +29,7 @@ scrub = "on"
 "#;
 
 fn policy_of(text: &str, name: &str) -> Policy {
-    Config::parse(text).unwrap().policy(name, None, Mode::Observe)
+    Config::parse(text).unwrap().policy(name.into(), Mode::Observe)
 }
 
 #[test]
@@ -43,7 +43,7 @@ fn a_name_beats_a_pattern_which_beats_the_host_and_lists_add_up() {
     assert_eq!([policy.scrub.len(), policy_of(SAMPLE, "db").scrub.len()], [2, 5]);
     let libvirt = Config::parse(SAMPLE).unwrap().libvirt;
     assert_eq!(
-        ["Web-1", "Web-9", "db"].map(|name| libvirt.chooses(name, Uuid::nil())),
+        ["Web-1", "Web-9", "db"].map(|name| libvirt.domains.includes(name.into())),
         [true, false, false]
     );
 }
@@ -134,7 +134,7 @@ proptest! {
     fn a_damaged_file_gives_a_usable_policy_or_an_error(at in 0..SAMPLE.len(), cut in 0..9usize, junk in ".{0,4}") {
         let text = format!("{}{junk}{}", &SAMPLE[..at], SAMPLE.get(at + cut..).unwrap_or_default());
         if let Ok(config) = Config::parse(&text) {
-            let policy = describe(&config.policy("Web-1", None, Mode::Observe));
+            let policy = describe(&config.policy("Web-1".into(), Mode::Observe));
             let count = |name| policy["portscan"]["ports-on-a-host"][name].as_u64().unwrap();
             prop_assert!((3..=count("suspect")).contains(&count("confirm")));
         }

@@ -186,12 +186,12 @@ struct {
     __type(value, __u32);
 } xf_hold_devices SEC(".maps");
 
-/* The reverse. Only the hold devices' own programs use it, so it need not outlive the agent. */
+/* The reverse. Only the hold devices' own programs use it, and each agent fills it anew. */
 struct {
     __uint(type, BPF_MAP_TYPE_HASH);
     __uint(max_entries, XF_MAX_PORTS);
     __type(key, __u32);
-    __type(value, __u32);
+    __type(value, struct xf_release);
 } release_ports SEC(".maps");
 
 static __always_inline void *only_entry(void *map)

@@ -8,9 +8,10 @@
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
-/* A guest cannot set skb->mark, so it cannot forge these. */
+/* A guest cannot set skb->mark or skb->tc_index, so it cannot forge these. The way back takes the
+ * index, as kernels before 5.14 may clear the mark on a redirect to an ingress. */
 #define MARK_HELD 0x78664801
-#define MARK_RELEASED 0x78664802
+#define INDEX_RELEASED 0x7866
 
 /* Sends the packet to the agent, or in observe mode a copy of it. */
 static __always_inline int hold(const struct port *port, const struct packet *packet,
@@ -155,7 +156,7 @@ __noinline int xf_hold(struct __sk_buff *skb, __u32 kind)
 SEC("tc")
 int xf_from_guest(struct __sk_buff *skb)
 {
-    bool released = skb->mark == MARK_RELEASED, is_sampled, is_passing;
+    bool released = skb->tc_index == INDEX_RELEASED, is_sampled, is_passing;
     struct packet packet;
     enum kind kind;
     struct port port;
@@ -164,7 +165,7 @@ int xf_from_guest(struct __sk_buff *skb)
     if (!open_port(&port, skb))
         return PASS;
     if (released)
-        skb->mark = 0;
+        skb->tc_index = 0;
     else
         port.counters->packets++;
 
@@ -248,10 +249,11 @@ int xf_to_agent(struct __sk_buff *skb)
 SEC("tc")
 int xf_from_agent(struct __sk_buff *skb)
 {
-    __u32 ifindex = skb->ifindex, *port = bpf_map_lookup_elem(&release_ports, &ifindex);
+    __u32 ifindex = skb->ifindex;
+    const struct xf_release *port = bpf_map_lookup_elem(&release_ports, &ifindex);
 
     if (!port)
         return DROP;
-    skb->mark = MARK_RELEASED;
-    return bpf_redirect(*port, BPF_F_INGRESS);
+    skb->tc_index = INDEX_RELEASED;
+    return bpf_redirect(port->ifindex, port->by_egress ? 0 : BPF_F_INGRESS);
 }

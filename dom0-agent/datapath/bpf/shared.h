@@ -466,3 +466,9 @@ struct xf_counters {
     /* Those of the shed packets that the agent would have had time for. */
     __u64 throttled;
 };
+
+/* Where a held packet goes on. What a guest sends leaves a macvtap, and enters any other port. */
+struct xf_release {
+    __u32 ifindex;
+    __u32 by_egress;
+};

@@ -8,8 +8,8 @@ use std::{fs, io};
 use libbpf_rs::{TC_CUSTOM, TC_EGRESS, TC_INGRESS, TcHook, libbpf_sys as sys};
 use netlink_packet_route::tc::TcHandle;
 
-use crate::bpf_link::{Program, checked, create_link, pin_link, pinned_link, replace_program};
-use crate::netlink::{self, Filter, ROOT_MAJOR};
+use crate::bpf_link::{self, Program, checked, create_link, pinned_link, replace_program};
+use crate::netlink::{self, Filter, Interface, Kind, ROOT_MAJOR};
 use crate::pins::PortPins;
 use crate::{Doing, Error};
 
@@ -53,22 +53,24 @@ pub enum Placement {
     BehindLimit,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct Plan {
+    pub placement: Placement,
+    /// What the guest sends leaves a macvtap by its egress, and enters any other port by its ingress.
+    pub is_macvtap: bool,
+}
+
+/// On a hold device, the agent stands for the guest.
 pub(crate) struct Programs {
-    pub ingress: Program,
-    pub egress: Program,
+    pub from_guest: Program,
+    pub to_guest: Program,
 }
 
 impl Programs {
-    pub fn keep(ingress: &impl AsFd, egress: &impl AsFd) -> Result<Self, Error> {
-        Ok(Self {
-            ingress: Program::keep(ingress.as_fd())?,
-            egress: Program::keep(egress.as_fd())?,
-        })
-    }
-
     /// Answers are watched first, so that no attempt is seen without its answer.
-    fn sides(&self) -> [(Side, &Program); 2] {
-        [(Side::Egress, &self.egress), (Side::Ingress, &self.ingress)]
+    pub fn sides(&self, is_macvtap: bool) -> [(Side, &Program); 2] {
+        let [from, to] = if is_macvtap { [Side::Egress, Side::Ingress] } else { Side::BOTH };
+        [(to, &self.to_guest), (from, &self.from_guest)]
     }
 }
 
@@ -126,7 +128,7 @@ fn pinned_tcx_link(program: &Program, ifindex: u32, side: Side, pin: &Path) -> R
         }
         fs::remove_file(pin).doing("remove a detached link")?;
     }
-    pin_link(&tcx_link(program, ifindex, side)?, pin)
+    bpf_link::pin(&tcx_link(program, ifindex, side)?, pin)
 }
 
 fn filter(placement: Placement, program: BorrowedFd<'_>, ifindex: u32, side: Side) -> TcHook {
@@ -145,10 +147,11 @@ fn filter(placement: Placement, program: BorrowedFd<'_>, ifindex: u32, side: Sid
     }
 }
 
-fn add_filters(placement: Placement, programs: &Programs, ifindex: u32) -> Result<(), Error> {
-    for (side, program) in programs.sides() {
+fn add_filters(plan: Plan, programs: &Programs, ifindex: u32) -> Result<(), Error> {
+    let Plan { placement, is_macvtap } = plan;
+    for (side, program) in programs.sides(is_macvtap) {
         let mut filter = filter(placement, program.fd.as_fd(), ifindex, side);
-        if (side, placement) == (Side::Egress, Placement::Clsact) {
+        if placement == Placement::Clsact {
             filter.create().doing("add a clsact qdisc")?;
         }
         filter.attach().doing("add a tc filter")?;
@@ -164,21 +167,29 @@ pub(crate) fn attach_own(
 ) -> Result<Vec<OwnedFd>, Error> {
     match hook {
         Hook::Tcx => programs
-            .sides()
+            .sides(false)
             .into_iter()
             .map(|(side, program)| tcx_link(program, ifindex, side))
             .collect(),
-        Hook::Clsact => add_filters(Placement::Clsact, programs, ifindex).map(|()| Vec::new()),
+        Hook::Clsact => {
+            add_filters(Plan { placement: Placement::Clsact, is_macvtap: false }, programs, ifindex)
+                .map(|()| Vec::new())
+        }
     }
 }
 
 /// Finds a place ahead of the port's other filters, or says why there is none.
-pub(crate) fn plan(hook: Hook, port: &PortPins) -> Result<Placement, Error> {
-    let refuse = |cause: String| Err(cause).doing(SHARE);
+pub(crate) fn plan(hook: Hook, port: &PortPins) -> Result<Plan, Error> {
     let interface = netlink::interface(port.ifindex).doing("look at the port")?;
-    // On anything else, "ingress" need not be what the guest sends.
-    if let Some(kind) = interface.other_kind {
-        return refuse(format!("it is a {kind} device, and only a tap can be filtered"));
+    let placement = place(hook, port, &interface)?;
+    Ok(Plan { placement, is_macvtap: interface.kind == Kind::Macvtap })
+}
+
+fn place(hook: Hook, port: &PortPins, interface: &Interface) -> Result<Placement, Error> {
+    let refuse = |cause: String| Err(cause).doing(SHARE);
+    // On anything else, nothing tells which side has what the guest sends.
+    if let Kind::Other(kind) = &interface.kind {
+        return refuse(format!("it is a {kind} device, and only a tap or macvtap can be filtered"));
     }
     // What an earlier agent attached is replaced where it is.
     let pin = port.folder.join(Side::Egress.pin_name());
@@ -189,6 +200,10 @@ pub(crate) fn plan(hook: Hook, port: &PortPins) -> Result<Placement, Error> {
     const ADVICE: &str = "remove it, or use Linux 6.6 or later, where tcx needs no qdisc";
     let qdiscs = netlink::qdiscs(port.ifindex).doing("list the port's qdiscs")?;
     let is_shared = qdiscs.ingress.as_deref() == Some("ingress");
+    // A root qdisc's filters cannot hold a packet.
+    if is_shared && interface.kind == Kind::Macvtap {
+        return refuse(format!("it is a macvtap with an ingress qdisc; {ADVICE}"));
+    }
     let minors = [TcHandle::MIN_INGRESS, TcHandle::MIN_EGRESS];
     let mut shared = Placement::Ingress;
     for minor in minors.into_iter().take(if is_shared { 1 } else { 2 }) {
@@ -227,15 +242,12 @@ pub(crate) fn plan(hook: Hook, port: &PortPins) -> Result<Placement, Error> {
 }
 
 /// Attaches past the agent's end. An earlier agent's programs are replaced with no packet in between.
-pub(crate) fn attach(
-    placement: Placement,
-    programs: &Programs,
-    port: &PortPins,
-) -> Result<(), Error> {
+pub(crate) fn attach(plan: Plan, programs: &Programs, port: &PortPins) -> Result<(), Error> {
+    let Plan { placement, is_macvtap } = plan;
     let mark = |name| fs::create_dir_all(port.folder.join(name)).doing("record the attachment");
     if placement == Placement::Tcx {
         mark("")?;
-        return programs.sides().into_iter().try_for_each(|(side, program)| {
+        return programs.sides(is_macvtap).into_iter().try_for_each(|(side, program)| {
             pinned_tcx_link(program, port.ifindex, side, &port.folder.join(side.pin_name()))
         });
     }
@@ -251,7 +263,7 @@ pub(crate) fn attach(
         mark(OWN_ROOT)?;
         netlink::add_plain_root(port.ifindex).doing("add a root qdisc beside the rate limit")?;
     }
-    add_filters(placement, programs, port.ifindex)?;
+    add_filters(plan, programs, port.ifindex)?;
     if placement != Placement::BehindLimit {
         remove_filter(Placement::BehindLimit, port.ifindex, Side::Ingress);
     }
@@ -260,7 +272,7 @@ pub(crate) fn attach(
 
 /// Asks the kernel whether a port still has its programs, on any thread.
 pub struct PortCheck {
-    pub(crate) placement: Placement,
+    pub(crate) plan: Plan,
     pub(crate) programs: Arc<Programs>,
     pub(crate) port: PortPins,
 }
@@ -268,8 +280,8 @@ pub struct PortCheck {
 impl PortCheck {
     /// It waits for the lock that every change to the host's network takes.
     pub fn is_attached(&self) -> bool {
-        let Self { placement, programs, port } = self;
-        programs.sides().into_iter().all(|(side, program)| {
+        let Self { plan: Plan { placement, is_macvtap }, programs, port } = self;
+        programs.sides(*is_macvtap).into_iter().all(|(side, program)| {
             // A link that has lost its pin has gone with it.
             if *placement == Placement::Tcx {
                 return tcx_programs(port.ifindex, side).is_ok_and(|ids| ids.contains(&program.id));

@@ -16,7 +16,7 @@ use libbpf_rs::skel::{OpenSkel, SkelBuilder};
 use libbpf_rs::{Link, MapCore, MapFlags, MapHandle, libbpf_sys as sys};
 use nix::time::{ClockId, clock_gettime};
 
-use crate::bpf_link::{Program, checked, create_link, pin_link, pinned_link, replace_program};
+use crate::bpf_link::{self, Program, checked, create_link, pinned_link, replace_program};
 use crate::flows::address_words;
 use crate::{Doing, Error, Interfaces, Pins};
 
@@ -250,7 +250,7 @@ impl BanFilter {
         };
         let (mode, link, errno) =
             self.link(ifindex, may_be_native).map_err(explain).doing(ATTACH)?;
-        pin_link(&link, &self.pins.path(mode.name()))?;
+        bpf_link::pin(&link, &self.pins.path(mode.name()))?;
         errno.map_or(Ok(()), |errno| self.pins.note_fallback(Fallback { mtu, errno }))?;
         Ok(mode)
     }

@@ -52,19 +52,29 @@ pub(crate) fn create_link(
     Ok(unsafe { OwnedFd::from_raw_fd(link) })
 }
 
-pub(crate) fn pin_link(link: &OwnedFd, pin: &Path) -> Result<(), Error> {
-    let path = CString::new(pin.as_os_str().as_bytes()).doing("pin the attachment")?;
+/// A link, a program or a map.
+pub(crate) fn pin(object: impl AsFd, at: &Path) -> Result<(), Error> {
+    const ACTION: &str = "pin a BPF object";
+    let path = CString::new(at.as_os_str().as_bytes()).doing(ACTION)?;
     // SAFETY: the descriptor is open and the path is NUL-terminated.
-    checked(unsafe { sys::bpf_obj_pin(link.as_raw_fd(), path.as_ptr()) })
+    checked(unsafe { sys::bpf_obj_pin(object.as_fd().as_raw_fd(), path.as_ptr()) })
         .map(drop)
-        .doing("pin the attachment")
+        .doing(ACTION)
+}
+
+pub(crate) fn pinned(at: &Path) -> Option<OwnedFd> {
+    let path = CString::new(at.as_os_str().as_bytes()).ok()?;
+    // SAFETY: the path is NUL-terminated.
+    let object = checked(unsafe { sys::bpf_obj_get(path.as_ptr()) }).ok()?;
+    // SAFETY: the descriptor is new and ours.
+    Some(unsafe { OwnedFd::from_raw_fd(object) })
 }
 
 pub(crate) fn pinned_link(pin: &Path) -> Option<Link> {
     pin.is_file().then(|| Link::open(pin).ok())?
 }
 
-pub(crate) fn replace_program(link: &Link, program: &Program) -> io::Result<()> {
+pub(crate) fn replace_program(link: impl AsFd, program: &Program) -> io::Result<()> {
     let (link, program) = (link.as_fd().as_raw_fd(), program.fd.as_raw_fd());
     // SAFETY: both descriptors are open, and the options may be null.
     checked(unsafe { sys::bpf_link_update(link, program, std::ptr::null()) }).map(drop)

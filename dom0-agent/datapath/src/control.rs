@@ -163,8 +163,12 @@ impl Control {
         field!(self, AtomicU64, served).store(queued, SeqCst);
     }
 
+    pub(crate) fn served(&self) -> u64 {
+        field!(self, AtomicU64, served).load(SeqCst)
+    }
+
     pub fn is_drained(&self) -> bool {
-        field!(self, AtomicU64, served).load(SeqCst) == self.queued()
+        self.served() == self.queued()
     }
 
     pub(crate) fn served_one(&self) {

@@ -1,28 +1,26 @@
 //! One guest's programs and maps.
 
 use std::io;
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use bytemuck::{bytes_of, pod_read_unaligned};
-use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
-use libbpf_rs::{MapCore, MapFlags, MapHandle, PrintLevel};
+use libbpf_rs::{MapCore, MapFlags, MapHandle};
 use xfilter_detectors::{Needs, Observation, Sample, Watch};
 use xfilter_inspector::ProbeFinding;
 use xfilter_model::{FlowStart, HitCount};
 use xfilter_rules::RuleId;
 
 use crate::address_space::AddressSpaces;
-use crate::attach::{self, Programs};
+use crate::attach::{self, Plan, Programs};
 use crate::flow_table::FlowTable;
 use crate::hold::HoldDevice;
+use crate::objects::Objects;
 pub use crate::shared::xf_counters as Counters;
-use crate::shared::{XF_NOVEL_HITS_SHIFT, xf_flow_start, xf_observation, xf_sample};
-use crate::skeleton::PortSkelBuilder;
+use crate::shared::{XF_NOVEL_HITS_SHIFT, xf_flow_start, xf_observation, xf_release, xf_sample};
 use crate::{
     Buckets, Control, Doing, Error, Flows, GuestPins, HeldFrame, Histograms, Hook, Placement,
-    PortCheck, Probe, Ring, Selection, TableSlots, probe, takeover,
+    PortCheck, Probe, Ring, Selection, TableSlots,
 };
 
 const ONLY_KEY: &[u8] = &0u32.to_ne_bytes();
@@ -50,69 +48,55 @@ pub struct Datapath {
     on_hold_device: Programs,
     ports: Vec<Port>,
     lost_findings: u64,
+    /// The hold devices' count, as it was last read.
+    overflowed: u64,
+    may_have_overflowed: bool,
 }
 
 struct Port {
     ifindex: u32,
     hold: HoldDevice,
-    _hold_links: Vec<OwnedFd>,
     /// `None` until the programs are on the port.
-    placement: Option<Placement>,
-}
-
-/// Looking for a filter that has gone is routine, and every failure is returned anyway.
-fn print_libbpf(_: PrintLevel, message: String) {
-    if !message.contains("Kernel error message") {
-        let _ = io::Write::write_all(&mut io::stderr(), message.as_bytes());
-    }
+    plan: Option<Plan>,
 }
 
 impl Datapath {
     /// Loads the programs, without attaching them. With `pins`, the maps are pinned there, or taken
     /// over if they already are.
     pub fn load(pins: Option<&GuestPins>) -> Result<Self, Error> {
-        libbpf_rs::set_print(Some((PrintLevel::Warn, print_libbpf)));
-        let mut storage = MaybeUninit::uninit();
-        let mut open =
-            PortSkelBuilder::default().open(&mut storage).doing("open the BPF programs")?;
         let spaces = AddressSpaces::shared();
-        if let (Some(constants), Ok(spaces)) = (&mut open.maps.rodata_data, &spaces) {
-            (constants.task_mm_offset, constants.mm_number_offset) = spaces.offsets()?;
+        let mut it = Objects::get(pins.map(GuestPins::folder), spaces.as_deref().ok())?;
+        let release_ports = it.map("release_ports");
+        for stale in release_ports.keys().collect::<Vec<_>>() {
+            let _ = release_ports.delete(&stale);
         }
-        probe::share_scratch(&mut open.maps.scratch)?;
-        let replaced = match pins {
-            Some(pins) => takeover::pin(open.open_object_mut(), pins.folder())?,
-            None => Vec::new(),
-        };
-        let loaded =
-            open.load().doing("load the BPF programs (they need root, and Linux 5.10 or later)")?;
-        takeover::refill(loaded.object(), &replaced)?;
-        let (maps, programs) = (&loaded.maps, &loaded.progs);
-
-        // Only descriptors are kept: the loader's own state is far larger.
-        let keep = |map| MapHandle::try_from(map).doing("keep a BPF map");
-        let cache = FlowTable::map(&keep(&maps.xf_flow_table)?)?;
-        takeover::carry_flows(&replaced, &cache)?;
+        let mut programs =
+            |from, to| Programs { from_guest: it.program(from), to_guest: it.program(to) };
         Ok(Self {
-            control: Control::map(&keep(&maps.xf_control)?)?,
-            flows: Flows { cache, denied_openings: keep(&maps.xf_denied)? },
-            observations: Ring::open::<xf_observation>(keep(&maps.xf_observations)?)?,
-            samples: Ring::open::<xf_sample>(keep(&maps.samples)?)?,
-            histograms: Histograms::map(&keep(&maps.xf_histograms)?)?,
-            flow_starts: Ring::open::<xf_flow_start>(keep(&maps.xf_flow_starts)?)?,
+            on_port: programs("xf_from_guest", "xf_to_guest").into(),
+            on_hold_device: programs("xf_from_agent", "xf_to_agent"),
+            control: Control::map(&it.map("xf_control"))?,
+            flows: Flows {
+                cache: FlowTable::map(&it.map("xf_flow_table"))?,
+                denied_openings: it.map("xf_denied"),
+            },
+            observations: Ring::open::<xf_observation>(it.map("xf_observations"))?,
+            samples: Ring::open::<xf_sample>(it.map("samples"))?,
+            histograms: Histograms::map(&it.map("xf_histograms"))?,
+            flow_starts: Ring::open::<xf_flow_start>(it.map("xf_flow_starts"))?,
             table_slots: Arc::new(TableSlots {
-                slots: keep(&maps.xf_tables)?,
-                buckets: Buckets(keep(&maps.xf_buckets)?),
+                slots: it.map("xf_tables"),
+                buckets: Buckets(it.map("xf_buckets")),
             }),
-            probe: Probe::open(&keep(&maps.xf_probe)?, keep(&maps.xf_findings)?, spaces)?,
-            counters: keep(&maps.xf_counters)?,
-            hits: keep(&maps.xf_hits)?,
-            hold_devices: keep(&maps.xf_hold_devices)?,
-            release_ports: keep(&maps.release_ports)?,
-            on_port: Programs::keep(&programs.xf_from_guest, &programs.xf_to_guest)?.into(),
-            on_hold_device: Programs::keep(&programs.xf_from_agent, &programs.xf_to_agent)?,
+            probe: Probe::open(&it.map("xf_probe"), it.map("xf_findings"), spaces)?,
+            counters: it.map("xf_counters"),
+            hits: it.map("xf_hits"),
+            hold_devices: it.map("xf_hold_devices"),
+            release_ports,
             ports: Vec::new(),
             lost_findings: 0,
+            overflowed: 0,
+            may_have_overflowed: false,
         })
     }
 
@@ -120,21 +104,28 @@ impl Datapath {
         self.ports.iter().find(|port| port.ifindex == ifindex)
     }
 
-    /// Makes ready to take a port's held packets.
+    /// Makes ready to take the held packets of a port that has no programs, for [`Self::dry_run`].
     pub fn open_port(&mut self, ifindex: u32, hook: Hook) -> Result<(), Error> {
-        if self.port(ifindex).is_some_and(|port| port.hold.is_up()) {
-            return Ok(());
-        }
-        self.close_port(ifindex);
-        let hold = HoldDevice::create().doing("create the tap for held packets")?;
-        let hold_links = attach::attach_own(hook, &self.on_hold_device, hold.ifindex)?;
+        self.add_port(ifindex, HoldDevice::create(hook, &self.on_hold_device)?, false)
+    }
+
+    fn add_port(&mut self, ifindex: u32, hold: HoldDevice, is_macvtap: bool) -> Result<(), Error> {
+        let release = xf_release { ifindex, by_egress: is_macvtap.into() };
         let (port, device) = (bytes_of(&ifindex), bytes_of(&hold.ifindex));
         self.release_ports
-            .update(device, port, MapFlags::ANY)
+            .update(device, bytes_of(&release), MapFlags::ANY)
             .and_then(|()| self.hold_devices.update(port, device, MapFlags::ANY))
             .doing("register the tap for held packets")?;
-        self.ports.push(Port { ifindex, hold, _hold_links: hold_links, placement: None });
+        self.ports.push(Port { ifindex, hold, plan: None });
         Ok(())
+    }
+
+    /// No packet is held from here on. The hold devices stay for whoever attaches next.
+    pub fn step_aside(&mut self, pins: &GuestPins) -> Result<(), Error> {
+        self.ports.iter().try_for_each(|port| {
+            let _ = self.hold_devices.delete(bytes_of(&port.ifindex));
+            port.hold.park(&pins.port(port.ifindex))
+        })
     }
 
     fn close_port(&mut self, ifindex: u32) {
@@ -148,18 +139,22 @@ impl Datapath {
     ///
     /// If it fails, what an earlier agent attached stays, unless the port cannot be shared any more.
     pub fn attach(&mut self, ifindex: u32, hook: Hook, pins: &GuestPins) -> Result<(), Error> {
-        let is_adopted = pins.ports().contains(&ifindex);
-        let placed = attach::plan(hook, &pins.port(ifindex)).and_then(|placement| {
-            self.open_port(ifindex, hook)?;
-            attach::attach(placement, &self.on_port, &pins.port(ifindex)).map(|()| placement)
+        let (is_adopted, port) = (pins.ports().contains(&ifindex), pins.port(ifindex));
+        let placed = attach::plan(hook, &port).and_then(|plan| {
+            if !self.can_hold(ifindex) {
+                self.close_port(ifindex);
+                let hold = HoldDevice::for_port(&port, hook, &self.on_hold_device)?;
+                self.add_port(ifindex, hold, plan.is_macvtap)?;
+            }
+            attach::attach(plan, &self.on_port, &port).map(|()| plan)
         });
-        let placement = match placed {
-            Ok(placement) => placement,
+        let plan = match placed {
+            Ok(plan) => plan,
             Err(error) if is_adopted && error.action != attach::SHARE => return Err(error),
             Err(error) => return self.detach(ifindex, pins).and(Err(error)),
         };
         for port in self.ports.iter_mut().filter(|port| port.ifindex == ifindex) {
-            port.placement = Some(placement);
+            port.plan = Some(plan);
         }
         Ok(())
     }
@@ -171,13 +166,13 @@ impl Datapath {
     }
 
     pub fn placement(&self, ifindex: u32) -> Option<Placement> {
-        self.port(ifindex)?.placement
+        Some(self.port(ifindex)?.plan?.placement)
     }
 
     /// A way to see whether the port is still as [`Self::attach`] left it. `None` if it plainly is not.
     pub fn check(&self, ifindex: u32, pins: &GuestPins) -> Option<PortCheck> {
-        let placement = self.port(ifindex).filter(|port| port.hold.is_up())?.placement?;
-        Some(PortCheck { placement, programs: Arc::clone(&self.on_port), port: pins.port(ifindex) })
+        let plan = self.port(ifindex).filter(|port| port.hold.is_up())?.plan?;
+        Some(PortCheck { plan, programs: Arc::clone(&self.on_port), port: pins.port(ifindex) })
     }
 
     /// Whether the port's hold device is still up. Asking waits for no lock.
@@ -192,7 +187,7 @@ impl Datapath {
 
     /// Where [`Self::attach`] would put the programs now.
     pub fn plan(ifindex: u32, hook: Hook, pins: &GuestPins) -> Result<Placement, Error> {
-        attach::plan(hook, &pins.port(ifindex))
+        attach::plan(hook, &pins.port(ifindex)).map(|plan| plan.placement)
     }
 
     /// Each becomes readable when a packet is held.
@@ -213,6 +208,7 @@ impl Datapath {
                 }
             }
         }
+        self.may_have_overflowed |= self.control.served() < queued;
         self.control.drained(queued);
         Ok(None)
     }
@@ -223,10 +219,14 @@ impl Datapath {
         port.ok_or(io::ErrorKind::NotFound)?.hold.release(held)
     }
 
-    /// How many packets found a queue full.
-    pub fn overflowed(&self) -> u64 {
-        let in_taps: u64 = self.ports.iter().filter_map(|port| port.hold.overflowed().ok()).sum();
-        in_taps + self.lost_findings
+    /// How many packets found a queue full. The kernel tells that only of all interfaces at once, so it
+    /// is asked only if packets are unaccounted for.
+    pub fn overflowed(&mut self) -> u64 {
+        if std::mem::take(&mut self.may_have_overflowed) || !self.control.is_drained() {
+            self.overflowed =
+                self.ports.iter().filter_map(|port| port.hold.overflowed().ok()).sum();
+        }
+        self.overflowed + self.lost_findings
     }
 
     pub fn watch(&self, watch: &Watch) {
@@ -274,8 +274,8 @@ impl Datapath {
     /// Runs a program over a frame without sending it. Returns the last tc action.
     pub fn dry_run(&self, direction: Direction, frame: &[u8], repeat: i32) -> Result<i32, Error> {
         let program = match direction {
-            Direction::FromGuest => &self.on_port.ingress.fd,
-            Direction::ToGuest => &self.on_port.egress.fd,
+            Direction::FromGuest => &self.on_port.from_guest.fd,
+            Direction::ToGuest => &self.on_port.to_guest.fd,
         };
         attach::test_run(program.as_fd(), &mut frame.to_vec(), repeat)
     }
@@ -283,6 +283,6 @@ impl Datapath {
     /// The frame as it would leave the port.
     pub fn as_sent(&self, frame: &[u8]) -> Result<Vec<u8>, Error> {
         let mut frame = frame.to_vec();
-        attach::test_run(self.on_port.ingress.fd.as_fd(), &mut frame, 1).map(|_| frame)
+        attach::test_run(self.on_port.from_guest.fd.as_fd(), &mut frame, 1).map(|_| frame)
     }
 }

@@ -30,6 +30,7 @@ mod histograms;
 mod hold;
 mod interfaces;
 mod netlink;
+mod objects;
 mod pattern;
 mod pins;
 mod probe;
@@ -37,6 +38,7 @@ mod rings;
 mod table;
 mod takeover;
 mod tap;
+mod tap_changes;
 
 #[allow(non_camel_case_types, dead_code, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod shared {
@@ -59,13 +61,14 @@ pub use flows::{Flows, Probed};
 pub use histograms::Histograms;
 pub use hold::{HeldFrame, QUEUE_PACKETS};
 pub use interfaces::Interfaces;
-pub use netlink::ask_netlink;
+pub use netlink::{ask_netlink, has_been_silent};
 pub use pattern::{Denials, Pattern};
 pub use pins::{GuestPins, Pins};
 pub use probe::Probe;
 pub use rings::Ring;
 pub use table::{Selection, Table, TableSlots};
 pub use tap::lasting_tap;
+pub use tap_changes::{TapChange, TapChanges};
 
 const _: () = assert!(
     shared::XF_FAILED_CLOSED == xfilter_model::FAILED_CLOSED

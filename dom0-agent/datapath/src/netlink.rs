@@ -3,11 +3,11 @@
 use std::io;
 
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkDeserializable,
-    NetlinkMessage, NetlinkPayload, NetlinkSerializable, Nla,
+    NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_ECHO, NLM_F_REPLACE, NLM_F_REQUEST,
+    NetlinkDeserializable, NetlinkMessage, NetlinkPayload, NetlinkSerializable, Nla,
 };
 use netlink_packet_route::RouteNetlinkMessage as Message;
-use netlink_packet_route::link::{InfoKind, LinkAttribute, LinkInfo, LinkMessage};
+use netlink_packet_route::link::{InfoKind, LinkAttribute, LinkInfo, LinkMessage, Stats64};
 use netlink_packet_route::tc::{
     TcAction, TcActionAttribute, TcActionOption, TcAttribute, TcFilterMatchAllOption, TcHandle,
     TcMessage, TcOption,
@@ -39,55 +39,106 @@ where
 
     let mut replies = Vec::new();
     loop {
-        // The kernel sizes its replies by the reader's buffer, up to 32 KiB.
-        let mut datagram = Vec::with_capacity(64 << 10);
-        socket.recv(&mut datagram, 0)?;
-        let mut rest = &datagram[..];
-        while let Some(length) = rest.first_chunk().map(|length| u32::from_ne_bytes(*length)) {
-            match NetlinkMessage::<M>::deserialize(rest).map(|reply| reply.payload) {
-                Ok(NetlinkPayload::InnerMessage(reply)) => replies.push(Some(reply)),
-                Ok(NetlinkPayload::Error(error)) if error.code.is_some() => {
+        for message in receive(&socket)? {
+            match message {
+                Some(NetlinkPayload::InnerMessage(reply)) => replies.push(Some(reply)),
+                Some(NetlinkPayload::Error(error)) if error.code.is_some() => {
                     return Err(error.into());
                 }
-                Ok(NetlinkPayload::Error(_) | NetlinkPayload::Done(_)) => return Ok(replies),
-                Ok(_) => {}
-                Err(_) => replies.push(None),
+                Some(NetlinkPayload::Error(_) | NetlinkPayload::Done(_)) => return Ok(replies),
+                Some(_) => {}
+                None => replies.push(None),
             }
-            rest = rest.get((length as usize).max(1).next_multiple_of(4)..).unwrap_or_default();
         }
     }
 }
 
-pub(crate) struct Interface {
-    /// Its kind, if that is known and is neither a tap nor unnamed, as a Xen vif is.
-    pub other_kind: Option<String>,
-    pub is_on_open_vswitch: bool,
+/// The messages of one datagram. One that cannot be read is `None`.
+pub(crate) fn receive<M: NetlinkDeserializable>(
+    socket: &Socket,
+) -> io::Result<Vec<Option<NetlinkPayload<M>>>> {
+    // The kernel sizes its replies by the reader's buffer, up to 32 KiB.
+    let mut datagram = Vec::with_capacity(64 << 10);
+    socket.recv(&mut datagram, 0)?;
+    let (mut rest, mut messages) = (&datagram[..], Vec::new());
+    while let Some(length) = rest.first_chunk().map(|length| u32::from_ne_bytes(*length)) {
+        messages.push(NetlinkMessage::<M>::deserialize(rest).ok().map(|it| it.payload));
+        rest = rest.get((length as usize).max(1).next_multiple_of(4)..).unwrap_or_default();
+    }
+    Ok(messages)
 }
 
-pub(crate) fn interface(ifindex: u32) -> io::Result<Interface> {
-    let mut request = LinkMessage::default();
-    request.header.index = ifindex;
-    let mut found = Interface { other_kind: None, is_on_open_vswitch: false };
-    for reply in exchange(Message::GetLink(request), NLM_F_ACK)? {
-        let Message::NewLink(link) = reply else { continue };
-        for attribute in link.attributes {
-            let LinkAttribute::LinkInfo(infos) = attribute else { continue };
-            for info in infos {
-                match info {
-                    LinkInfo::Kind(InfoKind::Tun) => {}
-                    LinkInfo::Kind(kind) => found.other_kind = Some(kind.to_string()),
-                    LinkInfo::PortKind(kind) => {
-                        found.is_on_open_vswitch = kind.to_string() == "openvswitch";
-                    }
-                    _ => {}
-                }
-            }
-        }
-    }
-    Ok(found)
+#[derive(Default, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// As a Xen vif is.
+    #[default]
+    Unnamed,
+    Tap,
+    Macvtap,
+    Other(String),
 }
 
 #[derive(Default)]
+pub(crate) struct Interface {
+    pub name: String,
+    pub kind: Kind,
+    pub is_on_open_vswitch: bool,
+    pub counts: Stats64,
+}
+
+impl From<LinkMessage> for Interface {
+    fn from(link: LinkMessage) -> Self {
+        let mut found = Self::default();
+        for attribute in link.attributes {
+            match attribute {
+                LinkAttribute::IfName(name) => found.name = name,
+                LinkAttribute::Stats64(counts) => found.counts = counts,
+                LinkAttribute::LinkInfo(infos) => {
+                    infos.into_iter().for_each(|info| found.learn(info))
+                }
+                _ => {}
+            }
+        }
+        found
+    }
+}
+
+impl Interface {
+    fn learn(&mut self, info: LinkInfo) {
+        match info {
+            LinkInfo::Kind(InfoKind::Tun) => self.kind = Kind::Tap,
+            LinkInfo::Kind(InfoKind::MacVtap) => self.kind = Kind::Macvtap,
+            LinkInfo::Kind(kind) => self.kind = Kind::Other(kind.to_string()),
+            LinkInfo::PortKind(kind) => self.is_on_open_vswitch = kind.to_string() == "openvswitch",
+            _ => {}
+        }
+    }
+}
+
+fn link(ifindex: u32) -> LinkMessage {
+    let mut message = LinkMessage::default();
+    message.header.index = ifindex;
+    message
+}
+
+pub(crate) fn interface(ifindex: u32) -> io::Result<Interface> {
+    match exchange(Message::GetLink(link(ifindex)), NLM_F_ACK)?.pop() {
+        Some(Message::NewLink(link)) => Ok(link.into()),
+        _ => Ok(Interface::default()),
+    }
+}
+
+/// Whether the guest behind a port has sent nothing yet.
+pub fn has_been_silent(ifindex: u32) -> bool {
+    interface(ifindex).is_ok_and(|Interface { kind, counts, .. }| {
+        0 == if kind == Kind::Macvtap { counts.tx_packets } else { counts.rx_packets }
+    })
+}
+
+pub(crate) fn remove_interface(ifindex: u32) -> io::Result<()> {
+    exchange(Message::DelLink(link(ifindex)), NLM_F_ACK).map(drop)
+}
+
 pub(crate) struct Qdiscs {
     /// `ingress` or `clsact`.
     pub ingress: Option<String>,
@@ -102,21 +153,25 @@ fn kind(message: &TcMessage) -> Option<String> {
     })
 }
 
+/// A dump would list those of every interface.
+fn qdisc(ifindex: u32, parent: TcHandle) -> io::Result<Option<(String, u16)>> {
+    let mut request = TcMessage::with_index(ifindex.cast_signed());
+    request.header.parent = parent;
+    let reply = match exchange(Message::GetQueueDiscipline(request), NLM_F_ACK | NLM_F_ECHO) {
+        // Kernels differ in how they say that there is none of the user's.
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EINVAL)) => None,
+        replies => replies?.pop(),
+    };
+    let Some(Message::NewQueueDiscipline(qdisc)) = reply else { return Ok(None) };
+    Ok(kind(&qdisc).zip(Some(qdisc.header.handle.major)))
+}
+
 pub(crate) fn qdiscs(ifindex: u32) -> io::Result<Qdiscs> {
-    let mut found = Qdiscs::default();
-    for reply in exchange(Message::GetQueueDiscipline(TcMessage::default()), NLM_F_DUMP)? {
-        let Message::NewQueueDiscipline(qdisc) = reply else { continue };
-        let major = qdisc.header.handle.major;
-        match qdisc.header.parent {
-            _ if qdisc.header.index != ifindex.cast_signed() => {}
-            TcHandle::INGRESS => found.ingress = kind(&qdisc),
-            TcHandle::ROOT if major != 0 => {
-                found.root = kind(&qdisc).filter(|kind| kind != "noqueue").zip(Some(major));
-            }
-            _ => {}
-        }
-    }
-    Ok(found)
+    Ok(Qdiscs {
+        ingress: qdisc(ifindex, TcHandle::INGRESS)?.map(|(kind, _)| kind),
+        root: qdisc(ifindex, TcHandle::ROOT)?
+            .filter(|(kind, major)| *major != 0 && kind != "noqueue"),
+    })
 }
 
 pub(crate) struct Filter {

@@ -9,6 +9,7 @@ use nix::mount::{MsFlags, mount, umount};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
 use crate::attach::detach;
+use crate::hold::{PARKED, remove_parked};
 use crate::shared::XF_LAYOUT_VERSION;
 use crate::{Doing, Error};
 
@@ -64,6 +65,14 @@ fn folders(parent: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     entries.map(|entry| entry.path()).filter(|path| path.is_dir())
 }
 
+/// The folders that are named by a prefix and an interface's index.
+fn interfaces_in(parent: &Path, prefix: &'static str) -> impl Iterator<Item = PortPins> + use<> {
+    folders(parent).filter_map(move |folder| {
+        let ifindex = folder.file_name()?.to_str()?.strip_prefix(prefix)?.parse().ok()?;
+        Some(PortPins { folder, ifindex })
+    })
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GuestPins(PathBuf);
 
@@ -77,15 +86,21 @@ impl GuestPins {
     }
 
     fn port_pins(&self) -> impl Iterator<Item = PortPins> {
-        folders(&self.0).filter_map(|folder| {
-            let ifindex = folder.file_name()?.to_str()?.strip_prefix("if")?.parse().ok()?;
-            Some(PortPins { folder, ifindex })
-        })
+        interfaces_in(&self.0, "if")
     }
 
     /// The interfaces that programs were attached to. Some may have gone.
     pub fn ports(&self) -> Vec<u32> {
         self.port_pins().map(|port| port.ifindex).collect()
+    }
+
+    /// For a guest that gets another name. Nothing changes on its ports.
+    pub fn move_to(&self, new: &Self) -> Result<(), Error> {
+        if self == new || !self.0.exists() {
+            return Ok(());
+        }
+        new.remove()?;
+        fs::rename(&self.0, &new.0).doing("rename the guest's BPF pins")
     }
 
     /// Takes the programs off every port and frees their maps.
@@ -101,8 +116,14 @@ pub(crate) struct PortPins {
 }
 
 impl PortPins {
+    /// The hold device that an agent has left for the next.
+    pub fn parked(&self) -> Option<Self> {
+        interfaces_in(&self.folder, PARKED).next()
+    }
+
     pub fn remove(&self) -> Result<(), Error> {
         detach(self);
+        self.parked().iter().for_each(remove_parked);
         remove_folder(&self.folder)
     }
 }

@@ -10,7 +10,7 @@ use crate::flow_table::FlowTable;
 use crate::shared::xf_flow;
 use crate::{Doing, Error};
 
-const PINNED: &[u8] = b"xf_";
+pub(crate) const PINNED: &str = "xf_";
 /// The first release kept flows in a hash map. Their entries were the start of today's.
 const HASHED_FLOWS: &str = "xf_flows";
 const BATCH: u32 = 1024;
@@ -20,7 +20,9 @@ const BATCH: u32 = 1024;
 pub(crate) fn pin(object: &mut OpenObject, folder: &Path) -> Result<Vec<MapHandle>, Error> {
     fs::create_dir_all(folder).doing("create the guest's folder of BPF pins")?;
     let (mut kept, mut replaced) = (Vec::new(), Vec::new());
-    for mut map in object.maps_mut().filter(|it| it.name().as_encoded_bytes().starts_with(PINNED)) {
+    for mut map in
+        object.maps_mut().filter(|it| it.name().as_encoded_bytes().starts_with(PINNED.as_bytes()))
+    {
         let path = folder.join(map.name());
         map.set_pin_path(&path).doing("pin a BPF map")?;
         match path.exists().then(|| MapHandle::from_pinned_path(&path)) {
@@ -36,7 +38,7 @@ pub(crate) fn pin(object: &mut OpenObject, folder: &Path) -> Result<Vec<MapHandl
     replaced.extend(flows.exists().then(|| MapHandle::from_pinned_path(flows).ok()).flatten());
     // The programs that are running hold on to theirs.
     let pins = fs::read_dir(folder).doing("list BPF pins")?.flatten();
-    pins.filter(|pin| pin.file_name().as_encoded_bytes().starts_with(PINNED))
+    pins.filter(|pin| pin.file_name().as_encoded_bytes().starts_with(PINNED.as_bytes()))
         .filter(|pin| !kept.contains(&pin.path()))
         .try_for_each(|pin| fs::remove_file(pin.path()))
         .doing("remove BPF pins")?;

@@ -43,6 +43,10 @@ pub enum Error {
     Libvirt(String),
     #[error("Xen: {0}")]
     Xen(String),
+    #[error("its toolstack has not been heard yet")]
+    Unheard,
+    #[error("its QEMU has no monitor for xFilter; run {0}, and restart it")]
+    NoMonitor(String),
     #[error("the domain is not running")]
     NotRunning,
     #[error("it is migrating here, and is not read until all its memory has arrived")]

@@ -15,11 +15,11 @@ pub trait Monitor {
     }
 }
 
-/// A command's result, unless the message is an event.
-pub fn outcome(mut message: Value, command: &str) -> Option<Result<Value, Error>> {
-    if let Some(result) = message.get_mut("return") {
-        return Some(Ok(result.take()));
+/// A command's result, from its reply.
+pub fn outcome(mut reply: Value, command: &str) -> Result<Value, Error> {
+    if let Some(result) = reply.get_mut("return") {
+        return Ok(result.take());
     }
-    let description = message.get("error")?["desc"].as_str().unwrap_or(command);
-    Some(Err(Error::Monitor(printable(description.as_bytes()))))
+    let description = reply["error"]["desc"].as_str().unwrap_or(command);
+    Err(Error::Monitor(printable(description.as_bytes())))
 }

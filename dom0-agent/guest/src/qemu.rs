@@ -1,6 +1,5 @@
 //! What QEMU tells about its machine.
 
-use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -28,9 +27,8 @@ impl Qemu {
         Self { monitor, pid }
     }
 
-    /// The result occupies the socket until it is dropped.
     pub fn connect(qmp: &Path) -> Result<Self, Error> {
-        Qmp::connect(qmp).map(|qmp| Self { pid: qmp.pid, monitor: Box::new(qmp) })
+        Qmp::find(qmp).map(|qmp| Self { pid: qmp.pid, monitor: Box::new(qmp) })
     }
 
     pub fn uuid(&mut self) -> Result<Option<Uuid>, Error> {
@@ -41,17 +39,8 @@ impl Qemu {
             .filter(|uuid| !uuid.is_nil()))
     }
 
-    /// The taps that this QEMU has open.
-    pub fn taps(&self) -> Result<Vec<String>, Error> {
-        let descriptors =
-            fs::read_dir(format!("/proc/{}/fdinfo", self.pid)).map_err(Error::Unreadable)?;
-        let tap = |entry: fs::DirEntry| {
-            let info = fs::read_to_string(entry.path()).ok()?;
-            info.lines()
-                .find_map(|line| line.strip_prefix("iff:"))
-                .map(|name| name.trim().to_owned())
-        };
-        Ok(descriptors.flatten().filter_map(tap).collect())
+    pub fn pid(&self) -> i32 {
+        self.pid
     }
 }
 

@@ -218,6 +218,8 @@ pub enum Event {
     #[display("connected")]
     LibvirtBack,
     XenFailed(String),
+    ProxmoxFailed(String),
+    IncusFailed(String),
     StoreDamaged(String),
     #[display("{problem}")]
     OutputFailed {
@@ -245,12 +247,14 @@ impl EventKind {
         Self::HeaderOnly,
         Self::HelperLost,
         Self::HookMissed,
+        Self::IncusFailed,
         Self::LibvirtLost,
         Self::OutputFailed,
         Self::Overloaded,
         Self::PatternUnsupported,
         Self::PortClash,
         Self::PortRefused,
+        Self::ProxmoxFailed,
         Self::StoreDamaged,
         Self::Unattended,
         Self::VmReplaced,

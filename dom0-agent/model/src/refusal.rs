@@ -23,6 +23,12 @@ impl Refusal {
     pub fn no_such_vm(name: &str) -> Self {
         Self::NotFound(format!("no protected VM is called {name:?}; see xfilter vm list"))
     }
+
+    pub fn container(name: &str) -> Self {
+        Self::Invalid(format!(
+            "{name:?} is a container, and xFilter protects only virtual machines"
+        ))
+    }
 }
 
 /// Shortens and escapes a message that echoes a request, which may hold anything.

@@ -4,18 +4,21 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use strum::Display;
+use strum::{AsRefStr, Display, EnumString};
 use uuid::Uuid;
 use xfilter_rules::VmId;
 
 use crate::Mode;
 
 /// What runs a VM. Only the `toolstack` crate and the table of VMs tell these apart.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, AsRefStr, EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub enum Machine {
     Qemu { qmp: PathBuf, tap: String },
     Libvirt,
     Xen,
+    Proxmox,
+    Incus,
 }
 
 /// What can change about a VM while it is protected.
@@ -66,8 +69,10 @@ pub struct Domain {
     /// As its toolstack has it, which may be any text.
     pub name: String,
     pub uuid: Uuid,
-    /// It has a new one each time it is started or restored.
+    /// Proxmox's lasts. libvirt and Xen give a new one each time it is started or restored.
     pub number: Option<u32>,
+    /// Of its QEMU, where no number tells one start from the next.
+    pub pid: Option<i32>,
     pub state: State,
     /// None while it is stopped.
     pub interfaces: Vec<Interface>,
@@ -76,9 +81,16 @@ pub struct Domain {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Interface {
-    pub mac: String,
+    /// What it is called if it has no tap, such as its MAC address.
+    pub name: String,
     /// The tap or vif, or why the interface has none.
     pub tap: Result<String, String>,
+}
+
+impl Interface {
+    pub fn on_tap(tap: &str) -> Self {
+        Self { name: tap.into(), tap: Ok(tap.into()) }
+    }
 }
 
 /// Tenants choose these names, so they are escaped for display.
@@ -96,12 +108,13 @@ pub struct DomainReport {
     pub asked: Instant,
     pub state: State,
     pub number: Option<u32>,
+    pub pid: Option<i32>,
     pub nics: Vec<Nic>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Nic {
-    /// Its tap's name, or failing that its MAC address.
+    /// Its tap's name, or failing that its own.
     pub name: String,
     /// Or why it cannot be filtered.
     pub ifindex: Result<u32, String>,

@@ -17,7 +17,7 @@ use xfilter_state::{Database, clock, stored};
 
 /// The format's version is how many of these have been applied, and the first to be released was 4.
 /// Released ones never change.
-const MIGRATIONS: [&str; 4] = [
+const MIGRATIONS: [&str; 5] = [
     "",
     "",
     "",
@@ -57,6 +57,11 @@ const MIGRATIONS: [&str; 4] = [
         addresses BLOB NOT NULL -- 16 bytes each, with IPv4 as ::ffff:a.b.c.d.
     );
     CREATE INDEX bans_by_end ON bans (until_ms);
+",
+    "
+    ALTER TABLE vms ADD COLUMN toolstack TEXT; -- Null for a bare QEMU.
+    UPDATE vms SET toolstack = iif(is_xen, 'xen', 'libvirt') WHERE domain IS NOT NULL;
+    ALTER TABLE vms DROP COLUMN is_xen;
 ",
 ];
 
@@ -189,7 +194,7 @@ impl HostDb {
     pub fn vms(&self) -> Result<Vec<ProtectedVm>> {
         self.rows(
             "vms",
-            "name, uuid, qmp, tap, domain, by_pattern, mode, openstack, is_xen",
+            "name, uuid, qmp, tap, domain, by_pattern, mode, openstack, toolstack",
             |row| {
                 let text = |column| row.get::<_, Option<String>>(column);
                 let protection = Protection {
@@ -201,9 +206,8 @@ impl HostDb {
                         .transpose()?
                         .map(Into::into),
                 };
-                let machine = match protection.domain {
-                    Some(_) if row.get(8)? => Machine::Xen,
-                    Some(_) => Machine::Libvirt,
+                let machine = match text(8)? {
+                    Some(toolstack) => toolstack.parse()?,
                     None => {
                         Machine::Qemu { qmp: row.get::<_, String>(2)?.into(), tap: row.get(3)? }
                     }
@@ -216,9 +220,9 @@ impl HostDb {
 
     /// Its domain is no longer excluded.
     pub fn put_vm(&self, ProtectedVm { id, machine, protection }: &ProtectedVm) -> Result<()> {
-        let (qmp, tap) = match machine {
-            Machine::Qemu { qmp, tap } => (qmp.to_str(), tap.as_str()),
-            Machine::Libvirt | Machine::Xen => (Some(""), ""),
+        let (qmp, tap, toolstack) = match machine {
+            Machine::Qemu { qmp, tap } => (qmp.to_str(), tap.as_str(), None),
+            _ => (Some(""), "", Some(machine.as_ref())),
         };
         let uuid = id.uuid.map(|uuid| uuid.to_string());
         let mode = protection.mode.map(|mode| mode.to_string());
@@ -237,7 +241,7 @@ impl HostDb {
                 protection.by_pattern,
                 mode,
                 openstack,
-                *machine == Machine::Xen
+                toolstack
             ];
             db.execute("INSERT OR REPLACE INTO vms VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
                 .map(drop)

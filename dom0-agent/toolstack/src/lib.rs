@@ -3,22 +3,31 @@
 //! A new toolstack is a folder that implements [`Toolstack`], a variant of [`Machine`] that the table
 //! of VMs can store, and a field of [`Toolstacks`].
 
+mod incus;
 pub mod libvirt;
+mod polled;
+mod process;
+mod proxmox;
 mod qemu;
+mod taps;
 mod xen;
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
 use uuid::Uuid;
-use xfilter_config::Current;
-use xfilter_datapath::Interfaces;
+use xfilter_config::{Choice, Config, Current, Names};
+use xfilter_datapath::{Hook, Interfaces, TapChange};
 use xfilter_guest::Hardware;
 use xfilter_inspector::printable;
-use xfilter_model::{Domain, DomainReport, Event, Events, Machine, Nic, State};
+use xfilter_model::{Domain, DomainReport, Event, Events, Machine, Nic, Refusal, State};
 
+use self::incus::Incus;
 pub use self::libvirt::Libvirt;
+use self::polled::{Inventory, Polled};
+pub use self::process::Process;
+use self::proxmox::Proxmox;
 pub use self::qemu::BareQemu;
 pub use self::xen::Xen;
 
@@ -43,9 +52,24 @@ pub trait Toolstack: Send + Sync {
         Ok(None)
     }
 
+    /// Every domain of this host, running or not.
+    fn list(&self) -> Result<Vec<Domain>> {
+        Ok(Vec::new())
+    }
+
+    /// The domain's number, if that lasts. It then tells domains apart, and their names need not.
+    fn lasting_number(&self, _uuid: Uuid) -> Option<u32> {
+        None
+    }
+
+    fn names<'a>(&self, name: &'a str, uuid: Option<Uuid>) -> Names<'a> {
+        Names { name, uuid, number: uuid.and_then(|uuid| self.lasting_number(uuid)) }
+    }
+
     /// Whether the configuration protects such a domain.
-    fn chooses(&self, _name: &str, _uuid: Uuid) -> bool {
-        false
+    fn chooses(&self, config: &Config, name: &str, uuid: Uuid) -> bool {
+        choice_for(config, &self.machine())
+            .is_some_and(|it| it.includes(self.names(name, Some(uuid))))
     }
 
     /// If so, it is a domain's name that lasts from one start to the next, and not its UUID.
@@ -68,6 +92,39 @@ pub trait Toolstack: Send + Sync {
 
     /// Tells `vms` of each change, for ever. It gets a thread of its own.
     fn follow(&self, _vms: &dyn Protected) {}
+
+    /// It must not wait.
+    fn hear_of_tap(&self, _change: &TapChange) {}
+
+    /// Whether only the QEMU that comes to hold a new tap tells whose it is.
+    fn hands_taps_over(&self) -> bool {
+        false
+    }
+
+    /// That QEMU, which may be another toolstack's, holds a new tap. It must not wait.
+    fn hear_of_handover(&self, _qemu: Process, _tap: &str) {}
+}
+
+/// The toolstacks that this host has.
+pub fn installed(config: &Config) -> Vec<Machine> {
+    let all = [
+        (Machine::Xen, xfilter_guest::xen::Xen::is_here()),
+        (Machine::Proxmox, Proxmox::is_installed()),
+        (Machine::Incus, Incus::is_installed()),
+        (Machine::Libvirt, libvirt::is_installed(config)),
+    ];
+    all.into_iter().filter_map(|(machine, is_here)| is_here.then_some(machine)).collect()
+}
+
+/// The configuration's table for a toolstack.
+pub fn choice_for<'a>(config: &'a Config, machine: &Machine) -> Option<&'a Choice> {
+    match machine {
+        Machine::Qemu { .. } => None,
+        Machine::Libvirt => Some(&config.libvirt.domains),
+        Machine::Xen => Some(&config.xen),
+        Machine::Proxmox => Some(&config.proxmox),
+        Machine::Incus => Some(&config.incus),
+    }
 }
 
 pub struct Reached {
@@ -109,19 +166,25 @@ pub trait Protected {
 pub struct Toolstacks {
     pub libvirt: Arc<Libvirt>,
     pub xen: Arc<Xen>,
+    proxmox: Arc<Polled<Proxmox>>,
+    incus: Arc<Polled<Incus>>,
+    config: Current,
 }
 
 impl Toolstacks {
-    pub fn new(config: &Current, events: &Events) -> Self {
+    pub fn new(config: &Current, events: &Events, hook: Hook) -> Self {
         Self {
             libvirt: Arc::new(Libvirt::new(config.clone(), events.clone())),
             xen: Arc::new(Xen::new(config.clone(), events.clone())),
+            proxmox: Arc::new(Polled::new(Proxmox::new(hook), config.clone(), events.clone())),
+            incus: Arc::new(Polled::new(Incus::default(), config.clone(), events.clone())),
+            config: config.clone(),
         }
     }
 
-    /// Those that have domains, each with a name for its thread.
-    pub fn all(&self) -> [(&'static str, Arc<dyn Toolstack>); 2] {
-        [("Xen", self.of(&Machine::Xen)), ("libvirt", self.of(&Machine::Libvirt))]
+    /// Those that have domains.
+    pub fn all(&self) -> [Arc<dyn Toolstack>; 4] {
+        [Machine::Xen, Machine::Proxmox, Machine::Incus, Machine::Libvirt].map(|it| self.of(&it))
     }
 
     pub fn of(&self, machine: &Machine) -> Arc<dyn Toolstack> {
@@ -129,25 +192,52 @@ impl Toolstacks {
             Machine::Qemu { qmp, tap } => Arc::new(BareQemu { qmp, tap }),
             Machine::Libvirt => self.libvirt.clone(),
             Machine::Xen => self.xen.clone(),
+            Machine::Proxmox => self.proxmox.clone(),
+            Machine::Incus => self.incus.clone(),
         }
     }
 
-    /// The one in which `vm protect NAME` looks.
-    pub fn local(&self) -> Arc<dyn Toolstack> {
-        self.of(if xfilter_guest::xen::Xen::is_here() { &Machine::Xen } else { &Machine::Libvirt })
+    /// Those in which commands look for domains. libvirt says best what is missing if there is none.
+    pub fn local(&self) -> Vec<Arc<dyn Toolstack>> {
+        let here: Vec<_> = installed(&self.config.get()).iter().map(|it| self.of(it)).collect();
+        if here.is_empty() { vec![self.libvirt.clone()] } else { here }
+    }
+
+    /// A toolstack that fails is passed over if another has the domain.
+    pub fn find(&self, name: &str) -> Result<Option<(Arc<dyn Toolstack>, Domain)>> {
+        let (mut found, mut failure) = (None::<(Arc<dyn Toolstack>, _)>, Ok(()));
+        for toolstack in self.local() {
+            match (toolstack.find(name), &found) {
+                (Ok(Some(_)), Some((other, _))) => bail!(Refusal::Conflict(format!(
+                    "both {} and {} have a domain {name:?}; give its UUID",
+                    other.name(),
+                    toolstack.name()
+                ))),
+                (Ok(Some(domain)), None) => found = Some((toolstack, domain)),
+                (other, _) => failure = failure.and(other.map(drop)),
+            }
+        }
+        if found.is_some() { Ok(found) } else { failure.map(|()| None) }
+    }
+
+    /// It gets a thread of its own, and returns only if it fails.
+    pub fn follow_taps(&self, vms: &dyn Protected) -> Result<()> {
+        taps::follow(&self.all(), vms)
+            .context("cannot watch for new taps, so they are filtered late")
     }
 }
 
 /// Taps' names are resolved at once, because another domain's tap may bear them later.
 pub fn report(domain: Option<&Domain>, asked: Instant) -> DomainReport {
     let nics = domain.iter().flat_map(|domain| &domain.interfaces).map(|nic| Nic {
-        name: printable(nic.tap.as_ref().unwrap_or(&nic.mac).as_bytes()),
+        name: printable(nic.tap.as_ref().unwrap_or(&nic.name).as_bytes()),
         ifindex: nic.tap.clone().and_then(|tap| ifindex_of(&tap)),
     });
     DomainReport {
         asked,
         state: domain.map_or(State::Stopped, |domain| domain.state),
         number: domain.and_then(|domain| domain.number),
+        pid: domain.and_then(|domain| domain.pid),
         nics: nics.collect(),
     }
 }

@@ -4,14 +4,18 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use uuid::Uuid;
-use xfilter_guest::{Hardware, Qemu};
+use xfilter_guest::{Error, Hardware, Qemu};
 use xfilter_model::{DomainReport, Machine, Refusal};
 
-use crate::{Reached, Toolstack, ifindex_of};
+use crate::{Process, Reached, Toolstack, ifindex_of};
 
 pub struct BareQemu {
     pub qmp: PathBuf,
     pub tap: String,
+}
+
+fn taps_of(qemu: &Qemu) -> Result<Vec<String>, Error> {
+    Process(qemu.pid()).taps().map_err(Error::Unreadable)
 }
 
 impl BareQemu {
@@ -24,7 +28,7 @@ impl BareQemu {
             )));
         }
         let (uuid, taps) = Qemu::connect(qmp)
-            .and_then(|mut qemu| Ok((qemu.uuid()?, qemu.taps()?)))
+            .and_then(|mut qemu| Ok((qemu.uuid()?, taps_of(&qemu)?)))
             .context(name.to_owned())?;
         // Filtering any other interface would blame this guest for its traffic, or cut the host off.
         if !taps.contains(tap) {
@@ -52,7 +56,12 @@ impl Toolstack for BareQemu {
     fn reach(&self, _: Uuid, _: Option<&DomainReport>) -> Reached {
         let reach = || {
             let qemu = Qemu::connect(&self.qmp)?;
-            ensure!(qemu.taps()?.contains(&self.tap), "{} does not hold {}", self.name(), self.tap);
+            ensure!(
+                taps_of(&qemu)?.contains(&self.tap),
+                "{} does not hold {}",
+                self.name(),
+                self.tap
+            );
             Ok(Box::new(qemu) as Box<dyn Hardware>)
         };
         let hardware = reach();

@@ -1,5 +1,6 @@
 //! The `xfilter` program: its command line. Each command has a file of its own.
 
+mod chosen;
 mod client;
 mod config;
 mod detach;

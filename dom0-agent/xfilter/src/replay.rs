@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 use jiff::Timestamp;
 use serde::{Serialize, Serializer};
-use xfilter_config::{Config, Overrides};
+use xfilter_config::{Config, Names, Overrides};
 use xfilter_detectors::{Finding, Outcome, Symptom};
 use xfilter_inspector::printable;
 use xfilter_model::Mode;
@@ -144,7 +144,8 @@ impl Command {
     pub fn run(self, output: Output) -> Result<()> {
         let config = Config::find(self.config.as_deref())?;
         let mut policy = match &self.vm {
-            Some(vm) => config.policy(vm, vm.parse().ok(), Mode::Enforce),
+            Some(vm) => config
+                .policy(Names { number: vm.parse().ok(), ..vm.as_str().into() }, Mode::Enforce),
             None => config.host_policy(),
         };
         self.set.iter().for_each(|setting| setting.apply(&mut policy));

@@ -7,18 +7,19 @@ use anyhow::{Context, Result};
 use clap::Subcommand;
 use serde_json::Value;
 use xfilter_api::shapes::{
-    ChangeSettings, Forgotten, Mode, Process, Protect, Socket, Vm, VmSettings,
+    ChangeSettings, Domain, Forgotten, Mode, Process, Protect, Socket, Vm, VmSettings,
 };
 use xfilter_rules::VmRef;
 
+use crate::chosen::Chosen;
 use crate::client;
 use crate::output::{Output, or_dash, table, titled, warn};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Start filtering a libvirt or Xen domain or a bare QEMU, or change a VM's mode
+    /// Start filtering a libvirt, Xen, Proxmox or Incus domain or a bare QEMU, or change a VM's mode
     Protect {
-        /// The domain's name, UUID or number; for a bare QEMU, what rules and events call it
+        /// The domain's name, UUID or number, or a pattern with * or ?; for a bare QEMU, what rules and events call it
         name: String,
         /// [default: what the configuration says, or else enforce]
         #[arg(long, value_enum, ignore_case = true)]
@@ -31,7 +32,10 @@ pub enum Command {
         tap: Option<String>,
     },
     /// Stop filtering a VM; its rules are kept
-    Unprotect { name: String },
+    Unprotect {
+        /// Or a pattern with * or ?
+        name: String,
+    },
     /// Erase a VM's incidents, flows and alerts, and its rules unless it is still protected
     Forget {
         /// Its name or UUID
@@ -39,6 +43,7 @@ pub enum Command {
     },
     /// Give a VM settings of its own, which beat the configuration; or show those that it has
     Set {
+        /// Or a pattern with * or ?
         name: String,
         /// As under [policy] in the configuration, such as mode=observe
         #[arg(value_name = "KEY=VALUE", value_parser = assignment)]
@@ -46,6 +51,7 @@ pub enum Command {
     },
     /// Take settings of its own from a VM
     Unset {
+        /// Or a pattern with * or ?
         name: String,
         #[arg(value_name = "KEY", required = true)]
         settings: Vec<String>,
@@ -61,17 +67,21 @@ impl Command {
         match self {
             Self::Protect { name, mode, qmp, tap } => {
                 let qmp = qmp.map(std::path::absolute).transpose()?;
-                let vm: Vm = client::post("/v1/vms", &Protect { name, qmp, tap, mode })?;
-                for port in &vm.ports {
-                    port.problem
-                        .iter()
-                        .for_each(|problem| eprintln!("xfilter: {}: {problem}", port.name));
-                }
-                output.show(&vm, announce)
+                let chosen =
+                    if qmp.is_some() { Chosen::One(name) } else { Chosen::among_domains(name)? };
+                let request = |name: &str| Protect {
+                    name: name.into(),
+                    qmp: qmp.clone(),
+                    tap: tap.clone(),
+                    mode,
+                };
+                chosen.each(output, |name| protect(&request(name)), announce)
             }
-            Self::Unprotect { name } => output.show(&client::delete(&route(&name)?)?, |vm: &Vm| {
-                format!("{} is no longer protected", vm.name)
-            }),
+            Self::Unprotect { name } => Chosen::among_protected(name)?.each(
+                output,
+                |name| client::delete(&route(name)?),
+                |vm: &Vm| format!("{} is no longer protected", vm.name),
+            ),
             Self::Forget { name } => output.show(
                 &client::post(&(route(&name)? + "/forget"), &())?,
                 |done: &Forgotten| {
@@ -85,10 +95,10 @@ impl Command {
                 },
             ),
             Self::Set { name, settings } => {
-                change(&name, settings.into_iter().map(|(key, value)| (key, Some(value))), output)
+                change(name, settings.into_iter().map(|(key, value)| (key, Some(value))), output)
             }
             Self::Unset { name, settings } => {
-                change(&name, settings.into_iter().map(|key| (key, None)), output)
+                change(name, settings.into_iter().map(|key| (key, None)), output)
             }
             Self::List => output.show(&client::get("/v1/vms")?, |vms: &Vec<Vm>| {
                 let row = |vm: &Vm| {
@@ -116,17 +126,31 @@ fn assignment(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("expected KEY=VALUE")
 }
 
+fn protect(request: &Protect) -> Result<Vm> {
+    let vm: Vm = client::post("/v1/vms", request)?;
+    for port in &vm.ports {
+        port.problem.iter().for_each(|problem| eprintln!("xfilter: {}: {problem}", port.name));
+    }
+    Ok(vm)
+}
+
 fn change(
-    name: &str,
+    name: String,
     settings: impl Iterator<Item = (String, Option<String>)>,
     output: Output,
 ) -> Result<()> {
-    let request = ChangeSettings { settings: settings.collect() };
-    let own: VmSettings = client::post(&(route(name)? + "/settings"), &request)?;
-    warn(&own.warnings);
-    output.show(&own, |VmSettings { vm, settings, .. }| match settings.is_empty() {
-        true => format!("{vm} has no settings of its own"),
-        false => table(settings.iter().map(|(key, value)| [key.clone(), value.clone()])),
+    let (request, chosen) =
+        (ChangeSettings { settings: settings.collect() }, Chosen::among_protected(name)?);
+    let is_one = matches!(chosen, Chosen::One(_));
+    let act = |name: &str| {
+        let own: VmSettings = client::post(&(route(name)? + "/settings"), &request)?;
+        warn(&own.warnings);
+        Ok(own)
+    };
+    chosen.each(output, act, |VmSettings { vm, settings, .. }| match settings.iter() {
+        _ if settings.is_empty() => format!("{vm} has no settings of its own"),
+        all if is_one => table(all.map(|(key, value)| [key.clone(), value.clone()])),
+        all => table(all.map(|(key, value)| [vm.clone(), key.clone(), value.clone()])),
     })
 }
 
@@ -170,7 +194,10 @@ fn describe(vm: &Vm) -> String {
         ("senders", or_dash(vm.describe_senders())),
         ("inspector", or_dash(vm.inspector.as_ref()) + &note.unwrap_or_default()),
         match &vm.domain {
-            Some(domain) => ("domain", format!("{} ({})", domain.name, domain.state)),
+            Some(Domain { name, number, state }) => {
+                let number = number.map(|number| format!(", number {number}")).unwrap_or_default();
+                ("domain", format!("{name} ({state}) in {}{number}", vm.toolstack))
+            }
             None => ("monitor", vm.qmp.to_string_lossy().escape_debug().to_string()),
         },
     ];

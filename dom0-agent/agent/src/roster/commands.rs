@@ -68,21 +68,20 @@ impl Roster {
     }
 
     fn protect_domain(&self, name: &str, protection: Protection) -> Result<Arc<Handle>> {
-        let (toolstack, asked) = (self.toolstacks.local(), Instant::now());
-        let machine = toolstack.machine();
-        let Some(domain) = toolstack.find(name)? else {
-            let is_stopped = |it: &Arc<Handle>| {
-                it.vm.machine == machine && toolstack.knows_only_running_domains()
-            };
+        let asked = Instant::now();
+        let Some((toolstack, domain)) = self.toolstacks.find(name)? else {
+            let is_stopped = |it: &Arc<Handle>| it.vm.toolstack.knows_only_running_domains();
             let Some(stopped) = self.vms.find(name).ok().filter(is_stopped) else {
-                let toolstack = toolstack.name();
+                let local: Vec<_> = self.toolstacks.local().iter().map(|it| it.name()).collect();
                 bail!(Refusal::NotFound(format!(
-                    "{toolstack} has no domain {name:?}; for a bare QEMU, give --qmp and --tap"
+                    "{} has no domain {name:?}; for a bare QEMU, give --qmp and --tap",
+                    local.join(" or ")
                 )));
             };
             let protection = Protection { domain: stopped.vm.protection().domain, ..protection };
             return self.amend(&stopped, protection).map(|()| stopped);
         };
+        let machine = toolstack.machine();
         self.follow(&machine, domain.uuid, Some(&domain), asked)?;
         let turn = self.turn();
         let handle = match self.vms.with_uuid(domain.uuid) {
@@ -123,7 +122,7 @@ impl Roster {
         if let Err(error) = attached.and_then(|()| self.vms.store(&handle.vm)) {
             let turn = self.turn();
             let listed = self.vms.handle_where(|vm| std::ptr::eq(vm, &*handle.vm));
-            let dismissed = listed.map_or(Ok(()), |it| self.dismiss(&turn, &it));
+            let dismissed = listed.map_or(Ok(()), |it| self.dismiss(&turn, &it, Worker::detach));
             return dismissed.and(Err(error)).context(stored.id.name);
         }
         announce(&handle.vm);
@@ -145,10 +144,10 @@ impl Roster {
         let last = handle.call(Worker::status)?;
         let Vm { id, toolstack, .. } = &*handle.vm;
         let domain = handle.vm.protection().domain.unwrap_or_default();
-        let excluded = id.uuid.filter(|uuid| toolstack.chooses(&domain, *uuid));
+        let excluded = id.uuid.filter(|uuid| toolstack.chooses(&self.config.get(), &domain, *uuid));
         self.vms.unstore_and_remove(&id.name, excluded)?;
         turn.extend(excluded);
-        self.dismiss(&turn, &handle)?;
+        self.dismiss(&turn, &handle, Worker::detach)?;
         handle.vm.emit(Event::VmUnprotected { by_command: true });
         Ok(last)
     }

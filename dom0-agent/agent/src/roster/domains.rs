@@ -13,7 +13,7 @@ use xfilter_toolstack::{Protected, report};
 
 use super::{Roster, Turn, announce};
 use crate::Vm;
-use crate::worker::Handle;
+use crate::worker::{Handle, Worker};
 
 struct Placed {
     handle: Option<Arc<Handle>>,
@@ -117,18 +117,32 @@ impl Roster {
     ) -> Result<Placed> {
         let kept = |handle| Ok(Placed { handle, is_new: false, dismissed: None });
         let toolstack = self.toolstacks.of(machine);
-        let is_chosen = domain.is_some_and(|domain| toolstack.chooses(&domain.name, uuid))
+        let is_chosen = domain
+            .is_some_and(|domain| toolstack.chooses(&self.config.get(), &domain.name, uuid))
             && !turn.contains(&uuid);
-        // Names are unique, so this one's domain has been defined anew. What was said of the name holds.
-        let is_namesake = |vm: &Vm| {
+        let has_its_name = |vm: &Vm| {
             domain.is_some_and(|domain| vm.protection().domain.as_ref() == Some(&domain.name))
         };
-        let known = self.vms.with_uuid(uuid).or_else(|| self.vms.handle_where(is_namesake));
+        // This one's domain has been defined anew. What was said of its name or number holds.
+        let is_predecessor = |vm: &Vm| {
+            vm.machine == *machine
+                && match toolstack.lasting_number(uuid) {
+                    Some(number) => {
+                        domain.is_some()
+                            && vm.id.uuid.and_then(|it| toolstack.lasting_number(it))
+                                == Some(number)
+                    }
+                    None => has_its_name(vm),
+                }
+        };
+        let known = self.vms.with_uuid(uuid).or_else(|| self.vms.handle_where(is_predecessor));
         // A domain that was protected by command stays so when it migrates here.
         let is_commanded = domain.is_some_and(|domain| domain.state != State::Stopped)
             && !turn.contains(&uuid)
             && self.stores.fleet.is_protected_by_command(uuid);
         let mut protection = Protection { by_pattern: !is_commanded, ..Protection::default() };
+        // A renamed domain's filters stay on its ports, as they do when the agent restarts.
+        let mut inherited = None;
         if let Some(handle) = &known {
             let vm = &handle.vm;
             if vm.machine != *machine || vm.report().is_some_and(|newer| newer.asked > asked) {
@@ -139,7 +153,7 @@ impl Roster {
             }
             protection = vm.protection();
             let has_left = domain.is_none() && self.stores.fleet.is_elsewhere(uuid);
-            let is_same = vm.id.uuid == Some(uuid) && (domain.is_none() || is_namesake(vm));
+            let is_same = vm.id.uuid == Some(uuid) && (domain.is_none() || has_its_name(vm));
             let is_awaited = domain.is_none() && self.keeps_rules_for_its_return(vm);
             if is_same && !has_left && (is_chosen || is_awaited || !protection.by_pattern) {
                 vm.set_report(Some(report(domain, asked)));
@@ -156,16 +170,26 @@ impl Roster {
             {
                 self.move_rules(&vm.id, uuid);
             }
-            self.dismiss(turn, handle)?;
-            vm.emit(Event::VmUnprotected { by_command: false });
+            let is_renamed = vm.id.uuid == Some(uuid)
+                && domain.is_some()
+                && (is_chosen || !protection.by_pattern);
+            if is_renamed {
+                self.events.report(Some(&vm.id), self.dismiss(turn, handle, Worker::step_aside));
+                inherited = Some(vm.pins.clone());
+            } else {
+                self.dismiss(turn, handle, Worker::detach)?;
+                vm.emit(Event::VmUnprotected { by_command: false });
+            }
         }
         let domain = domain.filter(|_| is_chosen || !protection.by_pattern);
         let enlist = |domain| {
-            self.enlist(
-                turn,
-                self.stored_domain(machine, domain, protection),
-                Some(report(Some(domain), asked)),
-            )
+            let stored = self.stored_domain(machine, domain, protection);
+            if let Some(pins) = inherited {
+                let moved =
+                    pins.move_to(&self.pins.guest(&stored.id.name)).or_else(|_| pins.remove());
+                self.events.report(Some(&stored.id), moved.map_err(anyhow::Error::from));
+            }
+            self.enlist(turn, stored, Some(report(Some(domain), asked)))
         };
         let handle = domain.map(enlist).transpose()?;
         handle.iter().for_each(|handle| handle.vm.is_unsaved.store(true, Relaxed));
@@ -177,7 +201,7 @@ impl Roster {
         let (name, uuid) =
             (vm.protection().domain.unwrap_or_default(), vm.id.uuid.unwrap_or_default());
         vm.toolstack.knows_only_running_domains()
-            && vm.toolstack.chooses(&name, uuid)
+            && vm.toolstack.chooses(&self.config.get(), &name, uuid)
             && self.stores.in_force.rules.any_names(&VmRef::Uuid(uuid))
     }
 

@@ -17,7 +17,7 @@ use xfilter_rulestore::{HostDb, Stores};
 use xfilter_toolstack::Toolstacks;
 
 use crate::worker::{Handle, Services, Worker};
-use crate::{Vm, Vms};
+use crate::{Vm, Vms, last_profiles};
 
 /// Whoever holds this may change which VMs are protected. They must not call libvirt meanwhile: it
 /// may be waiting for its hook, which waits for this. For the same reason, programs are loaded and
@@ -77,11 +77,17 @@ impl Roster {
         Ok(handle)
     }
 
-    /// Takes the filters off a VM and ends its thread.
-    fn dismiss(&self, _: &Turn<'_>, handle: &Handle) -> Result<()> {
+    /// Ends a VM's thread, which sees to its filters in its `last` task.
+    fn dismiss(
+        &self,
+        _: &Turn<'_>,
+        handle: &Handle,
+        last: fn(&mut Worker) -> Result<()>,
+    ) -> Result<()> {
         let (vm, fleet) = (&handle.vm, &self.stores.fleet);
         self.vms.remove(&vm.id.name);
-        let detached = handle.stop(Worker::detach);
+        let detached = handle.stop(last);
+        last_profiles::forget(&vm.id);
         self.journal.retire(&vm.id, &vm.flows);
         self.events.report(None, vm.baselines.save(&vm.id));
         self.events.report(None, fleet.release_claim(&vm.id));

@@ -11,13 +11,13 @@ use anyhow::{Result, anyhow};
 use xfilter_config::paths;
 use xfilter_datapath::now;
 use xfilter_engine::Blindness;
-use xfilter_guest::{Error, Guest, Liveness, Reader, Sources, recognise};
+use xfilter_guest::{Error, Guest, Hardware, Kernel, Liveness, Reader, Source, Sources, recognise};
 use xfilter_model::{Backend, Event, Policy};
 use xfilter_toolstack::Reached;
 
 use super::migration::Migration;
 use super::waker::Waker;
-use crate::{Flags, Vm};
+use crate::{Flags, Vm, last_profiles};
 
 /// A kernel's clock moves before it sends. One that has stood still for longer sent nothing lately,
 /// and may be what a reboot left in RAM.
@@ -79,13 +79,26 @@ impl Search {
     fn run(self) -> Searched {
         let Reached { tap, hardware } = self.vm.reach();
         let guest = hardware.and_then(|mut hardware| match &self.sources {
-            Some(sources) => Ok(recognise(&mut *hardware, sources)?),
+            Some(sources) => Ok(self.recognise(&mut *hardware, sources.clone())?),
             None => {
                 hardware.require_settled()?;
                 Err(anyhow!(INTROSPECTION_OFF))
             }
         });
         Searched { tap, guest }
+    }
+
+    fn recognise(&self, hardware: &mut dyn Hardware, mut sources: Sources) -> Result<Guest, Error> {
+        if sources.last.is_none() && sources.guest_ram {
+            sources.last =
+                last_profiles::recall(&self.vm.id).map(|it| (it.into(), Source::GuestRam));
+        }
+        let guest = recognise(hardware, &sources)?;
+        let Kernel { profile, source, .. } = &guest.kernel;
+        if *source == Source::GuestRam && sources.last.is_none_or(|(last, _)| last != *profile) {
+            last_profiles::keep(&self.vm.id, profile);
+        }
+        Ok(guest)
     }
 }
 
@@ -442,7 +455,12 @@ impl KernelTracker {
         self.lose(format!("{error:#}"));
         self.hopeless = matches!(
             error.downcast_ref(),
-            Some(Error::NoProfile(_) | Error::Refused { .. } | Error::LibVmi(_))
+            Some(
+                Error::NoProfile(_)
+                    | Error::Refused { .. }
+                    | Error::LibVmi(_)
+                    | Error::NoMonitor(_)
+            )
         );
         let is_booting = !self.hopeless && self.alert_at != Some(Duration::MAX);
         self.pause = if is_booting { pause.min(CONFIRM_WHEN_STILL) } else { pause };
@@ -458,10 +476,16 @@ impl KernelTracker {
     }
 }
 
-/// A monitor that is taken, or a libvirt or Xen that is away, says nothing about the kernel.
+/// A monitor that is taken, or a toolstack that is away, says nothing about the kernel.
 fn is_busy(error: &anyhow::Error) -> bool {
     matches!(
         error.downcast_ref(),
-        Some(Error::Busy(_) | Error::Libvirt(_) | Error::LibvirtUnreachable { .. } | Error::Xen(_))
+        Some(
+            Error::Busy(_)
+                | Error::Libvirt(_)
+                | Error::LibvirtUnreachable { .. }
+                | Error::Xen(_)
+                | Error::Unheard
+        )
     )
 }

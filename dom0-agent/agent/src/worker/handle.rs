@@ -119,11 +119,15 @@ impl Handle {
     }
 
     /// Runs a last task and ends the thread.
-    pub fn stop(&self, last: fn(&mut Worker) -> Result<()>) -> Result<()> {
-        self.call(move |worker| {
+    pub fn ask_to_stop(&self, last: fn(&mut Worker) -> Result<()>) -> Reply<()> {
+        self.ask(move |worker| {
             worker.stopping = true;
             last(worker)
         })
+    }
+
+    pub fn stop(&self, last: fn(&mut Worker) -> Result<()>) -> Result<()> {
+        self.wait(self.ask_to_stop(last))
     }
 }
 

@@ -89,6 +89,8 @@ pub struct Worker {
     basis: (Arc<Config>, Protection, Arc<VmSettings>),
     /// The domain's state and number, as last acted on.
     run: Option<(State, Option<u32>)>,
+    /// Of its QEMU then, if its toolstack tells.
+    pid: Option<i32>,
     kernel: KernelTracker,
     interfaces: Interfaces,
     ports: Ports,
@@ -119,6 +121,7 @@ impl Worker {
             policy,
             basis,
             run: None,
+            pid: None,
             interfaces,
             driver: None,
             budget: Budget::default(),
@@ -277,12 +280,14 @@ impl Worker {
         }
     }
 
-    fn follow_state(&mut self, &DomainReport { state, number, .. }: &DomainReport) {
+    fn follow_state(&mut self, &DomainReport { state, number, pid, .. }: &DomainReport) {
         let before = self.run.replace((state, number));
-        if before == self.run {
+        let is_same_qemu = std::mem::replace(&mut self.pid, pid) == pid;
+        if before == self.run && is_same_qemu {
             return;
         }
-        if state == State::Stopped || before.is_some_and(|(_, was)| was != number) {
+        if state == State::Stopped || before.is_some_and(|(_, was)| was != number || !is_same_qemu)
+        {
             self.kernel.start_over(state != State::Stopped);
         }
         if state == State::Migrating {
@@ -336,6 +341,16 @@ impl Worker {
         self.driver = None;
         self.ports.clear();
         reported
+    }
+
+    /// Leaves the filters for another thread to take over, in this agent or the next.
+    pub fn step_aside(&mut self) -> Result<()> {
+        let Some(driver) = &mut self.driver else { return Ok(()) };
+        let left = driver.finish(&mut self.kernel);
+        let handed_in = self.hand_in();
+        self.driver = None;
+        self.ports.clear();
+        left.and(handed_in)
     }
 
     pub fn make_way_for_limits(&mut self, limited: &[String]) {

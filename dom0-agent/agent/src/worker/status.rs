@@ -131,7 +131,7 @@ impl Worker {
             ports: self.ports.describe(self.driver.as_ref().map(|driver| &driver.datapath)),
             kernel: kernel.ok_or_else(|| self.kernel.reason().into()),
             hook: self.services.ports.hook,
-            counters: self.driver.as_ref().map(Driver::counters).transpose()?.unwrap_or_default(),
+            counters: self.driver.as_mut().map(Driver::counters).transpose()?.unwrap_or_default(),
         })
     }
 }

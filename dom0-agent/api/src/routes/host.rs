@@ -11,6 +11,7 @@ use jiff::Timestamp;
 use utoipa_axum::router::UtoipaMethodRouterExt;
 use utoipa_axum::routes;
 use xfilter_agent::Agent;
+use xfilter_model::Machine;
 use xfilter_model::Refusal;
 use xfilter_state::clock;
 use xfilter_toolstack::Toolstack;
@@ -33,6 +34,12 @@ pub fn routes() -> Routes {
 
 pub fn status_of(agent: &Agent) -> shapes::Host {
     let (libvirt, xen) = (&agent.toolstacks.libvirt, &agent.toolstacks.xen);
+    let followed = |machine| {
+        let toolstack = agent.toolstacks.of(&machine);
+        toolstack
+            .is_needed(&agent.roster)
+            .then(|| shapes::Toolstack { problem: toolstack.problem() })
+    };
     let braked_until = agent.brake.lock().engaged_until();
     shapes::Host {
         version: env!("CARGO_PKG_VERSION").into(),
@@ -43,6 +50,8 @@ pub fn status_of(agent: &Agent) -> shapes::Host {
             .is_needed(&agent.roster)
             .then(|| shapes::Libvirt { uri: libvirt.uri(), problem: libvirt.problem() }),
         xen: xen.is_needed(&agent.roster).then(|| shapes::Xen { problem: xen.problem() }),
+        proxmox: followed(Machine::Proxmox),
+        incus: followed(Machine::Incus),
         fleet: agent.stores.fleet.host(),
         problems: agent.outputs().filter_map(|(_, health)| health.problem()).collect(),
         damage: agent.damage(),

@@ -23,6 +23,7 @@ pub fn routes() -> Routes {
     Routes::new()
         .routes(routes!(list_vms, protect))
         .routes(routes!(show_vm, unprotect))
+        .routes(routes!(list_domains))
         .routes(routes!(processes))
         .routes(routes!(sockets))
         .routes(routes!(profiles))
@@ -46,6 +47,27 @@ async fn list_vms(call: Call) -> Response {
     .await
 }
 
+/// The domains that this host's toolstacks have, protected or not.
+#[utoipa::path(
+    get, path = "/v1/domains",
+    responses((status = 200, description = "By name.", body = Vec<shapes::HostDomain>))
+)]
+async fn list_domains(call: Call) -> Response {
+    call.json(|agent| {
+        let mut all = Vec::new();
+        for toolstack in agent.toolstacks.local() {
+            all.extend(toolstack.list()?.into_iter().map(|it| shapes::HostDomain {
+                uuid: it.uuid,
+                toolstack: toolstack.machine().as_ref().into(),
+                domain: shapes::Domain::new(&it.name, Some((it.state, it.number))),
+            }));
+        }
+        all.sort_by(|one, other| one.domain.name.cmp(&other.domain.name));
+        Ok(all)
+    })
+    .await
+}
+
 /// Protects a VM, or changes its mode.
 #[utoipa::path(
     post, path = "/v1/vms",
@@ -59,7 +81,7 @@ async fn protect(call: Call, Json(request): Json<shapes::Protect>) -> Response {
             (Some(qmp), Some(tap)) => Some(BareQemu { qmp, tap }),
             (None, None) => None,
             _ => bail!(Refusal::Invalid(
-                "give both qmp and tap, or neither for a libvirt or Xen domain".into()
+                "give both qmp and tap, or neither for a toolstack's domain".into()
             )),
         };
         let vm = shapes::Vm::from(agent.roster.protect(

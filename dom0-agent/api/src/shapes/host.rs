@@ -20,6 +20,12 @@ pub struct Host {
     /// `None` while nothing calls for Xen.
     #[serde(default)]
     pub xen: Option<Xen>,
+    /// `None` while nothing calls for Proxmox.
+    #[serde(default)]
+    pub proxmox: Option<Toolstack>,
+    /// `None` while nothing calls for Incus.
+    #[serde(default)]
+    pub incus: Option<Toolstack>,
     /// Its name in its fleet, if it is in one.
     pub fleet: Option<String>,
     /// Why alerts, records, metrics or the fleet's changes do not get through at present.
@@ -41,6 +47,11 @@ pub struct Libvirt {
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Xen {
+    pub problem: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Toolstack {
     pub problem: Option<String>,
 }
 

@@ -43,7 +43,7 @@ impl fmt::Display for Mode {
 #[serde(deny_unknown_fields)]
 pub struct Protect {
     pub name: String,
-    /// Both of these, or neither for a libvirt or Xen domain.
+    /// Both of these, or neither for a toolstack's domain.
     #[schema(value_type = Option<String>)]
     pub qmp: Option<PathBuf>,
     pub tap: Option<String>,
@@ -57,7 +57,7 @@ pub struct Protect {
 pub struct Vm {
     pub name: String,
     pub uuid: Option<Uuid>,
-    /// Empty for a libvirt or Xen domain.
+    /// Empty for a toolstack's domain.
     #[schema(value_type = String)]
     pub qmp: PathBuf,
     /// The first of `ports`, or empty.
@@ -69,6 +69,8 @@ pub struct Vm {
     pub paused_until: Option<Timestamp>,
     /// The configuration chose it, and no command.
     pub by_pattern: bool,
+    /// `libvirt`, `xen`, `proxmox`, `incus`, or `qemu` for a bare one.
+    pub toolstack: String,
     pub domain: Option<Domain>,
     pub openstack: Option<OpenStack>,
     pub ports: Vec<VmPort>,
@@ -114,11 +116,8 @@ impl From<Status> for Vm {
             mode: policy.mode.into(),
             paused_until,
             by_pattern: protection.by_pattern,
-            domain: protection.domain.map(|name| Domain {
-                name: printable(name.as_bytes()),
-                number: run.and_then(|(_, number)| number),
-                state: run.map_or("unknown".into(), |(state, _)| state.to_string()),
-            }),
+            toolstack: vm.machine.as_ref().into(),
+            domain: protection.domain.map(|name| Domain::new(&name, run)),
             openstack: protection.openstack.map(Into::into),
             ports: all(ports),
             policy: describe(&policy),
@@ -345,4 +344,22 @@ impl From<inspector::Socket> for Socket {
             comm: socket.holder.comm,
         }
     }
+}
+
+impl Domain {
+    pub fn new(name: &str, run: Option<(model::State, Option<u32>)>) -> Self {
+        Self {
+            name: printable(name.as_bytes()),
+            number: run.and_then(|(_, number)| number),
+            state: run.map_or("unknown".into(), |(state, _)| state.to_string()),
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct HostDomain {
+    pub uuid: Uuid,
+    /// `libvirt`, `xen`, `proxmox` or `incus`.
+    pub toolstack: String,
+    pub domain: Domain,
 }

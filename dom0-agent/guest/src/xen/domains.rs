@@ -148,6 +148,7 @@ impl Xen {
         }
         let state = if self.is_arriving(summary)? { State::Migrating } else { state };
         Ok(Some(Domain {
+            pid: None,
             name,
             uuid,
             number: Some(number.into()),
@@ -183,7 +184,7 @@ impl Xen {
     fn interfaces(&self, domain: u16, device: u32) -> Result<Vec<Interface>, Error> {
         let key = |key| self.xenstore.read(&format!("/libxl/{domain}/device/vif/{device}/{key}"));
         let mac = printable(key("mac")?.unwrap_or_default().as_bytes());
-        let interface = |tap| Interface { mac: mac.clone(), tap };
+        let interface = |tap| Interface { name: mac.clone(), tap };
         if key("backend")?.is_some_and(|backend| !backend.starts_with("/local/domain/0/")) {
             return Ok(vec![interface(Err("its back end is in a driver domain".into()))]);
         }

@@ -95,6 +95,10 @@ impl Connection {
         !matches!(self.by_name(name), Ok(Some(_))) && has_qemu(name)
     }
 
+    pub fn uuid_of(self: &Arc<Self>, name: &str) -> Result<Option<Uuid>, Error> {
+        Ok(self.by_name(name)?.map(|handle| uuid_of(self.api, handle.1)))
+    }
+
     pub fn domain(self: &Arc<Self>, uuid: Uuid) -> Result<Option<Domain>, Error> {
         self.by_uuid(uuid)?.map_or(Ok(None), |handle| handle.describe())
     }
@@ -297,10 +301,7 @@ impl Monitor for Handle {
             return Err(libvirt.failure());
         }
         // SAFETY: on success the reply is set, and ours to free.
-        let reply = serde_json::from_str(&unsafe { take(reply) }).ok();
-        reply
-            .and_then(|reply| outcome(reply, command))
-            .unwrap_or_else(|| Err(Error::Monitor("no result".into())))
+        outcome(serde_json::from_str(&unsafe { take(reply) }).unwrap_or_default(), command)
     }
 }
 

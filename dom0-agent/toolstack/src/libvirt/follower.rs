@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use uuid::Uuid;
-use xfilter_model::{Event, Machine, State};
+use xfilter_datapath::has_been_silent;
+use xfilter_model::{Domain, DomainReport, Event, Interface, Machine, State};
 
+use super::daemon::Daemon;
 use super::{Connection, Libvirt, News};
-use crate::{Protected, Toolstack};
+use crate::{Process, Protected, Toolstack};
 
 const RECONNECT_EVERY: Duration = Duration::from_secs(1);
 /// Events say what has changed; this makes up for any that is missed, and for failures.
@@ -25,6 +27,8 @@ struct Follower<'a> {
     next_review: Instant,
     /// What was last reported about each domain, or about the list of them.
     failures: HashMap<Option<Uuid>, String>,
+    /// libvirt tells of a hot-plugged NIC only once the guest has it. These are on their way.
+    plugged: Vec<(Uuid, Process, String)>,
 }
 
 pub(super) fn run(toolstack: &Libvirt, vms: &dyn Protected) -> ! {
@@ -36,12 +40,17 @@ pub(super) fn run(toolstack: &Libvirt, vms: &dyn Protected) -> ! {
         is_lost: false,
         next_review: Instant::now(),
         failures: HashMap::new(),
+        plugged: Vec::new(),
     };
     let mut news = None;
     loop {
         if let Some(libvirt) = toolstack.is_needed(vms).then(|| follower.connect()).flatten() {
-            if let Some(News::Changed(uuid)) = news {
-                follower.hear(&libvirt, uuid);
+            match &news {
+                Some(News::Changed(uuid)) => follower.hear(&libvirt, *uuid),
+                Some(News::Handover { domain, qemu, tap }) => {
+                    follower.take(&libvirt, domain, *qemu, tap)
+                }
+                _ => {}
             }
             if matches!(news, Some(News::All(_))) || Instant::now() >= follower.next_review {
                 follower.review_all(&libvirt);
@@ -114,7 +123,8 @@ impl Follower<'_> {
 
     fn review(&mut self, libvirt: &Arc<Connection>, uuid: Uuid) {
         let (vms, asked) = (self.vms, Instant::now());
-        let followed = libvirt.domain(uuid).map_err(Into::into).and_then(|domain| {
+        let followed = libvirt.domain(uuid).map_err(Into::into).and_then(|mut domain| {
+            self.add_plugged(uuid, domain.as_mut());
             let is_overlooked = || {
                 let is_it = |(its, name): &(Uuid, String)| {
                     *its == uuid && vms.has_filters(uuid) && libvirt.overlooks(name)
@@ -130,13 +140,44 @@ impl Follower<'_> {
         self.note(libvirt, Some(uuid), followed.with_context(|| format!("domain {uuid}")));
     }
 
+    /// A domain's QEMU has come to hold a new tap.
+    fn take(&mut self, libvirt: &Arc<Connection>, domain: &str, qemu: Process, tap: &str) {
+        if let Ok(Some(uuid)) = libvirt.uuid_of(domain) {
+            self.plugged.push((uuid, qemu, tap.into()));
+            self.hear(libvirt, uuid);
+        }
+    }
+
+    fn add_plugged(&mut self, uuid: Uuid, domain: Option<&mut Domain>) {
+        let Some(Domain { interfaces, .. }) = domain.filter(|it| it.state != State::Stopped) else {
+            return self.plugged.retain(|(its, ..)| *its != uuid);
+        };
+        self.plugged.retain(|(its, qemu, tap)| {
+            *its != uuid
+                || (interfaces.iter().all(|known| known.tap.as_ref() != Ok(tap))
+                    && qemu.taps().is_ok_and(|held| held.contains(tap)))
+        });
+        let own = self.plugged.iter().filter(|(its, ..)| *its == uuid);
+        interfaces.extend(own.map(|(.., tap)| Interface::on_tap(tap)));
+    }
+
     fn hear(&mut self, libvirt: &Arc<Connection>, uuid: Uuid) {
         let vms = self.vms;
         let running =
-            || vms.report_of(uuid).filter(|report| report.state != State::Starting)?.number;
-        let before = running();
+            |report: &DomainReport| report.number.filter(|_| report.state != State::Starting);
+        let before = vms.report_of(uuid);
         self.review(libvirt, uuid);
-        if let Some(number) = running().filter(|number| before != Some(*number)) {
+        let Some(after @ DomainReport { number: Some(number), .. }) = vms.report_of(uuid) else {
+            return;
+        };
+        // A hook that is there and fails is worth its alert, even if no harm came of it.
+        if before.as_ref().and_then(|it| it.number) != Some(number)
+            && after.nics.iter().filter_map(|nic| nic.ifindex.clone().ok()).all(has_been_silent)
+            && Daemon::find().is_some_and(|daemon| !daemon.has_hook())
+        {
+            vms.announce(uuid, number);
+        }
+        if running(&after).is_some() && before.as_ref().and_then(running) != Some(number) {
             vms.expect_announced(
                 uuid,
                 number,

@@ -2,29 +2,44 @@
 
 mod api;
 mod connection;
+pub mod daemon;
 mod follower;
 mod process;
 mod xml;
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use uuid::Uuid;
-use xfilter_config::Current;
+use xfilter_config::{Config, Current};
+use xfilter_guest::xen::Xen as Dom0;
 use xfilter_guest::{Error, Hardware};
 use xfilter_model::{Domain, DomainReport, Events, Machine, Refusal, State};
 
 pub use self::connection::Connection;
-use crate::{Protected, Reached, Toolstack};
+use crate::{Process, Protected, Reached, Toolstack};
 
 const REVIEW_PATIENCE: Duration = Duration::from_secs(15);
+
+/// On a Xen host, its domains are Xen's.
+pub(crate) fn is_installed(config: &Config) -> bool {
+    let sockets = ["/run/libvirt/libvirt-sock", "/run/libvirt/virtqemud-sock"];
+    let is_named = config.libvirt.uri != xfilter_config::Libvirt::default().uri;
+    !Dom0::is_here() && (is_named || sockets.iter().any(|socket| Path::new(socket).exists()))
+}
 
 enum News {
     /// Anything may have changed. The sender, if there is one, hears when that has been seen to.
     All(Option<Sender<()>>),
     Changed(Uuid),
+    Handover {
+        domain: String,
+        qemu: Process,
+        tap: String,
+    },
 }
 
 pub struct Libvirt {
@@ -113,12 +128,24 @@ impl Toolstack for Libvirt {
         Ok(self.connect(&self.uri())?.find(name)?)
     }
 
-    fn chooses(&self, name: &str, uuid: Uuid) -> bool {
-        self.config.get().libvirt.chooses(name, uuid)
+    fn list(&self) -> anyhow::Result<Vec<Domain>> {
+        let libvirt = self.connect(&self.uri())?;
+        let domains = libvirt.uuids()?.into_iter().filter_map(|it| libvirt.domain(it).transpose());
+        Ok(domains.collect::<Result<_, _>>()?)
+    }
+
+    fn hands_taps_over(&self) -> bool {
+        true
+    }
+
+    fn hear_of_handover(&self, qemu: Process, tap: &str) {
+        if let Some(domain) = process::domain_name(&qemu.command_line()) {
+            self.tell(News::Handover { domain, qemu, tap: tap.into() });
+        }
     }
 
     fn is_needed(&self, vms: &dyn Protected) -> bool {
-        self.config.get().libvirt.has_patterns() || vms.has_domains(&Machine::Libvirt)
+        self.config.get().libvirt.domains.has_patterns() || vms.has_domains(&Machine::Libvirt)
     }
 
     fn problem(&self) -> Option<String> {

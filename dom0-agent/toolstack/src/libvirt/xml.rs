@@ -37,6 +37,7 @@ pub fn parse_domain(xml: &str, state: State) -> Result<Domain, Error> {
         name: name.into(),
         uuid: Uuid::try_parse(uuid.trim()).map_err(|_| Error::Xml("a bad <uuid>".into()))?,
         number: number.filter(|_| state != State::Stopped),
+        pid: None,
         state,
         interfaces: interfaces.map(interface).collect(),
         openstack: child(root, "metadata").and_then(openstack),
@@ -46,10 +47,10 @@ pub fn parse_domain(xml: &str, state: State) -> Result<Domain, Error> {
 fn interface(node: Node<'_, '_>) -> Interface {
     let attribute = |element, name| child(node, element)?.attribute(name);
     let tap = match (node.attribute("type").unwrap_or_default(), attribute("target", "dev")) {
-        ("bridge" | "network" | "ethernet", Some(tap)) => Ok(tap.into()),
+        ("bridge" | "network" | "ethernet" | "direct", Some(tap)) => Ok(tap.into()),
         (kind, _) => Err(format!("an interface of type {} has no tap on the host", shown(kind))),
     };
-    Interface { mac: shown(attribute("mac", "address").unwrap_or("?")), tap }
+    Interface { name: shown(attribute("mac", "address").unwrap_or("?")), tap }
 }
 
 fn openstack(metadata: Node<'_, '_>) -> Option<OpenStack> {
@@ -79,7 +80,10 @@ fn taps_are_told_from_interfaces_that_bypass_the_host() {
     };
     let running = parse_domain(&xml("id='7'"), State::Running).unwrap();
     let taps: Vec<_> = running.interfaces.iter().map(|nic| nic.tap.as_deref().ok()).collect();
-    assert_eq!((running.number, taps), (Some(7), vec![Some("vnet3"), None, None, None]));
+    assert_eq!(
+        (running.number, taps),
+        (Some(7), vec![Some("vnet3"), None, Some("macvtap0"), None])
+    );
     let stopped = parse_domain(&xml(""), State::Running).unwrap();
     assert_eq!((stopped.state, stopped.interfaces.len()), (State::Stopped, 0));
 }

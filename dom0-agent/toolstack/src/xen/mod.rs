@@ -157,7 +157,7 @@ impl Toolstack for Xen {
     fn reach(&self, uuid: Uuid, report: Option<&DomainReport>) -> Reached {
         let reach = || {
             let xen = Dom0::connect()?;
-            let report = report.ok_or(Error::Xen("it has not been heard yet".into()))?;
+            let report = report.ok_or(Error::Unheard)?;
             Ok(Box::new(xen.machine(report.number.ok_or(Error::NotRunning)?, uuid)?)
                 as Box<dyn Hardware>)
         };
@@ -169,8 +169,12 @@ impl Toolstack for Xen {
         Ok(xen.find(name, &xen.summaries()?)?)
     }
 
-    fn chooses(&self, name: &str, uuid: Uuid) -> bool {
-        self.config.get().xen.chooses(name, uuid)
+    fn list(&self) -> Result<Vec<Domain>> {
+        let Listing { xen, all, .. } = Listing::take(Dom0::connect()?)?;
+        Ok(all
+            .iter()
+            .filter_map(|it| xen.domain(it.uuid, &all).transpose())
+            .collect::<Result<_, _>>()?)
     }
 
     /// Unless its configuration has a UUID, xl draws one each time that it creates a domain.

@@ -130,6 +130,12 @@ impl Driver {
         decided
     }
 
+    /// Has the datapath do without a thread, and decides what it held until then.
+    pub fn finish(&mut self, kernel: &mut KernelTracker) -> Result<()> {
+        self.datapath.step_aside(&self.vm.pins)?;
+        self.serve(kernel).and(self.report_flows())
+    }
+
     pub fn tick(&mut self, kernel: &mut KernelTracker) -> Result<()> {
         if self.queues.flooded_until.take_if(|until| now() >= *until).is_some() {
             self.datapath.control.set_attacked(&[]);
@@ -233,7 +239,7 @@ impl Driver {
         self.services.rules.record_hits(hits);
     }
 
-    pub fn counters(&self) -> Result<Counters> {
+    pub fn counters(&mut self) -> Result<Counters> {
         let kernel = self.datapath.counters()?;
         Ok(Counters {
             packets: kernel.packets,

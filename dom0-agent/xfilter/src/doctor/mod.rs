@@ -1,8 +1,9 @@
 //! `xfilter doctor`. It changes nothing, and attaches to nothing.
 
+mod toolstacks;
+
 use std::fmt::Display;
 use std::fs::{self, OpenOptions};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -14,15 +15,11 @@ use xfilter_agent::recovery::check_for_loss;
 use xfilter_api::shapes::{Host, Jail, Vm};
 use xfilter_config::{Config, DEFAULT_PATH, paths};
 use xfilter_datapath::{Datapath, Hook, check_host_for_probe};
-use xfilter_guest::xen::Xen;
 use xfilter_state::WAY_OUT;
-use xfilter_toolstack::libvirt::Connection;
 
 use crate::client;
 use crate::output::{Output, table};
 
-const LIBVIRT_HOOK: &str = "/etc/libvirt/hooks/qemu.d/xfilter";
-const XEN_HOOK: &str = "/etc/xen/scripts/vif-post.d/xfilter.hook";
 const PATIENCE: Duration = Duration::from_secs(5);
 const LOW_DISK_BYTES: u64 = 64 << 20;
 
@@ -83,7 +80,7 @@ impl Checks {
             Hook::Clsact => self.flag(
                 Status::Warning,
                 "hook",
-                "clsact: libvirt cannot add a first outbound rate limit to a VM that is protected and running",
+                "clsact: libvirt and Incus cannot add a first outbound rate limit to a VM that is protected and running",
                 "unprotect the VM while you add one, or use Linux 6.6 or later",
             ),
         }
@@ -195,56 +192,6 @@ impl Checks {
         config.unwrap_or_default()
     }
 
-    fn libvirt(&mut self, config: &Config, host: Option<&Host>) {
-        let in_use = host.and_then(|host| host.libvirt.as_ref());
-        if in_use.is_none() && !config.libvirt.has_patterns() {
-            return self
-                .ok("libvirt", "not in use: no domain is protected, and libvirt.protect is empty");
-        }
-        let reached = match in_use {
-            Some(libvirt) => libvirt.problem.clone().map_or_else(|| Ok(libvirt.uri.clone()), Err),
-            None => Connection::connect(&config.libvirt.uri)
-                .map(|_| config.libvirt.uri.clone())
-                .map_err(|error| error.to_string()),
-        };
-        self.require("libvirt", reached, "systemctl start libvirtd");
-        self.hook("libvirt hook", LIBVIRT_HOOK, ", then systemctl reload libvirtd");
-    }
-
-    fn xen(&mut self, config: &Config, host: Option<&Host>) {
-        if !Xen::is_here() && !config.xen.has_patterns() {
-            return;
-        }
-        let reached = match host.and_then(|host| host.xen.as_ref()?.problem.clone()) {
-            Some(problem) => Err(problem),
-            None => Xen::connect()
-                .map(|_| "libxl and xenstore answer")
-                .map_err(|error| error.to_string()),
-        };
-        self.require("xen", reached, "systemctl start xen, then systemctl restart xfilter");
-        self.hook("xen hook", XEN_HOOK, "");
-        for script in Xen::connect().and_then(Xen::vif_scripts).unwrap_or_default() {
-            if fs::read_to_string(&script).is_ok_and(|text| !text.contains("call_hooks")) {
-                let finding =
-                    format!("{script:?} runs no hook, so a domain can send before it is filtered");
-                self.flag(
-                    Status::Warning,
-                    "xen hook",
-                    finding,
-                    "add the line: call_hooks vif post",
-                );
-            }
-        }
-    }
-
-    fn hook(&mut self, check: &str, path: &str, next_step: &str) {
-        let found = match fs::metadata(path) {
-            Ok(hook) if hook.permissions().mode() & 0o100 != 0 => Ok(path),
-            _ => Err(format!("without {path}, a domain can send before it is filtered")),
-        };
-        self.require(check, found, &format!("install the package or run make install{next_step}"));
-    }
-
     fn jail(&mut self, jail: &Jail) {
         let Some(interface) = &jail.interface else { return };
         let Some(cause) = &interface.fallback else { return };
@@ -274,8 +221,7 @@ impl Checks {
         if let Some(reason) =
             vm.reason.as_ref().filter(|_| is_active && vm.policy["introspection"] == "on")
         {
-            let fix =
-                "give it a profile (xfilter profile build), or set introspection = \"off\" for it";
+            let fix = "do as it says, or give it a profile (xfilter profile build), or set introspection = \"off\" for it";
             self.flag(Status::Warning, &check, format!("header rules only: {reason}"), fix);
         }
         if let (Some("helper"), Some(problem)) = (vm.inspector.as_deref(), &vm.inspector_note) {
@@ -309,10 +255,10 @@ pub fn run(output: Output) -> Result<()> {
     let host = checks.agent();
     checks.store(host.as_ref());
     let config = checks.config(host.as_ref());
-    checks.libvirt(&config, host.as_ref());
-    checks.xen(&config, host.as_ref());
+    let vms: Vec<Vm> = if host.is_some() { client::get("/v1/vms")? } else { Vec::new() };
+    checks.toolstacks(&config, host.as_ref(), host.is_none() || !vms.is_empty());
+    vms.iter().for_each(|vm| checks.vm(vm));
     if host.is_some() {
-        client::get::<Vec<Vm>>("/v1/vms")?.iter().for_each(|vm| checks.vm(vm));
         client::get::<Vec<Jail>>("/v1/jails")?.iter().for_each(|jail| checks.jail(jail));
     }
     output.show(&checks.0, |checks| {
