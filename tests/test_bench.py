@@ -47,3 +47,10 @@ def test_publishing_replaces_only_the_tables_that_were_measured(tmp_path):
     (tmp_path / "web.md").write_text("| new |\n")
     page = "<!-- table: web -->\n\n| {} |\n\nText.\n\n<!-- table: drops -->\n\n| old |\n"
     assert renewed(page.format("old |\n| older"), tmp_path) == page.format("new")
+
+
+def test_publishing_keeps_the_targets_that_were_not_measured(tmp_path):
+    web, drops = (f"| {TARGETS[name].measure} | {{}} |\n" for name in ("web", "drops"))
+    (tmp_path / "targets.md").write_text(drops.format("new"))
+    page = f"<!-- table: targets -->\n\n{web}{drops}"
+    assert renewed(page.format("old", "old"), tmp_path) == page.format("old", "new")

@@ -2,6 +2,7 @@
 
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from lab.agent import Agent
 from lab.crowd import crowd
@@ -37,8 +38,9 @@ def many_ports(network, report):
     with crowd(network, "6.1", sizes[-1]) as (_, ports):
         agent = Agent().start()
         for size in sizes:
-            for port in ports[len(agent.json("vm", "list")) : size]:
-                agent.protect(port, port.tap)
+            with ThreadPoolExecutor(2) as pool:
+                more = ports[len(agent.json("vm", "list")) : size]
+                list(pool.map(lambda port: agent.protect(port, port.tap), more))
             runs = [(*restart(agent), seconds(lambda: agent("metrics"))) for _ in range(3)]
             means.append([stats.mean(column) for column in zip(*runs, strict=True)])
             rows.append([size, *(f"{it:.2f}" for it in means[-1])])

@@ -197,10 +197,15 @@ impl Toolstacks {
         }
     }
 
-    /// Those in which commands look for domains. libvirt says best what is missing if there is none.
+    pub fn installed(&self) -> Vec<Arc<dyn Toolstack>> {
+        installed(&self.config.get()).iter().map(|it| self.of(it)).collect()
+    }
+
+    /// Those in which a command looks for its domain. libvirt says best what is missing if there is none.
     pub fn local(&self) -> Vec<Arc<dyn Toolstack>> {
-        let here: Vec<_> = installed(&self.config.get()).iter().map(|it| self.of(it)).collect();
-        if here.is_empty() { vec![self.libvirt.clone()] } else { here }
+        Some(self.installed())
+            .filter(|it| !it.is_empty())
+            .unwrap_or_else(|| vec![self.libvirt.clone()])
     }
 
     /// A toolstack that fails is passed over if another has the domain.

@@ -55,7 +55,7 @@ async fn list_vms(call: Call) -> Response {
 async fn list_domains(call: Call) -> Response {
     call.json(|agent| {
         let mut all = Vec::new();
-        for toolstack in agent.toolstacks.local() {
+        for toolstack in agent.toolstacks.installed() {
             all.extend(toolstack.list()?.into_iter().map(|it| shapes::HostDomain {
                 uuid: it.uuid,
                 toolstack: toolstack.machine().as_ref().into(),
