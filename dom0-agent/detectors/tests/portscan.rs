@@ -19,6 +19,18 @@ fn a_scan_is_confirmed_early_whether_refused_or_ignored() {
 }
 
 #[test]
+fn syns_that_are_repeated_as_their_sockets_close_do_not_widen_the_blame() {
+    let mut guest = Guest::new();
+    (1..=20).for_each(|port| guest.send(flow(1, port), &process(7, 501), None));
+    guest.wait(1000);
+    let closed = Sender::User { uid: 501, cgroup: None };
+    (11..=20).for_each(|port| guest.send(flow(1, port), &closed, None));
+    (21..=30).for_each(|port| guest.send(flow(1, port), &process(7, 501), None));
+    guest.wait(1100);
+    assert!(guest.blames(7), "{:?}", guest.culprit());
+}
+
+#[test]
 fn bystanders_are_not_blamed_even_when_they_fail_more_often() {
     let mut guest = Guest::new();
     for port in 1..1000 {

@@ -92,8 +92,19 @@ impl Failures {
     ) {
         if let Some(sender) = sender {
             for index in self.concerned(flow).collect::<Vec<_>>() {
-                self.inquiries[index].1.attempt(*flow, sender, now);
-                inquiries.cited.push(self.inquiries[index].0);
+                let (symptom, inquiry) = &mut self.inquiries[index];
+                // The kernel repeats a SYN after a second, just as a scanner gives up on it. Those from before
+                // the inquiry would accuse its whole user, a moment before its new ones name it.
+                let is_stale_retry = matches!(sender, Sender::User { .. })
+                    && now < inquiry.opened + 2 * PATIENCE
+                    && self
+                        .tallies
+                        .get(symptom)
+                        .is_some_and(|it| it.is_innocent(&destination(flow)).is_some());
+                if !is_stale_retry {
+                    inquiry.attempt(*flow, sender, now);
+                    inquiries.cited.push(*symptom);
+                }
             }
         }
         for (symptom, bar) in self.symptoms_of(flow) {
