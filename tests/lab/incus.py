@@ -6,7 +6,6 @@ import sys
 
 from . import debian, initramfs, kernels
 from .console import Console
-from .kernels import output
 from .kvm import KvmHost
 from .paths import CACHE
 
@@ -20,14 +19,9 @@ def fetch():
         return
     print("Downloading Debian's Incus for the lab", file=sys.stderr)
     with kernels.staging(ROOT) as folder:
-        (folder / "archives/partial").mkdir(parents=True)
         backports = f"{debian.suite()}-backports"
         archive = kernels.Archive(debian.suite(), folder, backports)
-        options = [*archive.options, "-oDir::State::Status=/var/lib/dpkg/status"]
-        options += ["--no-install-recommends", "--download-only", "--yes", "-t", backports]
-        output("apt-get", *options, "install", *PACKAGES)
-        for deb in (folder / "archives").glob("*.deb"):
-            output("dpkg", "-x", deb, folder / "root")
+        archive.unpack(PACKAGES, "-oDir::State::Status=/var/lib/dpkg/status", "-t", backports)
 
 
 class IncusHost(KvmHost):

@@ -86,6 +86,14 @@ class Archive:
         output("apt-get", *self.options, "download", *packages, cwd=self.folder)
         return list(self.folder.glob("*.deb"))
 
+    def unpack(self, packages, *options):
+        """Into the folder's `root`, with their dependencies."""
+        (self.folder / "archives/partial").mkdir(parents=True)
+        options = [*self.options, *options, "--no-install-recommends", "--download-only", "--yes"]
+        output("apt-get", *options, "install", *packages)
+        for deb in (self.folder / "archives").glob("*.deb"):
+            output("dpkg", "-x", deb, self.folder / "root")
+
 
 @contextlib.contextmanager
 def staging(destination):

@@ -3,7 +3,6 @@
 import sys
 
 from . import kernels
-from .kernels import output
 from .paths import CACHE
 
 ROOT = CACHE / "suricata"
@@ -16,8 +15,4 @@ def fetch():
         return
     print("Downloading Debian's Suricata for the lab", file=sys.stderr)
     with kernels.staging(ROOT) as folder:
-        (folder / "archives/partial").mkdir(parents=True)
-        options = [*kernels.Archive("trixie", folder).options, "--no-install-recommends"]
-        output("apt-get", *options, "--download-only", "--yes", "install", "suricata")
-        for deb in (folder / "archives").glob("*.deb"):
-            output("dpkg", "-x", deb, folder / "root")
+        kernels.Archive("trixie", folder).unpack(["suricata"])
