@@ -34,6 +34,7 @@ LINT_PACKAGES := clang-format python3-venv shellcheck
 # Guest tests run on the first kernel, unless they are marked otherwise.
 KERNELS := 6.1+tenant+kvm+xen,5.10,6.12,backport
 ALL_KERNELS := 6.1+debian+tenant+kvm+incus+xen+suricata+strongswan,5.10,6.12,backport
+SMALL_KERNELS := modular,exports,no-btf,bare
 PYTHON := /usr/bin/python3 -B
 lab = $(SUDO) env PATH="$$PATH:/usr/sbin:/sbin" PYTHONPATH=tests CI="$(CI)" $(PYTHON) -m lab $(1) $(PYTHON)
 
@@ -43,7 +44,7 @@ SHELL_FILES := .ci/run $(wildcard scripts/* $(PACKAGING)/debian/p*) $(PACKAGING)
 	$(PACKAGING)/xen-hook tests/guest/init tests/guest/dom0
 
 .PHONY: all toolchain helper xen install deb lab demo lint format openapi test-builds check test \
-	test-dwarf test-git test-xen test-link test-slow test-kernels test-all fuzz bench-tools bench bench-quick \
+	test-dwarf test-git test-xen test-link test-slow test-kernels test-small-kernels test-all fuzz bench-tools bench bench-quick \
 	bench-xen bench-publish clean
 .NOTPARALLEL:
 
@@ -180,7 +181,11 @@ test-kernels: lab $(SERVERS) $(PROMTOOL)
 	@scripts/install-packages $(TEST_PACKAGES)
 	$(call lab,$(ALL_KERNELS)) -m pytest --matrix -m other_kernel $(PYTEST_FLAGS)
 
-test-all: test test-slow test-kernels test-xen test-link test-dwarf test-git bench-quick
+test-small-kernels: lab
+	@scripts/install-packages $(TEST_PACKAGES) bc bison flex
+	$(call lab,$(SMALL_KERNELS)) -m pytest --matrix -m 'not slow' tests/test_senders.py tests/test_small_kernels.py $(PYTEST_FLAGS)
+
+test-all: test test-slow test-kernels test-small-kernels test-xen test-link test-dwarf test-git bench-quick
 
 FUZZ_FLAGS := -max_total_time=300
 fuzz: toolchain

@@ -3,6 +3,7 @@ import os
 import uuid
 
 import pytest
+from lab import kernels
 from lab.agent import Agent
 from lab.etcd import Etcd, Member
 from lab.guest import Guest, Shape
@@ -119,8 +120,12 @@ def own_guest(network):
 
 
 @pytest.fixture
-def agent():
+def agent(request):
     agent = Agent().start()
+    if "kernel" in request.fixturenames:
+        kernel = kernels.cached(request.getfixturevalue("kernel"))
+        if kernel.detached_btf:
+            agent("profile", "build", "--btf", kernel.detached_btf, "--release", kernel.release)
     yield agent
     print(*agent.log.read_text().splitlines()[-12:], sep="\n")
     agent.close()

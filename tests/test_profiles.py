@@ -1,6 +1,7 @@
 """Profiles that are built from files."""
 
 import json
+import lzma
 import shutil
 
 import pytest
@@ -46,6 +47,36 @@ def test_btf_and_a_system_map_make_a_profile(agent, unprotected, kernel_files):
     stored = assert_protects_alone(agent, unprotected, lambda: build(agent, *kernel_files))
     assert stored["release"] == unprotected.release
     assert "task_struct.tasks" in agent("profile", "show", stored["name"])
+
+
+def test_btf_alone_makes_a_profile_however_it_is_packed(agent, unprotected, kernel_files, tmp_path):
+    btf, name = kernel_files[0], f"{unprotected.release}.btf"
+    shutil.copy(btf, tmp_path / name)
+    (tmp_path / f"{name}.xz").write_bytes(lzma.compress(btf.read_bytes(), preset=0))
+    output("tar", "-I", "xz -0", "-cf", f"{name}.tar.xz", name, cwd=tmp_path)
+    built = []
+    for ending in "", ".xz", ".tar.xz":
+        agent("profile", "build", "--btf", tmp_path / f"{name}{ending}")
+        built.append(agent.json("profile", "show", unprotected.release))
+    assert built[0] == built[1] == built[2]
+    assert (built[0]["symbols"], built[0]["widths"]["sock.sk_protocol"]) == ({}, 16)
+    agent.protect(unprotected)
+    _, trial = agent.json("profile", "verify", "web")
+    assert (trial["profile"], trial["fits"], trial["differences"]) == (
+        unprotected.release,
+        True,
+        [],
+    )
+
+    (tmp_path / "1.btf.xz").write_bytes(lzma.compress(bytes(65 << 20), preset=0))
+    (tmp_path / "2.btf.tar.xz").write_bytes((tmp_path / f"{name}.tar.xz").read_bytes()[:9999])
+    for file, message in (
+        (btf, "--release"),
+        ("1.btf.xz", "64 MiB"),
+        ("2.btf.tar.xz", "cannot read"),
+    ):
+        done = agent.attempt("profile", "build", "--btf", tmp_path / file)
+        assert done.returncode == 1 and message in done.stderr
 
 
 @pytest.mark.debug_package

@@ -48,7 +48,7 @@ def test_a_scan_is_stopped_after_every_event_of_a_vms_life(agent, proxmox, netwo
     assert [it["name"] for it in agent.json("vm", "list")] == ["shop"]
     vm.rename("web")
     agent.restart()
-    wait_for(lambda: listed(agent)[101]["name"] == "web", "its first name")
+    wait_for(lambda: listed(agent).get(101, {}).get("name") == "web", "its first name")
     await_kernel(agent, vm)
     assert opens(vm, 501) and network.probed() == set()
     assert agent.events("vm-unprotected") == agent.events("filter-restored") == []

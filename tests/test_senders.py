@@ -95,6 +95,8 @@ def test_sender_is_resolved(agent, watched, method, kind, host, uid, result):
 
 
 @pytest.mark.kernels_except("5.10")
+@pytest.mark.kernels_except("modular")
+@pytest.mark.kernels_except("exports")
 @pytest.mark.parametrize("host", [SILENT_HOST, SILENT_HOST6])
 def test_mptcp_is_resolved(agent, watched, host):
     pid = send(watched, "mptcp", 501, host)

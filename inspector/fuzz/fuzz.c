@@ -102,6 +102,7 @@ static enum xf_status inspect(uint8_t mode, struct xf_lookup lookups[SAMPLE_FLOW
     reads = 0;
     xf_check_profile(&guest);
     xf_processes_are_locked(&guest);
+    xf_cgroups_in_use(&guest);
     reads = 0;
     xf_find_process(&guest, SAMPLE_PID, &(struct xf_lookup){0});
     reads = 0;

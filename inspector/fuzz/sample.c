@@ -61,9 +61,9 @@ static void point_at_itself(struct sample *s, uint64_t object, const enum xf_fie
 
 static uint64_t add_process(struct sample *s, uint32_t pid, uint32_t uid, uint64_t parent)
 {
-    static const enum xf_field own[] = {XF_TASK_LEADER,    XF_TASK_CRED,  XF_TASK_SIGNAL,
-                                        XF_TASK_CFS_RQ,    XF_CFS_RQ_RQ,  XF_TASK_CGROUPS,
-                                        XF_CSS_SET_CGROUP, XF_TASK_FILES, XF_TASK_MM};
+    static const enum xf_field own[] = {
+        XF_TASK_LEADER,  XF_TASK_CRED,   XF_TASK_SIGNAL,      XF_TASK_CFS_RQ, XF_CFS_RQ_RQ,
+        XF_TASK_CGROUPS, XF_LINK_CGROUP, XF_CGROUP_HIERARCHY, XF_TASK_FILES,  XF_TASK_MM};
     uint64_t task = fresh(s), table = child(s, task, XF_FILES_TABLE);
 
     point_at_itself(s, task, own, sizeof(own) / sizeof(*own));
@@ -72,6 +72,10 @@ static uint64_t add_process(struct sample *s, uint32_t pid, uint32_t uid, uint64
     sample_set(s, task, XF_CRED_UID, uid);
     sample_set(s, task, XF_TASK_PARENT, parent);
     sample_set(s, task, XF_CGROUP_NODE, s->cgroup_node);
+    /* Its cgroup is of version 1. */
+    sample_set(s, task, XF_CSS_SET_CGROUP, s->profile.symbol[XF_ROOT_CGROUP]);
+    list_of_one(s, sample_member(task, XF_CSS_SET_LINKS), task, XF_LINK_NODE);
+    sample_set(s, task, XF_HIERARCHY_NAME, XF_SYSTEMD);
     sample_set(s, task, XF_FILES_USERS, 1);
     sample_set(s, table, XF_FDTABLE_MAX, 64);
     sample_set(s, table, XF_FDTABLE_OPEN, table);
@@ -105,6 +109,7 @@ static void add_processes(struct sample *s)
 {
     uint64_t idle = s->profile.symbol[XF_INIT_TASK] = fresh(s), root, file, mount;
 
+    s->profile.symbol[XF_ROOT_CGROUP] = idle;
     s->cgroup_node = fresh(s);
     root = child(s, s->cgroup_node, XF_KERNFS_PARENT);
     sample_set(s, s->cgroup_node, XF_KERNFS_NAME, text(s, s->cgroup_node, "name"));
@@ -172,12 +177,14 @@ static void add_nat(struct sample *s)
     list_of_one(s, s->profile.symbol[XF_MODULES] = module, module, XF_MODULE_LIST);
     text(s, sample_member(module, XF_MODULE_NAME), "nf_conntrack");
     sample_set(s, module, XF_MODULE_KALLSYMS, module);
-    sample_set(s, module, XF_KALLSYMS_COUNT, 2);
+    sample_set(s, module, XF_KALLSYMS_COUNT, 1);
     sample_set(s, module, XF_KALLSYMS_STRINGS, text(s, symbols + 128, "nf_conntrack_hash"));
-    text(s, symbols + 160, "nf_conntrack_htable_size");
     put(s, symbols + 8, slots + 8);
-    put(s, symbols + 24, 32);
-    put(s, symbols + 32, slots + 16);
+    /* The other is only exported. */
+    sample_set(s, module, XF_MODULE_EXPORTS, symbols + 256);
+    sample_set(s, module, XF_MODULE_EXPORT_COUNT, 1);
+    put(s, symbols + 256, slots + 16);
+    put(s, symbols + 264, text(s, symbols + 160, "nf_conntrack_htable_size"));
     put(s, slots, reply);
     put(s, slots + 8, slots);
     put(s, slots + 16, 1);
@@ -200,6 +207,8 @@ void sample_build(struct sample *s)
     s->profile.field[XF_SOCK_KERNEL_BIT] *= 8;
     s->profile.field[XF_SOCK_USER_LOCKS_BIT] *= 8;
     s->profile.field[XF_UDP_SLOT_SIZE] = 16;
+    s->profile.field[XF_EXPORT_SIZE] = 16;
+    s->profile.field[XF_EXPORT_NAME] = 8;
     s->profile.field[XF_CONNECTION_TUPLES] = 0;
     s->profile.field[XF_TUPLE_SIZE] = 4096;
     /* One large page maps all RAM, both at 0 and at the base. */

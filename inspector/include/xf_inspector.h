@@ -32,15 +32,21 @@ struct xf_memory {
     void *context;
 };
 
+/* The addresses of variables that are in a module, or else in the kernel, or 0. */
+struct xf_module_symbols {
+    uint64_t conntrack_slots;
+    uint64_t conntrack_slot_count;
+    uint64_t raw6_slots;
+    bool has_conntrack_module;
+};
+
 /* What one call learns for the next. Zero it for each boot; it changes speed, never results. */
 struct xf_memo {
     uint64_t recent_senders[XF_RECENT_SENDERS];
     /* By family: which of the known TCP hash functions has been seen to hold, from 1. */
     uint32_t tcp_formula[2];
     uint64_t newest_module;
-    uint64_t conntrack_slots;
-    uint64_t conntrack_slot_count;
-    bool has_conntrack_module;
+    struct xf_module_symbols symbols;
     /* By a hash of a file's address: in which stretch of a large descriptor table it was seen. */
     uint16_t places[1 << XF_PLACE_BITS];
 };
@@ -219,6 +225,18 @@ enum xf_status xf_check_profile(const struct xf_guest *guest);
 /* Whether a vCPU is changing the process list. In a paused guest it then stays half changed, and no
  * retry helps until the guest has run again. */
 bool xf_processes_are_locked(const struct xf_guest *guest);
+
+enum xf_cgroups {
+    /* Every process is in the root, as far as the inspector can tell. */
+    XF_NO_CGROUPS,
+    /* Only systemd's hierarchy has any, and sockets have no place in that. */
+    XF_CGROUPS_1,
+    XF_CGROUPS_2,
+    /* The profile does not say enough. */
+    XF_UNKNOWN_CGROUPS,
+};
+
+enum xf_cgroups xf_cgroups_in_use(const struct xf_guest *guest);
 
 /* Oldest first. On XF_TORN, discard what was reported and call again. */
 enum xf_status xf_list_processes(const struct xf_guest *guest,

@@ -57,10 +57,9 @@ struct xf_probed_guest {
     uint32_t field[XF_PROBE_FIELD_COUNT];
     /* As rules have it. */
     uint64_t boot;
-    /* Of the first network namespace. Each boot draws its own. Its address is in the direct map,
-     * which spares the page tables. */
-    uint64_t hash_mix_address;
-    uint32_t hash_mix;
+    /* Each boot draws its own. Its address is in the direct map, which spares the page tables. */
+    uint64_t boot_mark_address;
+    uint32_t boot_mark;
     /* By address. Those that are left over begin at XF_NO_BANK. */
     struct xf_bank banks[XF_MAX_BANKS];
 };

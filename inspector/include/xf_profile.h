@@ -8,7 +8,7 @@
 #include <stdint.h>
 
 /* Changes with either list below. */
-#define XF_PROFILE_VERSION 3
+#define XF_PROFILE_VERSION 4
 
 /* Guest virtual addresses. One that the kernel lacks is 0. */
 enum xf_symbol {
@@ -28,6 +28,7 @@ enum xf_symbol {
     XF_CONNTRACK_SLOTS,
     XF_CONNTRACK_SLOT_COUNT,
     XF_TASKLIST_LOCK,
+    XF_ROOT_CGROUP,
     XF_SYMBOL_COUNT
 };
 
@@ -55,6 +56,12 @@ enum xf_field {
     XF_CFS_RQ_RQ,
     XF_RQ_CLOCK,
     XF_CSS_SET_CGROUP,
+    XF_CSS_SET_LINKS,
+    XF_LINK_NODE,
+    XF_LINK_CGROUP,
+    XF_CGROUP_HIERARCHY,
+    XF_HIERARCHY_NAME,
+    XF_CGROUP_DESCENDANTS,
     XF_CGROUP_NODE,
     XF_KERNFS_PARENT,
     XF_KERNFS_NAME,
@@ -101,6 +108,7 @@ enum xf_field {
     XF_SOCK_LISTENER,
     XF_SOCK_TYPE,
     XF_SOCK_PROTOCOL,
+    XF_SOCK_WIDE_PROTOCOL,
     XF_SOCK_SOCKET,
     XF_SOCK_UID,
     XF_SOCK_CGROUP,
@@ -138,6 +146,7 @@ enum xf_field {
     XF_UDP_TABLE_SLOTS,
     XF_UDP_TABLE_MASK,
     XF_UDP_SLOT_SIZE,
+    XF_RAW_TABLE_SLOTS,
 
     XF_MODULE_LIST,
     XF_MODULE_NAME,
@@ -145,6 +154,11 @@ enum xf_field {
     XF_KALLSYMS_SYMBOLS,
     XF_KALLSYMS_COUNT,
     XF_KALLSYMS_STRINGS,
+    XF_MODULE_EXPORTS,
+    XF_MODULE_EXPORT_COUNT,
+    XF_EXPORT_SIZE,
+    XF_EXPORT_NAME,
+    XF_EXPORT_NAME_OFFSET,
     XF_CONNECTION_TUPLES,
     XF_CONNECTION_NET,
     XF_TUPLE_SIZE,
@@ -157,6 +171,11 @@ enum xf_field {
     XF_TUPLE_DST_PORT,
     XF_FIELD_COUNT
 };
+
+/* The name of systemd's hierarchy of version 1 cgroups, read as one word. */
+#define XF_SYSTEMD 0x00646d6574737973ULL
+/* systemd makes its hierarchy first, and a kernel has fewer controllers than this. */
+#define XF_MAX_HIERARCHIES 16
 
 struct xf_paging {
     /* The guest physical address of a top-level page table. A paravirtualized Xen guest has machine

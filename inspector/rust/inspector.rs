@@ -32,6 +32,17 @@ pub enum Method<'a> {
     Traversal(Option<&'a Filter>),
 }
 
+/// Which a guest uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cgroups {
+    None,
+    /// Only in systemd's hierarchy, where sockets have none.
+    Version1,
+    Version2,
+    /// Its profile does not say enough.
+    Unknown,
+}
+
 #[derive(Clone)]
 pub struct Inspector {
     profile: Box<xf_profile>,
@@ -109,6 +120,16 @@ impl Inspector {
     pub fn profile_fits(&mut self, memory: &dyn Memory) -> bool {
         // SAFETY: everything pointed at outlives the call.
         retry(|| (unsafe { xf_check_profile(&self.guest(&memory)) }, ())).is_ok()
+    }
+
+    pub fn cgroups(&mut self, memory: &dyn Memory) -> Cgroups {
+        // SAFETY: everything pointed at outlives the call.
+        match unsafe { xf_cgroups_in_use(&self.guest(&memory)) } {
+            XF_NO_CGROUPS => Cgroups::None,
+            XF_CGROUPS_1 => Cgroups::Version1,
+            XF_CGROUPS_2 => Cgroups::Version2,
+            _ => Cgroups::Unknown,
+        }
     }
 
     /// Oldest first.

@@ -12,7 +12,7 @@ pub mod sys {
 }
 
 pub use copier::{BLOCK_BYTES, Block, Copier, MAX_FETCH};
-pub use inspector::{Error, Inspector, Method};
+pub use inspector::{Cgroups, Error, Inspector, Method};
 pub use memory::{AddressSpace, GuestPhys, GuestVirt, Mapping, Memory, Paging, Window};
 pub use sys::xf_finding as ProbeFinding;
 pub use text::{is_verbatim, printable};

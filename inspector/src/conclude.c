@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /* From the sockets that fit a flow to its sender. Wherever two users remain, the answer is
  * "unknown". */
+#include "cgroups.h"
 #include "process.h"
 #include "suspects.h"
 

@@ -65,10 +65,10 @@ static bool undo_nat(struct xf_walk *w, struct xf_lookup *lookup)
 
 static void search_one(struct xf_walk *w, struct xf_lookup *lookup)
 {
-    if (xf_is_rare(lookup->flow.proto))
-        xf_traverse(w, NULL, lookup, 1);
-    else
+    if (xf_can_search_tables(w, lookup->flow.proto) || lookup->flow.flags & XF_FLOW_ONLY_RAW)
         search_tables(w, lookup);
+    else
+        xf_traverse(w, NULL, lookup, 1);
 }
 
 /* Each flow has steps of its own, so that one sender cannot use up another's. */

@@ -1,61 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 /* Looks a flow up in the guest's connection tracker. Its hash function has changed often and takes
  * a long key, so the table is searched whole. */
+#include "modules.h"
 #include "network.h"
-
-/* Elf64_Sym */
-#define SYMBOL_SIZE 24
-#define SYMBOL_VALUE 8
-
-static bool text_is(struct xf_walk *w, uint64_t virt, const char *wanted)
-{
-    char text[32];
-    uint32_t i = 0;
-
-    xf_read_text(w, virt, text, sizeof(text));
-    while (text[i] && text[i] == wanted[i])
-        i++;
-    return text[i] == wanted[i];
-}
-
-static void read_module_symbols(struct xf_walk *w, uint64_t module, struct xf_memo *memo)
-{
-    uint64_t kallsyms = xf_get64(w, module, XF_MODULE_KALLSYMS);
-    uint64_t symbol = xf_get64(w, kallsyms, XF_KALLSYMS_SYMBOLS);
-    uint64_t strings = xf_get64(w, kallsyms, XF_KALLSYMS_STRINGS);
-
-    for (uint32_t left = xf_get32(w, kallsyms, XF_KALLSYMS_COUNT); left && xf_step(w); left--) {
-        uint64_t name = strings + xf_load32(w, symbol);
-
-        if (text_is(w, name, "nf_conntrack_hash"))
-            memo->conntrack_slots = xf_load64(w, symbol + SYMBOL_VALUE);
-        else if (text_is(w, name, "nf_conntrack_htable_size"))
-            memo->conntrack_slot_count = xf_load64(w, symbol + SYMBOL_VALUE);
-        symbol += SYMBOL_SIZE;
-    }
-}
-
-/* The tracker is usually a module. It is looked for again whenever another module has been loaded.
- */
-static void locate_tracker(struct xf_walk *w, struct xf_memo *memo)
-{
-    struct xf_list modules = xf_list(w, w->symbol[XF_MODULES], XF_MODULE_LIST, XF_FORWARDS);
-    uint64_t newest = w->symbol[XF_MODULES] ? xf_next(w, &modules) : 0;
-
-    if (newest && newest == memo->newest_module)
-        return;
-    memo->newest_module = newest;
-    memo->conntrack_slots = w->symbol[XF_CONNTRACK_SLOTS];
-    memo->conntrack_slot_count = w->symbol[XF_CONNTRACK_SLOT_COUNT];
-    memo->has_conntrack_module = false;
-    for (uint64_t module = newest; module && !memo->conntrack_slots;
-         module = xf_next(w, &modules)) {
-        if (text_is(w, xf_at(w, module, XF_MODULE_NAME), "nf_conntrack")) {
-            memo->has_conntrack_module = true;
-            read_module_symbols(w, module, memo);
-        }
-    }
-}
 
 static struct xf_tuple read_tuple(struct xf_walk *w, uint64_t entry, bool is_ipv4)
 {
@@ -114,20 +61,19 @@ static bool search_chain(struct xf_walk *w, uint64_t entry, uint64_t slot, void 
 
 bool xf_undo_nat(struct xf_walk *w, struct xf_lookup *lookup)
 {
-    struct xf_memo *memo = w->guest->memo;
+    const struct xf_module_symbols *tracker;
     struct xf_tuple outside = lookup->inside.tuple;
 
     lookup->evades_tracker = !xf_has(w, XF_CONNECTION_NET);
     if (lookup->evades_tracker || w->status != XF_OK)
         return false;
-    locate_tracker(w, memo);
-    if (memo->conntrack_slots && memo->conntrack_slot_count)
-        xf_each_chain(w, xf_load64(w, memo->conntrack_slots),
-                      xf_load32(w, memo->conntrack_slot_count), search_chain, lookup);
+    tracker = xf_module_symbols(w);
+    if (tracker->conntrack_slots && tracker->conntrack_slot_count)
+        xf_each_chain(w, xf_load64(w, tracker->conntrack_slots),
+                      xf_load32(w, tracker->conntrack_slot_count), search_chain, lookup);
     else
-        lookup->evades_tracker = memo->has_conntrack_module;
-    /* The module may have been unloaded. */
+        lookup->evades_tracker = tracker->has_conntrack_module;
     if (w->status != XF_OK)
-        memo->newest_module = 0;
+        xf_forget_modules(w);
     return !xf_same_tuple(&lookup->inside.tuple, &outside);
 }

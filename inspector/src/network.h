@@ -71,6 +71,12 @@ static inline struct xf_list xf_namespaces(const struct xf_walk *w)
     return xf_list(w, w->symbol[XF_NET_NAMESPACES], XF_NET_LIST, XF_FORWARDS);
 }
 
+/* Where it is absent, the kernel's hashes cannot be computed. */
+static inline uint32_t xf_hash_mix(struct xf_walk *w, uint64_t net)
+{
+    return xf_has(w, XF_NET_HASH_MIX) ? xf_get32(w, net, XF_NET_HASH_MIX) : 0;
+}
+
 bool xf_net_has_address(struct xf_walk *w, uint64_t net, const struct xf_address *address);
 /* Whether the guest has the address, or a container that its root has set up. */
 bool xf_is_own_address(struct xf_walk *w, const struct xf_address *address);

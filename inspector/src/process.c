@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: MIT */
+#include "cgroups.h"
 #include "process.h"
 
 #define TASK_RUNNING 0
@@ -31,14 +32,6 @@ bool xf_is_active(struct xf_walk *w, uint64_t process)
             return true;
     }
     return false;
-}
-
-uint64_t xf_cgroup_of(struct xf_walk *w, uint64_t process)
-{
-    if (!xf_has(w, XF_TASK_CGROUPS))
-        return 0;
-    return xf_get64(w, xf_get64(w, xf_youngest_thread(w, process), XF_TASK_CGROUPS),
-                    XF_CSS_SET_CGROUP);
 }
 
 void xf_read_task(struct xf_walk *w, uint64_t process, struct xf_task *task)

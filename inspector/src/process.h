@@ -39,8 +39,6 @@ static inline uint32_t xf_uid(struct xf_walk *w, uint64_t process)
 bool xf_is_listed(struct xf_walk *w, uint64_t process);
 /* False only if the process has certainly not run lately. */
 bool xf_is_active(struct xf_walk *w, uint64_t process);
-/* 0 if the kernel has none. */
-uint64_t xf_cgroup_of(struct xf_walk *w, uint64_t process);
 void xf_read_task(struct xf_walk *w, uint64_t process, struct xf_task *task);
 /* Fills in the lookup's task, parents, cgroup and program. */
 void xf_describe(struct xf_walk *w, uint64_t process, struct xf_lookup *lookup);

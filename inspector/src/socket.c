@@ -8,9 +8,19 @@
 #define SOCK_RAW 3
 #define IPPROTO_RAW 255
 #define IPPROTO_MPTCP 262
+/* RHEL 8 has one byte for the protocol, and keeps this there instead. */
+#define NARROW_MPTCP 66
 #define ETH_P_ALL 0x0003
 #define ETH_P_IP 0x0800
 #define ETH_P_IPV6 0x86dd
+
+static bool is_mptcp(struct xf_walk *w, uint64_t sock)
+{
+    if (xf_has(w, XF_SOCK_WIDE_PROTOCOL))
+        return xf_get16(w, sock, XF_SOCK_WIDE_PROTOCOL) == IPPROTO_MPTCP;
+    return xf_get8(w, sock, XF_SOCK_PROTOCOL) == NARROW_MPTCP &&
+           xf_get16(w, sock, XF_SOCK_TYPE) == SOCK_STREAM;
+}
 
 enum xf_socket_kind xf_kind_of(struct xf_walk *w, uint64_t sock)
 {
@@ -21,11 +31,10 @@ enum xf_socket_kind xf_kind_of(struct xf_walk *w, uint64_t sock)
     if (family != XF_AF_INET && family != XF_AF_INET6)
         return XF_SOCKET_OTHER;
     type = xf_get16(w, sock, XF_SOCK_TYPE);
-    /* A single byte until Linux 5.6. MPTCP's number was chosen so that its low byte is TCP's. */
     protocol = xf_get8(w, sock, XF_SOCK_PROTOCOL);
     if (type == SOCK_RAW)
         return XF_SOCKET_RAW;
-    if (type == SOCK_STREAM && protocol == XF_TCP)
+    if (type == SOCK_STREAM && (protocol == XF_TCP || is_mptcp(w, sock)))
         return XF_SOCKET_TCP;
     if (type == SOCK_DGRAM && protocol == XF_UDP)
         return XF_SOCKET_UDP;
@@ -38,7 +47,7 @@ uint64_t xf_wire_socket(struct xf_walk *w, uint64_t sock)
 {
     uint64_t first = 0;
 
-    if (xf_has(w, XF_MPTCP_FIRST) && xf_get16(w, sock, XF_SOCK_PROTOCOL) == IPPROTO_MPTCP)
+    if (xf_has(w, XF_MPTCP_FIRST) && is_mptcp(w, sock))
         first = xf_get64(w, sock, XF_MPTCP_FIRST);
     return first ? first : sock;
 }

@@ -33,6 +33,8 @@ enum xf_closeness xf_closeness(struct xf_walk *w, const struct xf_flow *flow, ui
 void xf_consider(struct xf_walk *w, struct xf_lookup *lookup, uint64_t sock,
                  enum xf_socket_kind kind, uint64_t holder);
 
+/* If not, the protocol's sockets are found through their holders. */
+bool xf_can_search_tables(const struct xf_walk *w, uint8_t proto);
 /* Visits the UDP or ping sockets in the slot of the flow's source port. */
 void xf_each_datagram_socket(struct xf_walk *w, const struct xf_flow *flow,
                              void (*visit)(struct xf_walk *w, uint64_t sock,

@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: MIT */
+#include "cgroups.h"
 #include "descriptors.h"
 #include "suspects.h"
 
@@ -20,15 +21,6 @@ uint64_t xf_holder_of_fit(struct xf_walk *w, struct xf_fit *fit)
     if (xf_file_of(w, fit->sock) != file)
         xf_tear(w);
     return fit->holder;
-}
-
-uint64_t xf_cgroup_of_socket(struct xf_walk *w, uint64_t sock)
-{
-    uint64_t cgroup = xf_has(w, XF_SOCK_CGROUP) ? xf_get64(w, sock, XF_SOCK_CGROUP) : 0;
-
-    /* Before Linux 5.15 the word has two flag bits, and holds class ids instead if the first is
-     * set. */
-    return cgroup & 1 ? 0 : cgroup & ~3ULL;
 }
 
 static void add(struct xf_suspects *suspects, const struct xf_task *task, uint64_t process,

@@ -26,8 +26,6 @@ struct xf_suspects {
 /* 0 if no process holds the socket. The result is kept in `fit`. */
 uint64_t xf_holder_of_fit(struct xf_walk *w, struct xf_fit *fit);
 uint64_t xf_file_of(struct xf_walk *w, uint64_t sock);
-/* 0 if it is not known. */
-uint64_t xf_cgroup_of_socket(struct xf_walk *w, uint64_t sock);
 
 void xf_suspect_process(struct xf_walk *w, struct xf_suspects *suspects, uint64_t process);
 void xf_suspect_user(struct xf_suspects *suspects, uint32_t uid, uint64_t cgroup);

@@ -123,8 +123,7 @@ static bool search_by_hash(struct xf_walk *w, struct xf_lookup *lookup, uint64_t
     enum formula last = xf_is_ipv4(&lookup->inside.tuple.dst) ? PORT_ADDED : WHOLE_ADDRESSES;
     uint64_t table = table_of(w, net);
     uint64_t slots = xf_get64(w, table, XF_HASHINFO_SLOTS);
-    uint32_t mask = xf_get32(w, table, XF_HASHINFO_MASK),
-             net_mix = xf_get32(w, net, XF_NET_HASH_MIX);
+    uint32_t mask = xf_get32(w, table, XF_HASHINFO_MASK), net_mix = xf_hash_mix(w, net);
 
     for (enum formula formula = ALL_MIXED; formula <= last; formula++) {
         uint32_t value, slot;

@@ -3,6 +3,7 @@
 //! The agent runs as root and the BTF is the guest's, so it is read by safe code that does only this.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use crate::{Error, u32_at};
 
@@ -12,6 +13,11 @@ const MAGIC: [u8; 3] = [0x9f, 0xeb, 1];
 const MAX_STEPS: u32 = 100_000;
 const MAX_DEPTH: u32 = 16;
 
+/// A BPF program that is built into the kernel has less.
+const MIN_KERNEL_BYTES: usize = 128 << 10;
+
+const INTEGER: u32 = 1;
+const POINTER: u32 = 2;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 const HEAD_BYTES: usize = 12;
@@ -28,6 +34,14 @@ impl Type<'_> {
     fn kind(&self) -> u32 {
         self.info >> 24 & 0x7f
     }
+}
+
+/// In bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Member {
+    pub offset: u64,
+    /// `None` for an array.
+    pub width: Option<u64>,
 }
 
 pub struct Btf<'a> {
@@ -86,35 +100,58 @@ impl<'a> Btf<'a> {
         &rest[..memchr::memchr(0, rest).unwrap_or(rest.len())]
     }
 
-    /// The struct or union behind a type id, through typedefs and qualifiers.
-    fn aggregate(&self, mut id: u32) -> Option<Type<'a>> {
+    /// The type behind an id, through typedefs and qualifiers.
+    fn plain(&self, mut id: u32) -> Option<Type<'a>> {
         for _ in 0..MAX_DEPTH {
             let found = *self.types.get((id as usize).checked_sub(1)?)?;
             match found.kind() {
-                STRUCT | UNION => return Some(found),
                 8..=11 | 18 => id = found.size_or_target,
-                _ => return None,
+                _ => return Some(found),
             }
         }
         None
     }
 
-    /// A member's offset in bits and its type id. Anonymous structs and unions are looked into.
-    fn member(&self, of: Type<'a>, name: &str, depth: u32, steps: &mut u32) -> Option<(u64, u32)> {
+    fn aggregate(&self, id: u32) -> Option<Type<'a>> {
+        self.plain(id).filter(|found| matches!(found.kind(), STRUCT | UNION))
+    }
+
+    /// A bit field's width is in its struct if that has a flag, and else in its own type.
+    fn measure(&self, of: Type<'a>, id: u32, place: u32) -> Member {
+        let (offset, bits) =
+            if of.info >> 31 != 0 { (place & 0xff_ffff, place >> 24) } else { (place, 0) };
+        let (skipped, width) = match self.plain(id).map(|it| (it.kind(), it)) {
+            _ if bits != 0 => (0, Some(bits.into())),
+            Some((INTEGER, it)) => (it.rest[2], Some(it.rest[0].into())),
+            Some((POINTER, _)) => (0, Some(64)),
+            Some((STRUCT | UNION | 6 | 19, it)) => (0, Some(8 * u64::from(it.size_or_target))),
+            _ => (0, None),
+        };
+        Member { offset: u64::from(offset) + u64::from(skipped), width }
+    }
+
+    /// With its type id. Anonymous structs and unions are looked into.
+    fn member_of(
+        &self,
+        of: Type<'a>,
+        name: &str,
+        depth: u32,
+        steps: &mut u32,
+    ) -> Option<(Member, u32)> {
         for member in of.rest.chunks_exact(MEMBER_BYTES) {
             *steps = steps.checked_sub(1)?;
             let [its_name, id, place] = [0, 4, 8].map(|at| u32_at(member, at).unwrap_or(0));
-            let has_bitfields = of.info >> 31 != 0;
-            let bits = u64::from(if has_bitfields { place & 0xff_ffff } else { place });
             if self.text(its_name) == name.as_bytes() {
-                return Some((bits, id));
+                return Some((self.measure(of, id, place), id));
             }
             if its_name == 0
                 && depth < MAX_DEPTH
-                && let Some((inner, id)) =
-                    self.aggregate(id).and_then(|inner| self.member(inner, name, depth + 1, steps))
+                && let Some((inner, its_id)) = self
+                    .aggregate(id)
+                    .and_then(|inner| self.member_of(inner, name, depth + 1, steps))
             {
-                return Some((bits + inner, id));
+                let offset = self.measure(of, id, place).offset + inner.offset;
+                return Some((Member { offset, ..inner }, its_id));
             }
         }
         None
@@ -124,17 +161,17 @@ impl<'a> Btf<'a> {
         self.structs.get(name.as_bytes()).map(|index| self.types[*index])
     }
 
-    /// The offset of `struct.member.member`, in bits. Pointers are not followed.
-    pub fn bit_offset(&self, path: &str) -> Option<u64> {
+    /// Of `struct.member.member`. Pointers are not followed.
+    pub fn member(&self, path: &str) -> Option<Member> {
         let mut names = path.split('.');
         let mut within = self.named(names.next()?);
-        let (mut total, mut steps) = (0, MAX_STEPS);
+        let (mut whole, mut steps) = (Member { offset: 0, width: None }, MAX_STEPS);
         for name in names {
-            let (bits, id) = self.member(within?, name, 0, &mut steps)?;
-            total += bits;
+            let (member, id) = self.member_of(within?, name, 0, &mut steps)?;
+            whole = Member { offset: whole.offset + member.offset, ..member };
             within = self.aggregate(id);
         }
-        Some(total)
+        Some(whole)
     }
 
     pub fn size(&self, name: &str) -> Option<u32> {
@@ -142,11 +179,23 @@ impl<'a> Btf<'a> {
     }
 }
 
+/// Where the kernel's BTF is among its constants. Its strings come last.
+pub(crate) fn find(constants: &[u8]) -> Option<Range<usize>> {
+    let extent = |start: usize| {
+        let [header, types, _, strings, length] =
+            [4, 8, 12, 16, 20].map(|at| u32_at(constants, start + at).unwrap_or(u32::MAX) as usize);
+        let size = header + strings + length;
+        let is_sound = matches!(header, 24 | 32) && types == 0 && start + size <= constants.len();
+        (is_sound && size >= MIN_KERNEL_BYTES).then_some(start..start + size)
+    };
+    memchr::memmem::find_iter(constants, &MAGIC).filter_map(extent).max_by_key(Range::len)
+}
+
 /// The bytes after a type's head: a fixed part, and a part for each item.
 fn record_size(kind: u32, layouts: &[u8]) -> Option<(usize, usize)> {
     Some(match kind {
-        1 | 14 | 17 => (4, 0),
-        2 | 7..=12 | 16 | 18 => (0, 0),
+        INTEGER | 14 | 17 => (4, 0),
+        POINTER | 7..=12 | 16 | 18 => (0, 0),
         3 => (12, 0),
         STRUCT | UNION | 15 | 19 => (0, 12),
         6 | 13 => (0, 8),

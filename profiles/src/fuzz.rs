@@ -1,8 +1,8 @@
-//! The libFuzzer entry point for the kallsyms, BTF and note readers. `make fuzz` builds it.
+//! The libFuzzer entry point for the readers of kallsyms, exports, BTF and notes. `make fuzz` builds it.
 
 use std::sync::LazyLock;
 
-use crate::{Btf, Region, profile, samples};
+use crate::{Btf, Region, btf, profile, samples, unlisted};
 
 static KALLSYMS: LazyLock<Vec<Region>> =
     LazyLock::new(|| (0..samples::ARRANGEMENTS).map(samples::kallsyms).collect());
@@ -24,8 +24,8 @@ fn read_btf(bytes: &[u8]) {
     let as_module = Btf::parse(&kernel).and_then(|kernel| kernel.and_module(bytes));
     for btf in [Btf::parse(bytes), as_module].into_iter().flatten() {
         std::hint::black_box((
-            btf.bit_offset("outer.b.b"),
-            btf.bit_offset("inner.none"),
+            btf.member("outer.b.b"),
+            btf.member("inner.none"),
             btf.size("outer"),
         ));
     }
@@ -41,14 +41,24 @@ pub unsafe extern "C" fn LLVMFuzzerTestOneInput(data: *const u8, size: usize) ->
     else {
         return 0;
     };
-    match choice % 8 {
-        5 => read_btf(&damaged(samples::btf(), rest)),
-        6 => read_btf(rest),
-        7 => _ = (profile::build_id(rest), profile::banner(rest)),
-        arrangement => {
+    match choice % 16 {
+        arrangement @ ..samples::ARRANGEMENTS => {
             let Region { start, bytes } = &KALLSYMS[usize::from(arrangement)];
             Region { start: *start, bytes: damaged(bytes.clone(), rest) }
-                .symbols(|_, name, _| assert!(name.len() < 128));
+                .symbols(*start, |_, name, _| assert!(name.len() < 128));
+        }
+        format @ 6..10 => {
+            let Region { start, bytes } =
+                samples::exports(samples::EXPORT_FORMATS[usize::from(format - 6)]);
+            let region = Region { start, bytes: damaged(bytes, rest) };
+            assert!(region.exports().iter().all(|(name, _)| name.is_ascii()));
+        }
+        10 | 11 => read_btf(&damaged(samples::btf(), rest)),
+        12 | 13 => read_btf(rest),
+        _ => {
+            let region = Region { start: KALLSYMS[0].start, bytes: rest.into() };
+            std::hint::black_box((profile::build_id(rest), profile::banner(rest), btf::find(rest)));
+            std::hint::black_box((unlisted::banner(&region), unlisted::operands(&region).count()));
         }
     }
     0

@@ -2,7 +2,7 @@
 //!
 //! RAM is never searched. That would take long on a large guest and touch pages that the guest has
 //! not, and it would turn up what an earlier boot left or what a user put in a file. Only pages that
-//! the running kernel maps read-only in its own image count, and no user can write those.
+//! the running kernel maps read-only in its own image are searched, and no user can write those.
 
 use std::cmp::Reverse;
 
@@ -103,6 +103,11 @@ impl<'a> Image<'a> {
         (u64::from_le_bytes(self.anchored.entry) & FRAME, self.start, self.start_phys)
     }
 
+    /// Whether the page there is a top-level table that leads to this image.
+    pub(crate) fn has_root_at(&self, page: GuestVirt) -> bool {
+        self.space().word(page + 511 * 8).is_some_and(|entry| entry & FRAME == self.location().0)
+    }
+
     pub(crate) fn is_read_only(&self, at: GuestVirt, size: u64) -> bool {
         self.read_only.iter().any(|(start, run)| {
             at.0.checked_sub(start.0).is_some_and(|skip| skip.saturating_add(size) <= *run)
@@ -115,9 +120,13 @@ impl<'a> Image<'a> {
 
     /// Copies bytes that must all be read-only.
     pub(crate) fn constants(&self, start: GuestVirt, size: u64) -> Option<Region> {
-        if size > MAX_READ_ONLY_BYTES || !self.is_read_only(start, size) {
-            return None;
-        }
+        self.is_read_only(start, size).then_some(())?;
+        Some(Region { start, bytes: self.copy(start, size)? })
+    }
+
+    /// For what the kernel's own symbols vouch for.
+    pub(crate) fn copy(&self, start: GuestVirt, size: u64) -> Option<Vec<u8>> {
+        (size <= MAX_READ_ONLY_BYTES).then_some(())?;
         let mut bytes = vec![0; size.try_into().ok()?];
         let mut rest = &mut bytes[..];
         while !rest.is_empty() {
@@ -126,7 +135,7 @@ impl<'a> Image<'a> {
             self.memory().read(phys, part).then_some(())?;
             rest = after;
         }
-        Some(Region { start, bytes })
+        Some(bytes)
     }
 
     /// Where `at` is in RAM, and how many of `wanted` bytes follow it there.

@@ -5,7 +5,7 @@
 
 use xfilter_inspector::GuestVirt;
 
-use crate::u32_at;
+use crate::{Region, u32_at};
 
 /// Every digit is a token of its own, at the index of its character.
 const DIGIT_TOKENS: &[u8] = b"0\x001\x002\x003\x004\x005\x006\x007\x008\x009\0";
@@ -19,28 +19,24 @@ const MAX_NAME_BYTES: usize = 128;
 /// How many look-alikes of each part are tried. A real kernel has one or two, and the limits multiply.
 const MAX_CANDIDATES: usize = 4;
 
-/// A stretch of kernel memory.
-pub struct Region {
-    pub start: GuestVirt,
-    pub bytes: Vec<u8>,
-}
-
 impl Region {
-    fn from(&self, at: GuestVirt) -> Option<&[u8]> {
-        self.bytes.get(usize::try_from(at.0.checked_sub(self.start.0)?).ok()?..)
-    }
-
-    /// Calls `visit` with each symbol's type letter, name and address. Returns whether there is a table.
-    pub fn symbols(&self, mut visit: impl FnMut(u8, &[u8], GuestVirt)) -> bool {
+    /// Calls `visit` with each symbol's type letter, name and address. Returns whether there is a table
+    /// for an image that starts at `text`.
+    pub fn symbols(&self, text: GuestVirt, mut visit: impl FnMut(u8, &[u8], GuestVirt)) -> bool {
         let found = memchr::memmem::find_iter(&self.bytes, DIGIT_TOKENS)
             .take(MAX_CANDIDATES)
             .find_map(|digits| {
                 let tokens = Tokens::around(&self.bytes, digits)?;
-                let names = Names::before(&self.bytes, tokens.start)?;
-                let banner = names.position(&tokens, b"linux_banner")?;
+                // Markers were as wide as pointers until Linux 4.20, and are in RHEL 8.
+                let names = Names::before(&self.bytes, tokens.start, 4)
+                    .or_else(|| Names::before(&self.bytes, tokens.start, 8))?;
+                let (start, end) =
+                    (names.position(&tokens, b"_text")?, names.position(&tokens, b"_etext")?);
                 let addresses = arrangements(&self.bytes, &names, &tokens).find(|addresses| {
-                    let text = addresses.get(self, banner).and_then(|at| self.from(at));
-                    text.is_some_and(|text| text.starts_with(b"Linux version "))
+                    addresses.get(self, start) == Some(text)
+                        && addresses
+                            .get(self, end)
+                            .is_some_and(|end| text < end && end <= self.address(self.bytes.len()))
                 })?;
                 Some((tokens, names, addresses))
             });
@@ -106,12 +102,12 @@ struct Names<'a> {
 }
 
 impl<'a> Names<'a> {
-    fn before(bytes: &'a [u8], tokens_start: usize) -> Option<Self> {
+    fn before(bytes: &'a [u8], tokens_start: usize, marker_bytes: usize) -> Option<Self> {
         // Some kernels keep three bytes for each symbol between the markers and the tokens.
         let positions = (0..tokens_start / 4).rev().take(MAX_SYMBOLS).map(|word| 4 * word);
         let runs = positions
             .filter(|at| u32_at(bytes, *at) == Some(0))
-            .map(|at| (at, markers(&bytes[at..])));
+            .map(|at| (at, markers(&bytes[at..], marker_bytes)));
         runs.filter(|(_, markers)| markers.len() >= MIN_MARKERS).take(MAX_CANDIDATES).find_map(
             |(at, markers)| {
                 // What follows the markers may pass for one more.
@@ -160,9 +156,9 @@ impl<'a> Names<'a> {
     }
 }
 
-fn markers(bytes: &[u8]) -> Vec<u32> {
+fn markers(bytes: &[u8], width: usize) -> Vec<u32> {
     let mut markers = vec![0];
-    while let Some(next) = u32_at(bytes, 4 * markers.len())
+    while let Some(next) = u32_at(bytes, width * markers.len())
         && MARKER_GAP.contains(&next.wrapping_sub(markers[markers.len() - 1]))
         && next < MAX_NAMES_BYTES
         && markers.len() < MAX_SYMBOLS / NAMES_PER_MARKER
@@ -213,7 +209,7 @@ impl Addresses {
             Encoding::BelowZero { .. } if signed >= 0 => entry.into(),
             Encoding::BelowZero { base } => base.wrapping_add_signed(-1 - signed),
             Encoding::FromBase { base } => base.wrapping_add(entry.into()),
-            Encoding::FromEntry => (region.start + at as u64).0.wrapping_add_signed(signed),
+            Encoding::FromEntry => region.relative(at)?.0,
         }))
     }
 }

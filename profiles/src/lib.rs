@@ -3,37 +3,46 @@
 //! Everything read here may come from a hostile guest.
 
 mod btf;
+mod btf_files;
+mod exports;
 #[cfg(feature = "fuzz")]
 mod fuzz;
 mod image;
 mod kallsyms;
 mod library;
+mod modules;
 mod offline;
 mod probe;
 mod profile;
+mod region;
 #[cfg(any(test, feature = "fuzz"))]
 mod samples;
 mod schema;
+mod tables;
+mod unlisted;
 
-pub use btf::Btf;
+pub use btf::{Btf, Member};
+pub use btf_files::{btf_files, release_of};
 pub use image::Image;
-pub use kallsyms::Region;
 pub use library::{FileError, Library};
+pub use modules::ModuleWatch;
 pub use offline::BuildError;
 pub use profile::{Build, Placed, Profile};
+pub use region::Region;
 pub use schema::Names;
+pub use tables::Tables;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error(
-        "no 64-bit Linux kernel is running: the guest is still booting, runs another system, or has encrypted memory"
+        "no 64-bit Linux kernel is running: the guest is still booting, runs another system, or has encrypted memory; if that lasts, give it introspection=off with xfilter vm set"
     )]
     NoKernel,
     #[error(
-        "the kernel has not write-protected itself: it is still booting, or runs with rodata=off"
+        "the kernel has not write-protected itself: it is still booting, or runs with rodata=off; have its owner take that off the command line"
     )]
     NotSealed,
-    #[error("the kernel has no complete symbol table (CONFIG_KALLSYMS_ALL)")]
+    #[error("the kernel has no symbol table (CONFIG_KALLSYMS)")]
     NoSymbols,
     #[error("the kernel has no type information (CONFIG_DEBUG_INFO_BTF)")]
     NoBtf,
@@ -41,6 +50,8 @@ pub enum Error {
     BadBtf(&'static str),
     #[error("the kernel lacks {0}")]
     Lacks(&'static str),
+    #[error("the kernel's {0} has fewer bits than are read of it")]
+    Narrow(&'static str),
     #[error("its stored profile lacks {0}; build that again")]
     ProfileLacks(&'static str),
     #[error("the guest has not loaded virtio")]

@@ -44,7 +44,7 @@ impl Profile {
     }
 
     pub fn read(path: &Path) -> Result<Self, FileError> {
-        let bytes = read_at_most(path, MAX_FILE_BYTES)?;
+        let bytes = read_at_most(fs::File::open(path)?, MAX_FILE_BYTES)?;
         let text = encoding_rs::UTF_8.decode(&bytes).0;
         let bytes = text.as_bytes();
         match serde_json::from_slice::<Versioned<Anything>>(bytes)?.format {
@@ -61,7 +61,11 @@ impl Profile {
         {
             return Err(FileError::Unprintable);
         }
-        profile.resolve(GuestVirt(0))?;
+        if profile.has_only_types() {
+            profile.fields().map(drop)
+        } else {
+            profile.resolve(GuestVirt(0)).map(drop)
+        }?;
         Ok(profile)
     }
 

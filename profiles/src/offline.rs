@@ -8,9 +8,10 @@ use std::process::Command;
 use object::{Object, ObjectSection, ObjectSymbol, ReadCache, SymbolKind};
 use xfilter_inspector::{GuestVirt, printable};
 
-use crate::btf::MAX_BTF_BYTES;
-use crate::profile::{Build, MAX_BANNER_BYTES, Symbols, banner, build_id};
+use crate::btf_files::read_btf;
+use crate::profile::{Build, MAX_BANNER_BYTES, banner, build_id};
 use crate::schema::name;
+use crate::tables::Symbols;
 use crate::{Btf, Names, Profile};
 
 const MAX_SYSTEM_MAP_BYTES: usize = 128 << 20;
@@ -39,9 +40,9 @@ pub enum BuildError {
     Kernel(#[from] crate::Error),
 }
 
-pub(crate) fn read_at_most(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
+pub(crate) fn read_at_most(source: impl Read, limit: usize) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(limit as u64 + 1).read_to_end(&mut bytes)?;
+    source.take(limit as u64 + 1).read_to_end(&mut bytes)?;
     if bytes.len() > limit {
         Err(io::Error::other(format!("it is larger than {} MiB", limit >> 20)))
     } else {
@@ -86,12 +87,15 @@ impl Profile {
             Some(_) => pahole(path)?,
             None => section(".BTF").ok_or_else(|| stripped("DWARF and BTF"))?.to_vec(),
         };
-        Ok(Self::assemble(build, &symbols, &Btf::parse(&btf)?)?)
+        Ok(Self::of_types(build, &Btf::parse(&btf)?, &names)?
+            .with_symbols(symbols.offsets(&names)?)?)
     }
 
     /// These two files do not say which kernel they are for, so the caller does.
     pub fn from_system_map(map: &Path, btf: &Path, release: &str) -> Result<Self, BuildError> {
-        let text = read_at_most(map, MAX_SYSTEM_MAP_BYTES).map_err(unreadable(map))?;
+        let text = File::open(map)
+            .and_then(|it| read_at_most(it, MAX_SYSTEM_MAP_BYTES))
+            .map_err(unreadable(map))?;
         let names = Names::own();
         let mut symbols = Symbols::new(&names);
         for (line, text) in
@@ -111,9 +115,14 @@ impl Profile {
         if symbols.get(name::TEXT).is_none_or(|text| text.0 == 0) {
             return Err(BuildError::EmptyMap(map.to_owned()));
         }
-        let btf = read_at_most(btf, MAX_BTF_BYTES).map_err(unreadable(btf))?;
+        Ok(Self::from_btf(btf, release)?.with_symbols(symbols.offsets(&names)?)?)
+    }
+
+    /// It has only types, and serves a guest that has kallsyms.
+    pub fn from_btf(path: &Path, release: &str) -> Result<Self, BuildError> {
+        let btf = read_btf(path).map_err(unreadable(path))?;
         let build = Build { release: printable(release.as_bytes()), banner: None, build_id: None };
-        Ok(Self::assemble(build, &symbols, &Btf::parse(&btf)?)?)
+        Ok(Self::of_types(build, &Btf::parse(&btf)?, &Names::own())?)
     }
 }
 

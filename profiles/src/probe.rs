@@ -1,27 +1,10 @@
 //! How each of the probe's fields is found. A profile can do without any of them.
-//!
-//! virtio's types are often a module's. Those are in the module's own BTF, which the kernel keeps on
-//! its heap, and so can be read only once the module is loaded.
-
-use std::collections::BTreeMap;
 
 use xfilter_inspector::sys::*;
-use xfilter_inspector::{AddressSpace, GuestVirt};
 
-use crate::profile::measure;
-use crate::schema::name;
-use crate::{Btf, Error, Image, Placed, Profile};
+use crate::modules::{self, VIRTIO_QUEUE};
+use crate::{Error, Profile};
 
-const MODULE: &[u8] = b"virtio_ring\0";
-const MAX_MODULES: usize = 1024;
-const MAX_MODULE_BTF_BYTES: u32 = 1 << 20;
-
-pub(crate) const MODULES: &str = "btf_modules";
-const MODULE_LIST: &str = "btf_module.list";
-const MODULE_BTF: &str = "btf_module.btf";
-const BTF_NAME: &str = "btf.name";
-const BTF_DATA: &str = "btf.data";
-const BTF_SIZE: &str = "btf.data_size";
 const DEVICE: &str = "device";
 
 #[rustfmt::skip]
@@ -55,7 +38,7 @@ const VIRTIOS: [(xf_probe_field, &str, Fixed); (XF_PROBE_FIELD_COUNT - XF_VIRTIO
     (XF_VIRTIO_DEVICE, "virtio_device.dev", At(DEVICE_IN_VIRTIO)),
     (XF_VIRTIO_KIND, "virtio_device.id.device", AfterDevice(0)),
     (XF_VIRTIO_QUEUES, "virtio_device.vqs", AfterDevice(24)),
-    (XF_QUEUE_LIST, "vring_virtqueue.vq.list", At(0)),
+    (XF_QUEUE_LIST, VIRTIO_QUEUE, At(0)),
     (XF_QUEUE_DEVICE, "vring_virtqueue.vq.vdev", At(32)),
     (XF_QUEUE_INDEX, "vring_virtqueue.vq.index", At(40)),
     // Linux 7 has an enumeration here, whose odd values are the packed rings.
@@ -73,72 +56,31 @@ const VIRTIOS: [(xf_probe_field, &str, Fixed); (XF_PROBE_FIELD_COUNT - XF_VIRTIO
     (XF_PACKED_STATE_SIZE, "vring_desc_state_packed", At(24)),
 ];
 
-fn virtio_paths() -> impl Iterator<Item = &'static str> {
-    VIRTIOS.iter().flat_map(|(_, choices, _)| choices.split('|'))
-}
-
 pub(crate) fn type_paths() -> impl Iterator<Item = &'static str> {
-    let own = [MODULE_LIST, MODULE_BTF, BTF_NAME, BTF_DATA, BTF_SIZE, DEVICE];
-    KERNELS.iter().map(|(_, path)| *path).chain(own).chain(virtio_paths())
+    let virtios = VIRTIOS.iter().flat_map(|(_, choices, _)| choices.split('|'));
+    KERNELS.iter().map(|(_, path)| *path).chain([DEVICE]).chain(virtios)
 }
 
 impl Profile {
-    fn bytes(&self, choices: &str) -> Option<u32> {
-        choices.split('|').find_map(|path| (self.bits(path)? / 8).try_into().ok())
-    }
-
-    /// Whether virtio's types are yet to be read from its module.
-    pub fn awaits_virtio(&self) -> bool {
-        self.bytes(MODULE_BTF).is_some()
-            && VIRTIOS.iter().any(|(_, choices, _)| self.bytes(choices).is_none())
-    }
-
     pub fn probe_fields(&self) -> Result<[u32; XF_PROBE_FIELD_COUNT as usize], Error> {
         let mut fields = [0; _];
         for (field, path) in KERNELS {
             fields[field as usize] = self.bytes(path).ok_or(Error::ProfileLacks(path))?;
         }
-        if self.awaits_virtio() {
+        let is_described = self.bytes(VIRTIO_QUEUE).is_some();
+        if !is_described && modules::have_types(self) {
             return Err(Error::NoVirtio);
         }
         let device = self.bytes(DEVICE).ok_or(Error::ProfileLacks(DEVICE))?;
         for (field, choices, fixed) in VIRTIOS {
-            fields[field as usize] = self.bytes(choices).unwrap_or(match fixed {
-                At(offset) => offset,
-                AfterDevice(offset) => DEVICE_IN_VIRTIO + device + offset,
-            });
+            fields[field as usize] = match (self.bytes(choices), fixed) {
+                (Some(offset), _) => offset,
+                (None, _) if is_described => return Err(Error::Lacks(choices)),
+                (None, At(offset)) => offset,
+                (None, AfterDevice(offset)) => DEVICE_IN_VIRTIO + device + offset,
+            };
         }
         Ok(fields)
-    }
-
-    /// The same profile with virtio's types, if its module is loaded.
-    pub fn with_virtio(&self, image: &Image<'_>, placed: &Placed) -> Option<Self> {
-        let space = AddressSpace { memory: image.memory(), paging: placed.inspector.paging };
-        let module = self.btf_of_module(&space, image.start)?;
-        let [start, stop] = name::BTF.map(|name| self.address(image.start, name).ok());
-        let kernel = image.constants(start?, stop?.0.checked_sub(start?.0)?)?;
-        let btf = Btf::parse(&kernel.bytes).ok()?.and_module(&module).ok()?;
-        let found = virtio_paths().filter_map(|path| Some((path.to_owned(), measure(&btf, path)?)));
-        let layout: BTreeMap<_, _> = found.chain(self.layout.clone()).collect();
-        Some(Self { layout, ..self.clone() })
-    }
-
-    fn btf_of_module(&self, space: &AddressSpace<'_>, text: GuestVirt) -> Option<Vec<u8>> {
-        let member = |base: u64, path| Some(GuestVirt(base) + self.bytes(path)?.into());
-        let (head, link) = (self.address(text, MODULES).ok()?, self.bytes(MODULE_LIST)?);
-        let nodes = std::iter::successors(space.word(head), |node| space.word(GuestVirt(*node)));
-        let is_virtio = |btf: &u64| {
-            let name = member(*btf, BTF_NAME).and_then(|at| space.array::<{ MODULE.len() }>(at));
-            name.is_some_and(|name| name == MODULE)
-        };
-        let btf = nodes
-            .take(MAX_MODULES)
-            .take_while(|node| *node != head.0)
-            .filter_map(|node| space.word(member(node.wrapping_sub(link.into()), MODULE_BTF)?))
-            .find(is_virtio)?;
-        let size = u32::from_le_bytes(space.array(member(btf, BTF_SIZE)?)?);
-        let mut bytes = vec![0; size.min(MAX_MODULE_BTF_BYTES) as usize];
-        space.read(GuestVirt(space.word(member(btf, BTF_DATA)?)?), &mut bytes).then_some(bytes)
     }
 }
 

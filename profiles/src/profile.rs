@@ -1,17 +1,16 @@
 //! What is known of one kernel build, and its placement in one boot.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use xfilter_inspector::sys::{self, xf_profile};
 use xfilter_inspector::{AddressSpace, GuestPhys, GuestVirt, Inspector, Paging, printable};
 
-use crate::btf::MAX_BTF_BYTES;
 use crate::schema::{self, Names, Need, name};
 use crate::{Btf, Error, Image, u32_at};
 
 pub(crate) const MAX_BANNER_BYTES: usize = 512;
-const MAX_NOTES_BYTES: u64 = 64 << 10;
+pub(crate) const MAX_NOTES_BYTES: u64 = 64 << 10;
 /// No kernel struct comes near this.
 const MAX_OFFSET_BITS: u64 = 8 << 20;
 
@@ -46,42 +45,13 @@ impl Build {
 pub struct Profile {
     #[serde(flatten)]
     pub build: Build,
-    /// Bytes from the start of the image.
+    /// Bytes from the start of the image. With none, they are taken from the guest.
     pub symbols: BTreeMap<String, u64>,
     /// In bits: offsets of members, and sizes of structs.
     pub layout: BTreeMap<String, u64>,
-}
-
-/// Picks the symbols that a profile needs out of a kernel's many.
-pub(crate) struct Symbols<'a> {
-    names: &'a Names,
-    found: HashMap<&'a [u8], Option<(bool, GuestVirt)>>,
-}
-
-impl<'a> Symbols<'a> {
-    pub fn new(names: &'a Names) -> Self {
-        Self { names, found: names.symbols.iter().map(|name| (name.as_bytes(), None)).collect() }
-    }
-
-    /// Compilers add a dotted part to the name of a local variable, before or after it. Such a name
-    /// gives way to an exact one, and counts only for data. Some kernels list global data as code.
-    pub fn offer(&mut self, is_code: bool, name: &[u8], address: GuestVirt) {
-        if is_code && name.contains(&b'.') {
-            return;
-        }
-        for part in name.split(|byte| *byte == b'.') {
-            let exact = part.len() == name.len();
-            if let Some(slot) = self.found.get_mut(part)
-                && slot.is_none_or(|(was_exact, _)| exact && !was_exact)
-            {
-                *slot = Some((exact, address));
-            }
-        }
-    }
-
-    pub fn get(&self, name: &str) -> Option<GuestVirt> {
-        self.found.get(name.as_bytes()).copied().flatten().map(|(_, address)| address)
-    }
+    /// In bits, of the members that are narrower than a pointer.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub widths: BTreeMap<String, u64>,
 }
 
 /// A profile fitted to a running kernel.
@@ -91,7 +61,8 @@ pub struct Placed {
     image: (u64, GuestVirt, GuestPhys),
     pub jiffies: GuestVirt,
     pub system_state: GuestVirt,
-    pub last_page: GuestVirt,
+    pub end_of_ram: GuestVirt,
+    pub boot_mark: GuestVirt,
 }
 
 impl Placed {
@@ -107,60 +78,85 @@ impl Placed {
 }
 
 impl Profile {
-    /// Reads the profile from the kernel's own kallsyms and BTF. `names` must include the own.
-    pub fn discover(image: &Image<'_>, names: &Names) -> Result<Self, Error> {
-        image.require_sealed()?;
-        let mut symbols = Symbols::new(names);
-        let found = image.regions().any(|region| {
-            region.symbols(|letter, name, address| {
-                symbols.offer(b"tTwW".contains(&letter), name, address)
-            })
-        });
-        if !found {
-            return Err(Error::NoSymbols);
+    /// It has no symbols.
+    pub(crate) fn of_types(build: Build, btf: &Btf<'_>, names: &Names) -> Result<Self, Error> {
+        let (symbols, layout, widths) = Default::default();
+        let mut profile = Self { build, symbols, layout, widths };
+        profile.add_types(btf, names);
+        profile.fields().map(|_| profile)
+    }
+
+    /// Adds those that it lacks.
+    pub(crate) fn add_types(&mut self, btf: &Btf<'_>, names: &Names) {
+        for path in &names.layout {
+            let found = match btf.size(path) {
+                _ if self.layout.contains_key(path) => None,
+                Some(bytes) => Some((8 * u64::from(bytes), None)),
+                None => btf.member(path).map(|member| (member.offset, member.width)),
+            };
+            if let Some((bits, width)) = found {
+                self.layout.insert(path.clone(), bits);
+                self.widths.extend(width.filter(|it| *it < 64).map(|it| (path.clone(), it)));
+            }
         }
-        let between = |[start, stop]: [&str; 2], limit| {
-            let start = symbols.get(start)?;
-            let size = symbols.get(stop)?.0.checked_sub(start.0).filter(|size| *size <= limit)?;
-            image.constants(start, size).map(|region| region.bytes)
-        };
-        let btf = between(name::BTF, MAX_BTF_BYTES as u64).ok_or(Error::NoBtf)?;
-        let banner = symbols
-            .get(name::BANNER)
-            .and_then(|at| banner_at(image, at))
-            .ok_or(Error::NoSymbols)?;
-        let build_id = between(name::NOTES, MAX_NOTES_BYTES).and_then(|notes| build_id(&notes));
-        Self::assemble(Build::new(banner, build_id), &symbols, &Btf::parse(&btf)?)
     }
 
-    pub(crate) fn assemble(
-        build: Build,
-        symbols: &Symbols<'_>,
-        btf: &Btf<'_>,
-    ) -> Result<Self, Error> {
-        let text = symbols.get(name::TEXT).ok_or(Error::Lacks(name::TEXT))?;
-        let symbol =
-            |name: &str| Some((name.to_owned(), symbols.get(name)?.0.checked_sub(text.0)?));
-        let bits = |path: &str| Some((path.to_owned(), measure(btf, path)?));
-        let Names { symbols: names, layout: paths } = symbols.names;
-        let profile = Self {
-            build,
-            symbols: names.iter().map(String::as_str).filter_map(symbol).collect(),
-            layout: paths.iter().map(String::as_str).filter_map(bits).collect(),
-        };
-        profile.resolve(text)?;
-        Ok(profile)
+    pub(crate) fn with_symbols(self, symbols: BTreeMap<String, u64>) -> Result<Self, Error> {
+        let profile = Self { symbols, ..self };
+        profile.resolve(GuestVirt(0)).map(|_| profile)
     }
 
-    /// The symbols and members that only one of the two has, or that they place differently.
+    pub fn has_only_types(&self) -> bool {
+        self.symbols.is_empty()
+    }
+
+    /// The symbols and members that the two place differently.
     pub fn differences(&self, other: &Self) -> Vec<String> {
-        let symbols = schema::symbol_names()
-            .filter(|name| *name != name::TASKLIST_LOCK || other.symbols.contains_key(*name))
-            .filter(|name| self.symbols.get(*name) != other.symbols.get(*name));
-        let layout = schema::type_paths()
-            .filter(|path| *path != name::NET_OWNER || other.layout.contains_key(*path))
-            .filter(|path| self.layout.get(*path) != other.layout.get(*path));
-        symbols.chain(layout).map(str::to_owned).collect::<BTreeSet<_>>().into_iter().collect()
+        let pairs = [(&self.symbols, &other.symbols), (&self.layout, &other.layout)];
+        let differing = pairs.into_iter().flat_map(|(ours, theirs)| {
+            ours.iter().filter(|(name, at)| theirs.get(*name).is_some_and(|its| its != *at))
+        });
+        differing.map(|(name, _)| name.clone()).collect()
+    }
+
+    /// A stored profile may have no widths. A member then ends, at the latest, where the next begins.
+    fn width(&self, path: &str) -> u64 {
+        let gap = || {
+            let (start, within) = (self.bits(path)?, &path[..=path.find('.')?]);
+            let others =
+                self.layout.iter().filter(|(it, at)| it.starts_with(within) && **at > start);
+            others.map(|(_, at)| at - start).min()
+        };
+        self.widths.get(path).copied().or_else(gap).unwrap_or(u64::MAX)
+    }
+
+    /// The inspector's.
+    pub(crate) fn fields(&self) -> Result<[u32; sys::XF_FIELD_COUNT as usize], Error> {
+        let mut fields = [sys::XF_ABSENT; _];
+        for (field, need, entry) in schema::FIELDS {
+            let (choices, width) = schema::field_choices(entry);
+            let unit = if schema::IN_BITS.contains(&field) { 1 } else { 8 };
+            let offset = match choices.split('|').find_map(|path| Some((path, self.bits(path)?))) {
+                Some((path, _)) if width > 0 && self.width(path) < width => {
+                    Err(Error::Narrow(path))
+                }
+                Some((_, bits)) if bits % unit == 0 => {
+                    u32::try_from(bits / unit).or(Err(Error::Lacks(choices)))
+                }
+                _ => Err(Error::Lacks(choices)),
+            };
+            match offset {
+                Ok(offset) => fields[field as usize] = offset,
+                Err(error) if need == Need::Required => return Err(error),
+                Err(_) => {}
+            }
+        }
+        Ok(fields)
+    }
+
+    /// The first of the choices that it has.
+    pub(crate) fn bytes(&self, choices: &str) -> Option<u32> {
+        choices.split('|').find_map(|path| (self.bits(path)? / 8).try_into().ok())
     }
 
     pub(crate) fn bits(&self, path: &str) -> Option<u64> {
@@ -183,22 +179,16 @@ impl Profile {
 
     /// The inspector's profile, all but its paging, for an image that starts at `text`.
     pub fn resolve(&self, text: GuestVirt) -> Result<xf_profile, Error> {
-        let mut resolved = xf_profile { version: sys::XF_PROFILE_VERSION, ..xf_profile::default() };
+        let (version, field) = (sys::XF_PROFILE_VERSION, self.fields()?);
+        let mut resolved = xf_profile { version, field, ..xf_profile::default() };
         for (symbol, need, choices) in schema::SYMBOLS {
-            resolved.symbol[symbol as usize] = match self.address(text, choices) {
-                Err(error) if need == Need::Required => return Err(error),
-                address => address.map_or(0, |address| address.0),
+            resolved.symbol[symbol as usize] = match (self.address(text, choices), need) {
+                (Err(error), Need::Required) => return Err(error),
+                (Err(error), Need::Unless(other)) if field[other as usize] == sys::XF_ABSENT => {
+                    return Err(error);
+                }
+                (address, _) => address.map_or(0, |address| address.0),
             };
-        }
-        for (field, need, choices) in schema::FIELDS {
-            let unit = if schema::IN_BITS.contains(&field) { 1 } else { 8 };
-            let bits =
-                choices.split('|').find_map(|path| self.bits(path)).filter(|bits| bits % unit == 0);
-            resolved.field[field as usize] =
-                match bits.and_then(|bits| u32::try_from(bits / unit).ok()) {
-                    None if need == Need::Required => return Err(Error::Lacks(choices)),
-                    offset => offset.unwrap_or(sys::XF_ABSENT),
-                };
         }
         Ok(resolved)
     }
@@ -253,17 +243,13 @@ impl Profile {
             image: image.location(),
             jiffies: self.address(image.start, name::JIFFIES)?,
             system_state: self.address(image.start, name::SYSTEM_STATE)?,
-            last_page: self.address(image.start, name::LAST_PAGE)?,
+            end_of_ram: self.address(image.start, name::END_OF_RAM)?,
+            boot_mark: self.address(image.start, name::BOOT_MARK)?,
         })
     }
 }
 
-/// In bits: a member's offset, or a struct's size.
-pub(crate) fn measure(btf: &Btf<'_>, path: &str) -> Option<u64> {
-    if path.contains('.') { btf.bit_offset(path) } else { Some(8 * u64::from(btf.size(path)?)) }
-}
-
-fn banner_at(image: &Image<'_>, at: GuestVirt) -> Option<String> {
+pub(crate) fn banner_at(image: &Image<'_>, at: GuestVirt) -> Option<String> {
     banner(&image.constants(at, MAX_BANNER_BYTES as u64)?.bytes)
 }
 

@@ -21,7 +21,7 @@ def seconds(action):
 
 
 def restart(agent):
-    """From the signal until the exit, until every VM is served, and until every guest is read."""
+    """From the signal until the exit, and until every VM is served."""
     start = time.monotonic()
     agent.stop()
     stopped = time.monotonic()
@@ -29,14 +29,15 @@ def restart(agent):
     agent.start()
     serving = time.monotonic()
     assert all(vm["ports"][0]["hook"] for vm in agent.json("vm", "list"))
-    wait_for(lambda: all(it["kernel"] for it in agent.json("vm", "list")), "the guests", 600, 1)
-    return stopped - start, serving - start, time.monotonic() - start
+    return stopped - start, serving - start
 
 
 def many_ports(network, report):
     sizes, rows, means = report.rounds(PORTS, QUICK_PORTS), [], []
     with crowd(network, "6.1", sizes[-1]) as (_, ports):
         agent = Agent().start()
+        # One QEMU would have to answer for every guest, one after another.
+        agent.configure('[policy]\nintrospection = "off"')
         for size in sizes:
             with ThreadPoolExecutor(2) as pool:
                 more = ports[len(agent.json("vm", "list")) : size]
@@ -45,7 +46,7 @@ def many_ports(network, report):
             means.append([stats.mean(column) for column in zip(*runs, strict=True)])
             rows.append([size, *(f"{it:.2f}" for it in means[-1])])
         agent.close()
-    head = ["ports", "exit, s", "until all are served, s", "until all are read, s", "scrape, s"]
+    head = ["ports", "exit, s", "until all are served, s", "scrape, s"]
     report.table("restart", "A restart and a scrape", head, rows)
     report.target("restart", means[-1][1], f"with {sizes[-1]}" * (sizes != PORTS))
 

@@ -1,6 +1,7 @@
 """Runs a command in the lab: `python3 -m lab KERNELS COMMAND...`, as root.
 
-KERNELS are separated by commas. With "+debug" one gets its debug vmlinux too, with "+debian" a
+KERNELS are separated by commas, and are Debian's or those of `small_kernels`.
+With "+debug" one gets its debug vmlinux too, with "+debian" a
 Debian system that acts as a host, with "+tenant" one that runs a shop, with "+xen" a Xen to run on,
 with "+kvm" the kernel of a KVM host, and with "+incus", "+suricata" or "+strongswan" that program.
 The command gets network, mount and pid namespaces of its own. It has no route out, and however it
@@ -11,7 +12,7 @@ import os
 import subprocess
 import sys
 
-from . import debian, incus, kernels, kvm, strongswan, suricata, xen_tools
+from . import debian, incus, kernels, kvm, small_kernels, strongswan, suricata, xen_tools
 from .paths import CACHE, SCRATCH
 
 # The shell stays as pid 1 to reap orphans, as libvirt waits for its QEMUs to vanish.
@@ -32,6 +33,7 @@ def main(names, *command):
     if os.geteuid() != 0:
         sys.exit("The lab makes namespaces and loads BPF programs; run it as root.")
     wanted = [name.split("+") for name in names.split(",")]
+    small_kernels.fetch([name for name, *_ in wanted])
     for name, *extras in wanted:
         kernels.fetch(name)
         for extra in extras:

@@ -15,7 +15,7 @@ PROGRAMS = {"nmap": "nmap", "nc": "nc.openbsd"}
 NMAP_DATA = ["nmap-services", "nmap-protocols", "nmap-service-probes"]
 # nmap takes whichever BLAS the machine prefers, and OpenBLAS would fill a small guest.
 SMALL_BLAS = Path("/usr/lib/x86_64-linux-gnu/blas")
-MODULES = ["virtio_pci", "virtio_net", "virtio_blk"]
+MODULES = ["virtio_pci", "virtio_net", "virtio_blk", "ipv6", "af_packet"]
 
 
 def add(root, source, destination=None):
@@ -90,5 +90,6 @@ def program(name, path):
 def build(kernel, *more_modules):
     """The kernel unpacks several archives in a row, so its modules are simply appended."""
     path = SCRATCH / f"{'+'.join([kernel.release, *more_modules])}.cpio"
-    path.write_bytes(programs() + modules(kernel, [*MODULES, *more_modules]))
+    usual = filter(kernel.has_module, MODULES)
+    path.write_bytes(programs() + modules(kernel, [*usual, *more_modules]))
     return path

@@ -35,6 +35,11 @@ class Kernel:
     def release(self):
         return next((self.root / "lib/modules").iterdir()).name
 
+    @property
+    def detached_btf(self):
+        """That of a kernel that has none of its own."""
+        return next(self.root.glob("btf"), None)
+
     def has_module(self, name):
         """As a file, and not built in."""
         return any(self.root.rglob(f"{name}.ko*"))

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use xfilter_config::paths;
 use xfilter_detectors::Needs;
 use xfilter_engine::FieldCounts;
 use xfilter_guest::{Guest, Trial};
@@ -11,7 +10,7 @@ use xfilter_model::{Field, Refusal};
 use xfilter_rules::VmId;
 
 use crate::Vms;
-use crate::worker::{Handle, INTROSPECTION_OFF, reader_for};
+use crate::worker::{Handle, INTROSPECTION_OFF, sources_for};
 
 impl Vms {
     fn readable(&self, name: &str) -> Result<Arc<Handle>> {
@@ -38,12 +37,8 @@ impl Vms {
     pub fn verify_profiles(&self, name: &str) -> Result<Vec<Trial>> {
         let vm = &self.readable(name)?.vm;
         let verify = || {
-            let reader = reader_for(vm.policy().backend);
-            anyhow::Ok(xfilter_guest::verify(
-                &mut *vm.reach().hardware?,
-                reader,
-                &paths::profiles(),
-            )?)
+            let sources = sources_for(vm, vm.policy().backend);
+            anyhow::Ok(xfilter_guest::verify(&mut *vm.reach().hardware?, &sources)?)
         };
         verify().with_context(|| vm.id.name.clone())
     }

@@ -17,6 +17,7 @@ mod process;
 mod recorder;
 pub mod recovery;
 mod roster;
+mod unfit_rules;
 mod vm;
 mod vm_metrics;
 mod vms;

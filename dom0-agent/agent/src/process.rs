@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Result, bail};
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, umask};
 use sd_notify::NotifyState;
@@ -23,6 +24,9 @@ use crate::{Agent, Audited, Configuration, Flags, open_vswitch};
 
 /// How long an agent that ends waits for a receiver of alerts or of the log.
 const FAREWELL: Duration = Duration::from_secs(2);
+
+/// Enough for some 500 VMs.
+const DESCRIPTORS: u64 = 16_384;
 
 /// Until a signal ends it. `serve` opens the API, and returns what answers there. `to_json` gives an
 /// alert its shape.
@@ -66,6 +70,9 @@ fn prepare_process() -> Result<()> {
     umask(Mode::from_bits_truncate(0o077));
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    // Once there are threads, each doubling of the table of descriptors makes them all wait for the kernel.
+    let last = i32::try_from(most_files.min(DESCRIPTORS))? - 1;
+    let _ = fcntl(std::io::stderr(), FcntlArg::F_DUPFD_CLOEXEC(last)).and_then(nix::unistd::close);
     return_large_blocks_when_freed();
     // A core dump would hold pieces of tenants' memory.
     Ok(nix::sys::prctl::set_dumpable(false)?)

@@ -42,6 +42,8 @@ pub struct Vm {
     pub(crate) announced: AtomicU32,
     /// Its guest is on this host, and is neither stopped nor on its way.
     pub(crate) runs_here: AtomicBool,
+    /// When its guest is first looked at, unless that is needed sooner.
+    pub(crate) first_search: Duration,
     last_turn: Mutex<Duration>,
     pub(crate) is_reported_stuck: AtomicBool,
 }
@@ -53,8 +55,10 @@ impl Vm {
         pins: GuestPins,
         config: Current,
         events: Events,
+        first_search: Duration,
     ) -> Self {
         Self {
+            first_search,
             metrics: VmMetrics::new(&id.name),
             baselines: events.report(Some(&id), Learnt::load(&id)).unwrap_or_default(),
             id,
@@ -80,6 +84,12 @@ impl Vm {
     /// Whether a toolstack tells of its state and its ports.
     pub(crate) fn is_domain(&self) -> bool {
         self.toolstack.fixed_tap().is_none()
+    }
+
+    /// Its domain's, which some toolstacks' UUIDs tell before they have been heard.
+    pub fn number(&self) -> Option<u32> {
+        let lasting = || self.toolstack.lasting_number(self.id.uuid?);
+        self.report().and_then(|report| report.number).or_else(lasting)
     }
 
     pub(crate) fn reach(&self) -> Reached {

@@ -58,7 +58,7 @@ impl Vms {
 
     pub(crate) fn named(&self, wanted: &VmRef) -> Option<Arc<Handle>> {
         self.handle_where(|vm| match wanted {
-            VmRef::Number(number) => vm.report().is_some_and(|it| it.number == Some(*number)),
+            VmRef::Number(number) => vm.number() == Some(*number),
             _ => vm.id.is(wanted),
         })
     }

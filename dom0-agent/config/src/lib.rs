@@ -7,6 +7,7 @@ mod domains;
 mod fleet;
 pub mod paths;
 mod policy;
+mod profiles;
 mod records;
 pub mod tls;
 pub mod values;
@@ -27,6 +28,7 @@ pub use self::domains::{Choice, Libvirt, Names, Selector};
 pub use self::fleet::{Endpoint, FilePath, Fleet, HostName, Owners, is_host_name};
 use self::policy::overrides;
 pub use self::policy::{Overrides, describe};
+pub use self::profiles::Profiles;
 pub use self::records::{Alerts, History, Journal, Metrics, Webhook};
 
 pub const DEFAULT_PATH: &str = "/etc/xfilter/xfilter.toml";
@@ -58,6 +60,7 @@ pub struct Config {
     pub metrics: Metrics,
     pub fleet: Fleet,
     pub owners: Owners,
+    pub profiles: Profiles,
     /// `[jail.NAME]` and `[link.NAME]`, for [`Self::tables`].
     features: Table,
     path: PathBuf,
@@ -109,6 +112,9 @@ impl Config {
                 ("owners", Value::Table(table)) => {
                     config.owners = section(&key, fold_keys(table, "owners.")?.into())?;
                 }
+                ("profiles", Value::Table(table)) => {
+                    config.profiles = section(&key, fold_keys(table, "profiles.")?.into())?;
+                }
                 ("jail" | "link", tables @ Value::Table(_)) => {
                     _ = config.features.insert(key, tables)
                 }
@@ -121,13 +127,13 @@ impl Config {
                 }
                 (
                     "libvirt" | "xen" | "proxmox" | "incus" | "alerts" | "fleet" | "owners"
-                    | "jail" | "link" | "vm",
+                    | "profiles" | "jail" | "link" | "vm",
                     _,
                 ) => {
                     bail!("{key}: expected a table")
                 }
                 _ => bail!(
-                    "{key}: unknown key; settings belong under [libvirt], [xen], [proxmox], [incus], [policy], [vm.NAME], [brake], [history], [journal], [alerts], [metrics], [fleet], [owners], [jail.NAME] or [link.NAME]"
+                    "{key}: unknown key; settings belong under [libvirt], [xen], [proxmox], [incus], [policy], [vm.NAME], [brake], [history], [journal], [alerts], [metrics], [fleet], [owners], [profiles], [jail.NAME] or [link.NAME]"
                 ),
             }
         }

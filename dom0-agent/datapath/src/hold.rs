@@ -1,9 +1,8 @@
 //! The tap through which held packets reach the agent and go back.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use procfs_core::FromRead;
@@ -15,7 +14,7 @@ use crate::attach::{self, Programs};
 use crate::bpf_link::{pin, pinned, replace_program};
 use crate::interfaces::{Request, flags};
 use crate::pins::PortPins;
-use crate::{Doing, Error, Hook, Interfaces, netlink};
+use crate::{Doing, Error, Hook, Interfaces, netlink, tap};
 
 /// A guest that outruns the agent by this many packets loses the rest.
 pub const QUEUE_PACKETS: u16 = 1024;
@@ -74,29 +73,16 @@ pub(crate) struct HoldDevice {
 
 impl HoldDevice {
     fn open(name: &str) -> io::Result<Self> {
-        let tap = OpenOptions::new()
-            .read(true)
-            .write(true)
-            .custom_flags(libc::O_NONBLOCK)
-            .open("/dev/net/tun")?;
-        let mut request = Request::named(name).ok_or(io::ErrorKind::InvalidInput)?;
-        request.0.ifr_ifru.ifru_flags = flags(libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR);
-        request.send(&tap, libc::TUNSETIFF)?;
+        let (tap, request) = tap::open(name, libc::IFF_VNET_HDR, libc::O_NONBLOCK)?;
         let (name, interfaces) = (request.name(), Interfaces::open()?);
         let ifindex = interfaces.index_of(&name).ok_or(io::ErrorKind::NotFound)?;
         let buffer = vec![0; MAX_FRAME_BYTES];
         Ok(Self { tap, links: Vec::new(), interfaces, ifindex, name, earlier_drops: 0, buffer })
     }
 
-    fn set(&self, command: libc::Ioctl, value: libc::c_uint) -> io::Result<()> {
-        // SAFETY: the callers' requests take their argument by value.
-        let status =
-            unsafe { libc::ioctl(self.tap.as_raw_fd(), command, libc::c_ulong::from(value)) };
-        Ok(nix::errno::Errno::result(status).map(drop)?)
-    }
-
     fn bring_up(self) -> io::Result<Self> {
-        self.set(
+        tap::set(
+            &self.tap,
             libc::TUNSETOFFLOAD,
             libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_TSO_ECN,
         )?;
@@ -142,12 +128,12 @@ impl HoldDevice {
         (0..)
             .zip(&self.links)
             .try_for_each(|(at, link)| pin(link, &folder.join(format!("{at}"))))?;
-        self.set(libc::TUNSETPERSIST, 1).doing(ACTION)
+        tap::set(&self.tap, libc::TUNSETPERSIST, 1).doing(ACTION)
     }
 
     fn resume(parked: &PortPins, programs: &Programs) -> Option<Self> {
         let mut it = Self::open(&name_of(parked)?).ok()?;
-        it.set(libc::TUNSETPERSIST, 0).ok()?;
+        tap::set(&it.tap, libc::TUNSETPERSIST, 0).ok()?;
         for (at, (_, program)) in programs.sides(false).into_iter().enumerate() {
             let Some(link) = pinned(&parked.folder.join(at.to_string())) else {
                 attach::attach_own(Hook::Clsact, programs, it.ifindex).ok()?;

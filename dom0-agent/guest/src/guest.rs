@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sha2::{Digest, Sha256};
-use xfilter_inspector::sys::{XF_INIT_NET, XF_NET_HASH_MIX, XF_PROBE_FIELD_COUNT, xf_profile};
+use xfilter_inspector::sys::{XF_PROBE_FIELD_COUNT, xf_profile};
 use xfilter_inspector::{
-    AddressSpace, Block, Details, Doubt, Found, GuestVirt, Inspector, Method, ProbeFinding, Query,
-    Socket, Task, Who,
+    AddressSpace, Block, Cgroups, Details, Doubt, Found, GuestVirt, Inspector, Method,
+    ProbeFinding, Query, Socket, Task, Who,
 };
-use xfilter_profiles::{Image, Names, Placed, Profile};
+use xfilter_profiles::{Image, ModuleWatch, Names, Placed, Profile, Tables};
 
 use crate::hardware::Ram;
 use crate::xen::Hypercall;
@@ -44,6 +44,7 @@ pub struct Guest {
     /// Under Xen, the way to its inspector, or why there is none.
     in_xen: Option<Result<Arc<Hypercall>, String>>,
     placed: Placed,
+    pub(crate) modules: ModuleWatch,
     inspector: Inspector,
     first_vitals: Vitals,
     jiffies: u64,
@@ -52,10 +53,9 @@ pub struct Guest {
 
 #[derive(Clone, Copy)]
 struct Vitals {
-    /// Drawn at random in each boot.
-    hash_mix: [u8; 4],
+    boot_mark: [u8; 4],
     system_state: u32,
-    last_page: u64,
+    end_of_ram: u64,
     jiffies: u64,
 }
 
@@ -74,6 +74,7 @@ impl Guest {
             ram,
             in_xen: None,
             placed,
+            modules: ModuleWatch::default(),
             first_vitals,
             jiffies: first_vitals.jiffies,
             ticked: None,
@@ -82,7 +83,7 @@ impl Guest {
 
     pub(crate) fn look_up_through(&mut self, hypercall: Result<Hypercall, Error>) {
         let load = |hypercall: Hypercall| {
-            hypercall.load(&self.placed.inspector, self.kernel.boot).map(|()| Arc::new(hypercall))
+            hypercall.load(&self.placed.inspector, self.profile_tag()).map(|()| Arc::new(hypercall))
         };
         self.in_xen = Some(hypercall.and_then(load).map_err(|error| error.to_string()));
     }
@@ -94,18 +95,43 @@ impl Guest {
         else {
             return Liveness::Ended;
         };
-        if vitals.hash_mix != self.first_vitals.hash_mix
+        if vitals.boot_mark != self.first_vitals.boot_mark
             || vitals.system_state != self.first_vitals.system_state
         {
             return Liveness::Ended;
         }
-        if vitals.last_page != self.first_vitals.last_page {
+        if vitals.end_of_ram != self.first_vitals.end_of_ram {
             return Liveness::Outgrown;
         }
         if std::mem::replace(&mut self.jiffies, vitals.jiffies) != vitals.jiffies {
             self.ticked = Some(now);
         }
         Liveness::Running { still_for: now.saturating_sub(*self.ticked.get_or_insert(now)) }
+    }
+
+    /// Returns whether the profile has gained the types of a module that was loaded meanwhile.
+    pub fn learn_modules(&mut self) -> bool {
+        let space = AddressSpace { memory: &*self.ram, paging: self.placed.inspector.paging };
+        let text = self.placed.text();
+        let Some(profile) = self.modules.look(&self.kernel.profile, (&space, text), Names::own)
+        else {
+            return false;
+        };
+        self.ram.shed();
+        let Ok(resolved) = profile.resolve(text) else { return false };
+        self.placed.inspector.field = resolved.field;
+        self.inspector = Inspector::new(self.placed.inspector);
+        (self.probe_fields, self.kernel.profile) = (profile.probe_fields().ok(), profile.into());
+        true
+    }
+
+    /// What Xen and a helper know the profile by. It changes with each boot, and as modules are learnt.
+    pub fn profile_tag(&self) -> u64 {
+        self.kernel.boot.wrapping_add(self.kernel.profile.layout.len() as u64)
+    }
+
+    pub fn cgroups(&mut self) -> Cgroups {
+        self.inspector.cgroups(&*self.ram)
     }
 
     /// How RAM is read: `mapped`, `process`, `foreign` or `libvmi`.
@@ -136,7 +162,7 @@ impl Guest {
         let Some(xen) = self.hypercall() else {
             return (self.inspector.senders(&*self.ram, method, queries), 0);
         };
-        let profile = (&self.placed.inspector, self.kernel.boot);
+        let profile = (&self.placed.inspector, self.profile_tag());
         let mut found = xen.senders(profile, method, queries);
         // A guest that is paused in the middle of a change looks the same at every try.
         let is_sound = |found: &&Found| found.who != Who::Unknown(Doubt::Torn);
@@ -165,10 +191,10 @@ impl Guest {
     }
 
     /// Its value, and its address in the direct map.
-    pub(crate) fn hash_mix(&self) -> Option<(u32, GuestVirt)> {
+    pub(crate) fn boot_mark(&self) -> Option<(u32, GuestVirt)> {
         let space = AddressSpace { memory: &*self.ram, paging: self.placed().paging };
-        let phys = space.translate(hash_mix_address(self.placed())).phys?;
-        let value = u32::from_le_bytes(self.first_vitals.hash_mix);
+        let phys = space.translate(self.placed.boot_mark).phys?;
+        let value = u32::from_le_bytes(self.first_vitals.boot_mark);
         Some((value, GuestVirt(self.placed().direct_map) + phys.0))
     }
 
@@ -186,13 +212,15 @@ impl Guest {
 
     /// A profile for another build of the inspector, which uses `names`, and where the image starts.
     pub fn profile_with(&self, names: Names) -> Result<(Profile, GuestVirt), Error> {
-        let all = Names::own().and(names);
-        let profile = if all == Names::own() {
-            Profile::clone(&self.kernel.profile)
-        } else {
-            Profile::discover(&Image::locate(&*self.ram, self.placed.inspector.paging)?, &all)?
-        };
-        Ok((profile, self.placed.text()))
+        let (all, text) = (Names::own().and(names), self.placed.text());
+        if all == Names::own() {
+            return Ok((Profile::clone(&self.kernel.profile), text));
+        }
+        let space = AddressSpace { memory: &*self.ram, paging: self.placed.inspector.paging };
+        let profile =
+            Tables::read(&Image::locate(space.memory, space.paging)?, &all)?.profile(&all)?;
+        let extended = ModuleWatch::new(&profile).look(&profile, (&space, text), || all);
+        Ok((extended.unwrap_or(profile), text))
     }
 
     pub fn processes(&mut self) -> Result<Vec<Task>, xfilter_inspector::Error> {
@@ -217,16 +245,12 @@ impl Guest {
     }
 }
 
-fn hash_mix_address(profile: &xf_profile) -> GuestVirt {
-    GuestVirt(profile.symbol[XF_INIT_NET as usize]) + profile.field[XF_NET_HASH_MIX as usize].into()
-}
-
 fn vitals(ram: &dyn Ram, placed: &Placed) -> Option<Vitals> {
     let space = AddressSpace { memory: ram, paging: placed.inspector.paging };
     Some(Vitals {
-        hash_mix: space.array(hash_mix_address(&placed.inspector))?,
+        boot_mark: space.array(placed.boot_mark)?,
         system_state: space.array(placed.system_state).map(u32::from_le_bytes)?,
-        last_page: space.word(placed.last_page)?,
+        end_of_ram: space.word(placed.end_of_ram)?,
         jiffies: space.word(placed.jiffies)?,
     })
 }
@@ -234,7 +258,7 @@ fn vitals(ram: &dyn Ram, placed: &Placed) -> Option<Vitals> {
 /// It is stored and exported, and its inputs are the guest's secrets, so they are hashed.
 fn boot_id(placed: &Placed, vitals: &Vitals) -> u64 {
     let digest = Sha256::new()
-        .chain_update(vitals.hash_mix)
+        .chain_update(vitals.boot_mark)
         .chain_update(placed.jiffies.0.to_le_bytes())
         .chain_update(placed.inspector.direct_map.to_le_bytes())
         .finalize();

@@ -59,14 +59,44 @@ pub enum Error {
     Xml(String),
     #[error("guest RAM is not readable ({0}); run the agent as root, in QEMU's pid namespace")]
     Unreadable(io::Error),
-    #[error("{}, and no stored profile is for it; make one with xfilter profile build", .0.as_ref().map_or("the kernel's own tables are not read".into(), ToString::to_string))]
+    #[error("{}, and no stored profile is for it; make one from its debug package with xfilter profile build", .0.as_ref().map_or("the kernel's own tables are not read".into(), ToString::to_string))]
     NoProfile(Option<xfilter_profiles::Error>),
-    #[error("the stored profile {name} is refused: {cause}")]
-    Refused { name: String, cause: xfilter_profiles::Error },
+    #[error(
+        "Linux {release} has no type information (CONFIG_DEBUG_INFO_BTF), and no stored profile is for it; {}",
+        .folder.as_ref().map_or("set profiles.btf to a folder that has its BTF, as BTFHub's archive may".into(), |it| format!("put {release}.btf or {release}.btf.tar.xz in {it:?}"))
+    )]
+    NoTypes { release: String, folder: Option<PathBuf> },
+    #[error(
+        "its kernel needs a BTF file, and {folder:?} cannot be searched ({cause}); correct profiles.btf"
+    )]
+    BtfFolder { folder: PathBuf, cause: io::Error },
+    #[error(
+        "{0} and {1} both fit its kernel, and they differ; choose one with xfilter profile build --btf FILE"
+    )]
+    SeveralFit(Source, Source),
+    #[error("the profile {profile} is refused: {cause}; replace it with one from that very kernel")]
+    Refused { profile: Source, cause: String },
     #[error("the guest does not run under QEMU")]
     NotInQemu,
     #[error("its kernel has just stopped")]
     Gone,
     #[error(transparent)]
     Kernel(#[from] xfilter_profiles::Error),
+}
+
+impl Error {
+    /// Whether waiting is unlikely to cure it.
+    pub fn is_lasting(&self) -> bool {
+        use Error::*;
+        matches!(
+            self,
+            NoProfile(_)
+                | NoTypes { .. }
+                | BtfFolder { .. }
+                | SeveralFit(..)
+                | Refused { .. }
+                | LibVmi(_)
+                | NoMonitor(_)
+        )
+    }
 }

@@ -16,7 +16,7 @@ impl Guest {
     pub fn probe_target(&self) -> Result<ProbeTarget<'_>, Error> {
         let (qemu, mut found) = self.ram.in_qemu().ok_or(Error::NotInQemu)?;
         let field = self.kernel.profile.probe_fields()?;
-        let (hash_mix, address) = self.hash_mix().ok_or(Error::Gone)?;
+        let (boot_mark, address) = self.boot_mark().ok_or(Error::Gone)?;
         // The smallest are left out.
         found.truncate(XF_MAX_BANKS as usize);
         found.sort_by_key(|bank| bank.phys);
@@ -25,8 +25,8 @@ impl Guest {
             profile: *self.placed(),
             field,
             boot: self.kernel.boot,
-            hash_mix_address: address.0,
-            hash_mix,
+            boot_mark_address: address.0,
+            boot_mark,
             banks: std::array::from_fn(|at| found.get(at).copied().unwrap_or(unused)),
         });
         Ok(ProbeTarget { qemu, guest })

@@ -1,16 +1,20 @@
 //! Finds the profile that fits a guest's running kernel.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use xfilter_profiles::{Error as KernelError, Image, Library, Names, Placed, Profile};
+use parking_lot::{Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
+use xfilter_profiles::{
+    Error as KernelError, Image, Library, ModuleWatch, Names, Placed, Profile, Tables, btf_files,
+};
 
 use crate::hardware::Ram;
 use crate::{Error, Guest, Hardware, Reader};
 
-/// Reading a profile copies the kernel's constants, so a host full of guests takes turns.
-static DISCOVERY: Mutex<()> = Mutex::new(());
+/// More files than this for one release are no archive of kernels.
+const MAX_BTF_FILES: usize = 8;
 
 /// Where a profile may come from, in the order that they are tried.
 #[derive(Clone)]
@@ -20,27 +24,43 @@ pub struct Sources {
     /// The guest's own kallsyms and BTF.
     pub guest_ram: bool,
     pub library: Option<Library>,
+    pub btf_folder: Option<PathBuf>,
     pub reader: Reader,
 }
 
 impl Default for Sources {
     fn default() -> Self {
-        Self { last: None, guest_ram: true, library: None, reader: Reader::default() }
+        Self {
+            last: None,
+            guest_ram: true,
+            library: None,
+            btf_folder: None,
+            reader: Reader::default(),
+        }
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Source {
     GuestRam,
     Stored(String),
+    /// With the guest's own symbols.
+    BtfFile(PathBuf),
 }
 
 /// How a profile fares against a running kernel.
 pub struct Trial {
     pub source: Source,
-    pub outcome: Result<(), KernelError>,
+    pub outcome: Result<(), String>,
     /// The entries in which it disagrees with the guest's own tables, if the guest has any.
     pub differences: Option<Vec<String>>,
+}
+
+/// Reading a profile copies the kernel's constants, so a host full of guests takes turns. A guest that
+/// makes its turn last cannot keep the others waiting.
+fn take_turn() -> Option<MutexGuard<'static, ()>> {
+    static DISCOVERY: Mutex<()> = Mutex::new(());
+    DISCOVERY.try_lock_for(Duration::from_secs(1))
 }
 
 fn running_image<'a>(machine: &mut dyn Hardware, ram: &'a dyn Ram) -> Result<Image<'a>, Error> {
@@ -49,63 +69,130 @@ fn running_image<'a>(machine: &mut dyn Hardware, ram: &'a dyn Ram) -> Result<Ima
     Ok(image.ok_or(KernelError::NoKernel)?)
 }
 
-fn discover(image: &Image<'_>) -> Result<Profile, KernelError> {
-    // A guest that makes its turn last cannot keep the others waiting.
-    let _turn = DISCOVERY.try_lock_for(Duration::from_secs(1));
-    Profile::discover(image, &Names::own())
+type Fitted = (Arc<Profile>, Source, Placed);
+/// A profile that claims to be for the kernel, or why it could not be made.
+type Candidate = (Result<Profile, String>, Source);
+
+struct Running<'a> {
+    image: &'a Image<'a>,
+    ram: &'a dyn Ram,
+    /// `None` if they must not be read.
+    tables: Option<Result<Tables, KernelError>>,
 }
 
-/// The stored profiles that claim to be for this kernel. `profile list` reports unreadable ones.
-fn stored_for(library: Option<&Library>, image: &Image<'_>) -> Vec<(Profile, Source)> {
-    let all = library.and_then(|library| library.profiles().ok()).unwrap_or_default();
-    let readable =
-        all.into_iter().filter_map(|(name, profile)| Some((profile.ok()?, Source::Stored(name))));
-    readable.filter(|(profile, _)| profile.identifies(image)).collect()
+impl<'a> Running<'a> {
+    fn new(image: &'a Image<'a>, ram: &'a dyn Ram, may_read_tables: bool) -> Self {
+        Self { image, ram, tables: may_read_tables.then(|| Tables::read(image, &Names::own())) }
+    }
+
+    fn tables(&self) -> Option<&Tables> {
+        self.tables.as_ref()?.as_ref().ok()
+    }
+
+    fn own(&self) -> Option<Result<Profile, KernelError>> {
+        Some(
+            self.tables
+                .as_ref()?
+                .as_ref()
+                .map_err(Clone::clone)
+                .and_then(|it| it.profile(&Names::own())),
+        )
+    }
+
+    fn place(&self, profile: &Profile) -> Result<Placed, KernelError> {
+        profile.place(self.image, self.ram.end())
+    }
+
+    fn fit(&self, (profile, source): Candidate) -> Result<Fitted, Error> {
+        let placed = profile.and_then(|it| Ok((self.place(&it).map_err(|e| e.to_string())?, it)));
+        match placed {
+            Ok((placed, profile)) => Ok((profile.into(), source, placed)),
+            Err(cause) => Err(Error::Refused { profile: source, cause }),
+        }
+    }
+
+    /// `profile list` reports unreadable ones.
+    fn stored(&self, library: Option<&Library>) -> Vec<Candidate> {
+        let for_it = |(name, profile): (String, Result<Profile, _>)| {
+            let profile = match profile.ok()? {
+                whole if !whole.has_only_types() => {
+                    Ok(whole.identifies(self.image).then_some(whole)?)
+                }
+                types => {
+                    self.tables().filter(|it| it.release() == types.build.release)?.complete(types)
+                }
+            };
+            Some((profile.map_err(|error| error.to_string()), Source::Stored(name)))
+        };
+        let all = library.and_then(|library| library.profiles().ok()).unwrap_or_default();
+        all.into_iter().filter_map(for_it).collect()
+    }
+
+    fn in_folder(&self, folder: Option<&Path>) -> Result<Vec<Candidate>, Error> {
+        let Some((folder, tables)) = folder.zip(self.tables()) else { return Ok(Vec::new()) };
+        let files = btf_files(folder, tables.release());
+        let files = files.map_err(|cause| Error::BtfFolder { folder: folder.into(), cause })?;
+        let read = |file: PathBuf| {
+            let profile =
+                Profile::from_btf(&file, tables.release()).and_then(|it| Ok(tables.complete(it)?));
+            (profile.map_err(|error| error.to_string()), Source::BtfFile(file))
+        };
+        Ok(files.into_iter().take(MAX_BTF_FILES).map(read).collect())
+    }
+
+    fn choose(&self, sources: &Sources) -> Result<Fitted, Error> {
+        let own = self.own().map(|own| own.and_then(|it| Ok((self.place(&it)?, it))));
+        let mut failure = match (own, self.tables()) {
+            (Some(Ok((placed, profile))), _) => {
+                return Ok((profile.into(), Source::GuestRam, placed));
+            }
+            (Some(Err(KernelError::NoBtf)), Some(tables)) => Error::NoTypes {
+                release: tables.release().into(),
+                folder: sources.btf_folder.clone(),
+            },
+            (own, _) => Error::NoProfile(own.and_then(Result::err)),
+        };
+        let mut fit = |candidate| self.fit(candidate).map_err(|refusal| failure = refusal).ok();
+        if let Some(found) = self.stored(sources.library.as_ref()).into_iter().find_map(&mut fit) {
+            return Ok(found);
+        }
+        let files = self.in_folder(sources.btf_folder.as_deref())?;
+        let mut fitting: Vec<_> = files.into_iter().filter_map(fit).collect();
+        // Two builds can have one release, and the check against the guest does not test every offset.
+        let offsets = |(profile, ..): &Fitted| profile.layout.clone();
+        if let Some([one, other]) = fitting.windows(2).find(|it| offsets(&it[0]) != offsets(&it[1]))
+        {
+            return Err(Error::SeveralFit(one.1.clone(), other.1.clone()));
+        }
+        fitting.pop().ok_or(failure)
+    }
 }
 
-fn choose(
-    sources: &Sources,
-    image: &Image<'_>,
-    ram: &dyn Ram,
-) -> Result<(Arc<Profile>, Source, Placed), Error> {
+fn choose(sources: &Sources, image: &Image<'_>, ram: &dyn Ram) -> Result<Fitted, Error> {
     image.require_sealed()?;
-    let fit = |profile: Arc<Profile>, source| {
-        profile.place(image, ram.end()).map(|placed| (profile, source, placed))
-    };
-    if let Some(Ok(found)) = sources.last.clone().map(|(profile, source)| fit(profile, source)) {
-        return Ok(found);
+    if let Some((profile, source)) = sources.last.clone()
+        && let Ok(placed) = profile.place(image, ram.end())
+    {
+        return Ok((profile, source, placed));
     }
-    let mut failure = Error::NoProfile(None);
-    if sources.guest_ram {
-        match discover(image).and_then(|profile| fit(Arc::new(profile), Source::GuestRam)) {
-            Ok(found) => return Ok(found),
-            Err(cause) => failure = Error::NoProfile(Some(cause)),
-        }
-    }
-    for (profile, source) in stored_for(sources.library.as_ref(), image) {
-        match (fit(Arc::new(profile), source.clone()), source) {
-            (Ok(found), _) => return Ok(found),
-            (Err(cause), Source::Stored(name)) => failure = Error::Refused { name, cause },
-            (Err(_), Source::GuestRam) => {}
-        }
-    }
-    Err(failure)
+    let _turn = take_turn();
+    Running::new(image, ram, sources.guest_ram).choose(sources)
 }
 
 pub fn recognise(machine: &mut dyn Hardware, sources: &Sources) -> Result<Guest, Error> {
     let ram = machine.ram(sources.reader)?;
-    let image = running_image(machine, &*ram)?;
-    let (mut profile, source, placed) = choose(sources, &image, &*ram)?;
-    if sources.guest_ram && profile.awaits_virtio() && ram.in_qemu().is_some() {
-        let _turn = DISCOVERY.try_lock_for(Duration::from_secs(1));
-        profile = profile.with_virtio(&image, &placed).map_or(profile, Arc::new);
-    }
+    let (profile, source, placed) = choose(sources, &running_image(machine, &*ram)?, &*ram)?;
     // The first page tables may have been freed while they were read, so a second look must agree.
     if !placed.is_at(&running_image(machine, &*ram)?) {
         return Err(KernelError::NoKernel.into());
     }
     ram.shed();
     let mut guest = Guest::new(ram, profile, source, placed).ok_or(KernelError::NoKernel)?;
+    if sources.guest_ram {
+        guest.modules = ModuleWatch::new(&guest.kernel.profile);
+        let _turn = guest.modules.awaits_any().then(take_turn);
+        guest.learn_modules();
+    }
     if sources.reader == Reader::Fastest
         && let Some(hypercall) = machine.hypercall()
     {
@@ -114,25 +201,36 @@ pub fn recognise(machine: &mut dyn Hardware, sources: &Sources) -> Result<Guest,
     Ok(guest)
 }
 
-/// Tries the guest's own profile, and each stored one that claims to be for its kernel.
-pub fn verify(
-    machine: &mut dyn Hardware,
-    reader: Reader,
-    library: &Library,
-) -> Result<Vec<Trial>, Error> {
-    let ram = machine.ram(reader)?;
-    let image = running_image(machine, &*ram)?;
-    let place = |profile: &Profile| profile.place(&image, ram.end()).map(drop);
-    let own = discover(&image);
-    let first = Trial {
-        source: Source::GuestRam,
-        outcome: own.clone().and_then(|own| place(&own)),
-        differences: None,
-    };
-    let stored = stored_for(Some(library), &image).into_iter().map(|(profile, source)| Trial {
+/// Tries the guest's own profile, and each other one that claims to be for its kernel.
+pub fn verify(machine: &mut dyn Hardware, sources: &Sources) -> Result<Vec<Trial>, Error> {
+    let ram = machine.ram(sources.reader)?;
+    let (image, _turn) = (running_image(machine, &*ram)?, take_turn());
+    let running = Running::new(&image, &*ram, true);
+    let own = running.own().map(|own| (own.map_err(|error| error.to_string()), Source::GuestRam));
+    let reference = own.as_ref().and_then(|(own, _)| own.clone().ok());
+    let trial = |(profile, source): Candidate| Trial {
+        differences: reference
+            .as_ref()
+            .zip(profile.as_ref().ok().filter(|_| source != Source::GuestRam))
+            .map(|(own, other)| own.differences(other)),
+        outcome: profile.and_then(|it| running.place(&it).map(drop).map_err(|e| e.to_string())),
         source,
-        outcome: place(&profile),
-        differences: own.as_ref().ok().map(|own| own.differences(&profile)),
-    });
-    Ok([first].into_iter().chain(stored).collect())
+    };
+    let (stored, files) = (
+        running.stored(sources.library.as_ref()),
+        running.in_folder(sources.btf_folder.as_deref())?,
+    );
+    Ok(own.into_iter().chain(stored).chain(files).map(trial).collect())
+}
+
+impl std::fmt::Display for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::GuestRam => f.write_str("guest RAM"),
+            Self::Stored(name) => f.write_str(name),
+            Self::BtfFile(path) => {
+                f.write_str(&xfilter_inspector::printable(path.as_os_str().as_encoded_bytes()))
+            }
+        }
+    }
 }

@@ -51,7 +51,8 @@ struct Channel {
 /// What a helper may ask of the guest whose senders it finds. This crate is rebuilt with each change to
 /// the inspector, so it does not depend on the one that reads guests.
 pub trait Inspected {
-    fn boot(&self) -> u64;
+    /// It changes whenever the profile does.
+    fn profile_tag(&self) -> u64;
 
     fn profile_with(&self, names: Names) -> Result<(Profile, GuestVirt)>;
 
@@ -121,7 +122,7 @@ impl Helper {
         };
         let batch = Batch {
             number: next_number(),
-            boot: guest.boot(),
+            boot: guest.profile_tag(),
             by_traversal,
             filter,
             queries: queries.into(),

@@ -40,7 +40,7 @@ pub enum ToHelper {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Batch {
     pub number: u64,
-    /// Tells one guest's boot from any other.
+    /// Tells one guest's boot, and its profile then, from any other.
     pub boot: u64,
     pub by_traversal: bool,
     pub filter: Option<Filter>,

@@ -219,6 +219,9 @@ impl Toolstacks {
                     toolstack.name()
                 ))),
                 (Ok(Some(domain)), None) => found = Some((toolstack, domain)),
+                (Err(error), _) if matches!(error.downcast_ref(), Some(Refusal::Conflict(_))) => {
+                    return Err(error);
+                }
                 (other, _) => failure = failure.and(other.map(drop)),
             }
         }

@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Subcommand};
 use serde::Serialize;
 use serde_json::json;
 use xfilter_api::shapes::Trial;
 use xfilter_config::paths;
-use xfilter_profiles::{Build as KernelBuild, Profile};
+use xfilter_profiles::{Build as KernelBuild, Profile, release_of};
 
 use crate::output::{Output, or_dash, table, titled};
 use crate::{client, history, vm};
@@ -33,13 +33,13 @@ pub struct Build {
     /// The vmlinux from the kernel's debug package
     #[arg(required_unless_present = "btf", conflicts_with_all = ["btf", "system_map", "release"])]
     vmlinux: Option<PathBuf>,
-    /// Raw BTF, in place of a vmlinux
-    #[arg(long, value_name = "FILE", requires = "system_map")]
+    /// BTF in place of a vmlinux: raw, or as .btf.xz or .btf.tar.xz
+    #[arg(long, value_name = "FILE")]
     btf: Option<PathBuf>,
-    /// The System.map that goes with the BTF
+    /// The System.map that goes with the BTF, for a kernel without kallsyms
     #[arg(long, value_name = "FILE")]
     system_map: Option<PathBuf>,
-    /// What uname -r prints in the guest [default: from a name like System.map-RELEASE]
+    /// What uname -r prints in the guest [default: from a name like System.map-RELEASE or RELEASE.btf]
     #[arg(long)]
     release: Option<String>,
     /// Write it here instead of storing it for the agent
@@ -67,20 +67,23 @@ impl Command {
 }
 
 impl Build {
+    fn release(&self) -> Result<&str> {
+        let of_map =
+            || self.system_map.as_ref()?.file_name()?.to_str()?.strip_prefix("System.map-");
+        let of_btf =
+            || release_of(self.btf.as_ref()?).filter(|it| it.starts_with(char::is_numeric));
+        let release = self.release.as_deref().or_else(of_map).or_else(of_btf).map(str::trim);
+        release.filter(|it| !it.is_empty() && !it.contains(char::is_whitespace)).context(
+            "say which kernel this is for with --release, as uname -r prints it in the guest",
+        )
+    }
+
     fn run(self, output: Output) -> Result<()> {
-        let profile = match (&self.vmlinux, self.btf.as_ref().zip(self.system_map.as_ref())) {
-            (Some(vmlinux), _) => Profile::from_vmlinux(vmlinux)?,
-            (None, files) => {
-                let (btf, map) = files.context("give a vmlinux, or --btf and --system-map")?;
-                let from_name =
-                    map.file_name().and_then(|name| name.to_str()?.strip_prefix("System.map-"));
-                let release = self
-                    .release
-                    .as_deref()
-                    .or(from_name)
-                    .context("say which kernel these files are for with --release")?;
-                Profile::from_system_map(map, btf, release.trim())?
-            }
+        let profile = match (&self.vmlinux, &self.btf, &self.system_map) {
+            (Some(vmlinux), ..) => Profile::from_vmlinux(vmlinux)?,
+            (None, None, _) => bail!("give a vmlinux, or --btf"),
+            (None, Some(btf), None) => Profile::from_btf(btf, self.release()?)?,
+            (None, Some(btf), Some(map)) => Profile::from_system_map(map, btf, self.release()?)?,
         };
         let library = paths::profiles();
         let path = match self.output {
@@ -141,7 +144,11 @@ fn show(name: &str, output: Output) -> Result<()> {
         let about = table(about.map(|(name, value)| [name.into(), value]));
         [
             about,
-            titled(["SYMBOL", "ADDRESS"], symbols),
+            if profile.has_only_types() {
+                "Its symbols are taken from the guest.".into()
+            } else {
+                titled(["SYMBOL", "ADDRESS"], symbols)
+            },
             titled(["MEMBER OR STRUCT", "OFFSET OR SIZE"], layout),
         ]
         .join("\n\n")

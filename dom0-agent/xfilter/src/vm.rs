@@ -1,5 +1,6 @@
 //! `xfilter vm`, `ps` and `sockets`
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
@@ -56,7 +57,7 @@ pub enum Command {
         #[arg(value_name = "KEY", required = true)]
         settings: Vec<String>,
     },
-    /// List the protected VMs
+    /// List the protected VMs, and say why any guest is not read
     List,
     /// Show a VM's kernel, ports, policy and counters
     Show { name: String },
@@ -115,10 +116,32 @@ impl Command {
                         },
                     ]
                 };
-                titled(["NAME", "PHASE", "KERNEL", "TAP", "DROPPED", "MODE"], vms.iter().map(row))
+                let head = ["NAME", "PHASE", "KERNEL", "TAP", "DROPPED", "MODE"];
+                titled(head, vms.iter().map(row)) + &coverage(vms)
             }),
             Self::Show { name } => output.show(&client::get(&route(&name)?)?, describe),
         }
+    }
+}
+
+/// How many of the running guests are read, and what would help with each other one.
+fn coverage(vms: &[Vm]) -> String {
+    let running: Vec<_> = vms.iter().filter(|vm| vm.runs() || vm.kernel.is_some()).collect();
+    let mut unread = BTreeMap::<_, Vec<_>>::new();
+    for vm in running.iter().filter(|vm| vm.kernel.is_none()) {
+        let step =
+            (vm.policy["introspection"] == "off").then_some("; to read it, set introspection=on");
+        let reason = or_dash(vm.reason.as_ref()) + step.unwrap_or_default();
+        unread.entry(reason).or_default().push(vm.name.as_str());
+    }
+    let read = running.iter().filter(|vm| vm.kernel.is_some()).count();
+    let causes = unread.iter().map(|(reason, names)| format!("\n  {}: {reason}", names.join(", ")));
+    match running.len() {
+        0 => String::new(),
+        all => format!(
+            "\n\nRunning guests that are read: {read} of {all}{}",
+            causes.collect::<String>()
+        ),
     }
 }
 
@@ -203,6 +226,7 @@ fn describe(vm: &Vm) -> String {
     ];
     facts
         .extend(vm.settings.iter().map(|(key, value)| ("own setting", format!("{key} = {value}"))));
+    facts.extend(vm.unfit_rules.iter().flatten().map(|note| ("warning", note.clone())));
     facts.extend(vm.paused_until.map(|until| ("paused until", format!("{until:.0}"))));
     if let Some(openstack) = &vm.openstack {
         facts.push(("instance", or_dash(openstack.instance.as_ref())));

@@ -115,7 +115,7 @@ impl Roster {
         report: Option<DomainReport>,
         tap: Option<u32>,
     ) -> Result<Arc<Handle>> {
-        let handle = self.enlist(&turn, stored.clone(), report)?;
+        let handle = self.enlist(&turn, stored.clone(), report, Duration::ZERO)?;
         drop(turn);
         self.stores.fleet.exchange();
         let attached = handle.call(move |worker| worker.attach(tap));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use uuid::Uuid;
@@ -152,10 +152,11 @@ impl Roster {
                 vm.is_unsaved.store(true, Relaxed);
             }
             protection = vm.protection();
+            let is_wanted = is_chosen || !protection.by_pattern;
             let has_left = domain.is_none() && self.stores.fleet.is_elsewhere(uuid);
             let is_same = vm.id.uuid == Some(uuid) && (domain.is_none() || has_its_name(vm));
             let is_awaited = domain.is_none() && self.keeps_rules_for_its_return(vm);
-            if is_same && !has_left && (is_chosen || is_awaited || !protection.by_pattern) {
+            if is_same && !has_left && (is_wanted || is_awaited) {
                 vm.set_report(Some(report(domain, asked)));
                 if domain
                     .is_some_and(|domain| vm.change_protection(|it| *it = it.clone().of(domain)))
@@ -164,16 +165,11 @@ impl Roster {
                 }
                 return kept(known);
             }
-            if toolstack.knows_only_running_domains()
-                && domain.is_some()
-                && (is_chosen || !protection.by_pattern)
-            {
+            let has_successor = domain.is_some() && is_wanted;
+            if has_successor && toolstack.knows_only_running_domains() {
                 self.move_rules(&vm.id, uuid);
             }
-            let is_renamed = vm.id.uuid == Some(uuid)
-                && domain.is_some()
-                && (is_chosen || !protection.by_pattern);
-            if is_renamed {
+            if has_successor && vm.id.uuid == Some(uuid) {
                 self.events.report(Some(&vm.id), self.dismiss(turn, handle, Worker::step_aside));
                 inherited = Some(vm.pins.clone());
             } else {
@@ -189,7 +185,7 @@ impl Roster {
                     pins.move_to(&self.pins.guest(&stored.id.name)).or_else(|_| pins.remove());
                 self.events.report(Some(&stored.id), moved.map_err(anyhow::Error::from));
             }
-            self.enlist(turn, stored, Some(report(Some(domain), asked)))
+            self.enlist(turn, stored, Some(report(Some(domain), asked)), Duration::ZERO)
         };
         let handle = domain.map(enlist).transpose()?;
         handle.iter().for_each(|handle| handle.vm.is_unsaved.store(true, Relaxed));

@@ -5,12 +5,13 @@ mod domains;
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use parking_lot::{Mutex, MutexGuard};
 use uuid::Uuid;
 use xfilter_config::Current;
-use xfilter_datapath::{GuestPins, Pins};
+use xfilter_datapath::{GuestPins, Pins, now};
 use xfilter_model::{DomainReport, Event, Events, ProtectedVm, Protection};
 use xfilter_records::journal::Journal;
 use xfilter_rulestore::{HostDb, Stores};
@@ -18,6 +19,10 @@ use xfilter_toolstack::Toolstacks;
 
 use crate::worker::{Handle, Services, Worker};
 use crate::{Vm, Vms, last_profiles};
+
+/// For each VM of an agent that starts.
+const ATTACHING_TAKES: Duration = Duration::from_millis(4);
+const SEARCHES_APART: Duration = Duration::from_millis(30);
 
 /// Whoever holds this may change which VMs are protected. They must not call libvirt meanwhile: it
 /// may be waiting for its hook, which waits for this. For the same reason, programs are loaded and
@@ -47,7 +52,13 @@ impl Roster {
         if !db.has_damaged_vms() {
             self.pins.guests_but(&names).iter().try_for_each(GuestPins::remove)?;
         }
-        stored.into_iter().try_for_each(|vm| self.enlist(&turn, vm, None).map(drop))
+        // Every VM gets its thread before any guest is looked at, and then the guests take turns.
+        let mut first_search = now() + ATTACHING_TAKES * u32::try_from(stored.len())?;
+        for vm in stored {
+            self.enlist(&turn, vm, None, first_search)?;
+            first_search += SEARCHES_APART;
+        }
+        Ok(())
     }
 
     /// Nothing is protected or unprotected from here until the process ends.
@@ -65,10 +76,18 @@ impl Roster {
         _: &Turn<'_>,
         stored: ProtectedVm,
         report: Option<DomainReport>,
+        first_search: Duration,
     ) -> Result<Arc<Handle>> {
         let (toolstack, pins) =
             (self.toolstacks.of(&stored.machine), self.pins.guest(&stored.id.name));
-        let vm = Vm::new(stored, toolstack, pins, self.config.clone(), self.events.clone());
+        let vm = Vm::new(
+            stored,
+            toolstack,
+            pins,
+            self.config.clone(),
+            self.events.clone(),
+            first_search,
+        );
         let settings = self.stores.in_force.settings_of(&vm.id);
         vm.set_settings(self.events.report(Some(&vm.id), settings).unwrap_or_default());
         vm.set_report(report);

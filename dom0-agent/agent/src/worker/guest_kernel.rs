@@ -12,7 +12,9 @@ use xfilter_config::paths;
 use xfilter_datapath::now;
 use xfilter_engine::Blindness;
 use xfilter_guest::{Error, Guest, Hardware, Kernel, Liveness, Reader, Source, Sources, recognise};
+use xfilter_inspector::Cgroups;
 use xfilter_model::{Backend, Event, Policy};
+use xfilter_profiles::Profile;
 use xfilter_toolstack::Reached;
 
 use super::migration::Migration;
@@ -53,12 +55,22 @@ impl ReadPolicy {
     }
 }
 
-pub fn reader_for(backend: Backend) -> Reader {
+fn reader_for(backend: Backend) -> Reader {
     match backend {
         // Xen makes a helper's copies too.
         Backend::Auto | Backend::Helper => Reader::Fastest,
         Backend::Agent => Reader::Own,
         Backend::Libvmi => Reader::LibVmi,
+    }
+}
+
+/// All that a VM's profile may come from at present, but for its last.
+pub fn sources_for(vm: &Vm, backend: Backend) -> Sources {
+    Sources {
+        library: Some(paths::profiles()),
+        btf_folder: vm.config().profiles.btf.as_ref().map(|folder| folder.0.clone()),
+        reader: reader_for(backend),
+        ..Sources::default()
     }
 }
 
@@ -90,13 +102,14 @@ impl Search {
 
     fn recognise(&self, hardware: &mut dyn Hardware, mut sources: Sources) -> Result<Guest, Error> {
         if sources.last.is_none() && sources.guest_ram {
-            sources.last =
-                last_profiles::recall(&self.vm.id).map(|it| (it.into(), Source::GuestRam));
+            sources.last = last_profiles::recall(&self.vm.id);
         }
         let guest = recognise(hardware, &sources)?;
         let Kernel { profile, source, .. } = &guest.kernel;
-        if *source == Source::GuestRam && sources.last.is_none_or(|(last, _)| last != *profile) {
-            last_profiles::keep(&self.vm.id, profile);
+        if !matches!(source, Source::Stored(_))
+            && sources.last.is_none_or(|(last, _)| last != *profile)
+        {
+            last_profiles::keep(&self.vm.id, profile, source);
         }
         Ok(guest)
     }
@@ -113,10 +126,13 @@ pub struct KernelTracker {
     view_number: u64,
     reason: String,
     tap: Option<u32>,
-    sources: Sources,
+    /// The profile that fitted it last.
+    last: Option<(Arc<Profile>, Source)>,
     library_modified: Option<SystemTime>,
     searching: Option<Receiver<Searched>>,
     waiters: Vec<Sender<()>>,
+    /// Until then, a search is made only for whoever waits for it.
+    first_search: Duration,
     last_search: Duration,
     /// Grows while searches bring nothing new.
     pause: Duration,
@@ -135,13 +151,8 @@ pub struct KernelTracker {
 
 impl KernelTracker {
     pub(super) fn new(vm: Arc<Vm>, waker: Arc<Waker>, read_policy: ReadPolicy) -> Self {
-        let sources = Sources {
-            last: None,
-            guest_ram: read_policy.may_discover,
-            library: Some(paths::profiles()),
-            reader: reader_for(read_policy.backend),
-        };
         Self {
+            first_search: vm.first_search,
             vm,
             waker,
             read_policy,
@@ -150,7 +161,7 @@ impl KernelTracker {
             view_number: 0,
             reason: NOT_LOOKED_AT.into(),
             tap: None,
-            sources,
+            last: None,
             library_modified: None,
             searching: None,
             waiters: Vec::new(),
@@ -172,15 +183,17 @@ impl KernelTracker {
             view_number: self.view_number + 1,
             is_stopped: !is_active,
             tap: self.tap,
-            sources: self.sources.clone(),
+            last: self.last.clone(),
             ..fresh
         };
     }
 
     pub fn allow(&mut self, read_policy: ReadPolicy) {
         if std::mem::replace(&mut self.read_policy, read_policy) != read_policy {
-            self.sources.reader = reader_for(read_policy.backend);
             self.start_over(!self.is_stopped);
+        } else if self.hopeless {
+            // The configuration may name a folder of BTF now.
+            self.hurry();
         }
     }
 
@@ -191,6 +204,7 @@ impl KernelTracker {
 
     /// A guest may attack the moment it has booted, however many waits were in vain before.
     pub fn expect_lookups(&mut self) {
+        self.first_search = Duration::ZERO;
         if self.guest.is_none() && now() >= self.next_favour {
             (self.next_wait, self.next_favour) = (Duration::ZERO, now() + LONGEST_PAUSE);
         }
@@ -227,7 +241,10 @@ impl KernelTracker {
     }
 
     pub fn is_looking(&self) -> bool {
-        self.can_look() && self.guest.is_none() && self.pause <= CONFIRM_WHEN_STILL
+        self.can_look()
+            && self.guest.is_none()
+            && self.pause <= CONFIRM_WHEN_STILL
+            && now() + Duration::from_secs(1) >= self.first_search
     }
 
     pub fn guest(&self) -> Option<&Guest> {
@@ -247,11 +264,9 @@ impl KernelTracker {
         self.read_policy.backend
     }
 
-    /// Returns whether that has begun a search.
-    pub fn search_again(&mut self) -> bool {
-        let was_searching = self.searching.is_some();
-        self.search_after(Duration::ZERO);
-        !was_searching
+    /// Only for an operator's rule that names one.
+    pub fn cgroups(&mut self) -> Option<Cgroups> {
+        self.guest.as_mut().map(Guest::cgroups)
     }
 
     pub fn uses_helper(&self) -> bool {
@@ -296,14 +311,22 @@ impl KernelTracker {
     fn search(&self) -> Search {
         Search {
             vm: Arc::clone(&self.vm),
-            sources: self.read_policy.is_allowed.then(|| self.sources.clone()),
+            sources: self.read_policy.is_allowed.then(|| Sources {
+                last: self.last.clone(),
+                guest_ram: self.read_policy.may_discover,
+                ..sources_for(&self.vm, self.read_policy.backend)
+            }),
         }
     }
 
     /// How long the guest's clock has stood still, or `None` if the view is of no use.
     fn still_for(&mut self) -> Option<Duration> {
-        match self.guest.as_mut()?.check(now()) {
-            Liveness::Running { still_for } => return Some(still_for),
+        let guest = self.guest.as_mut()?;
+        match guest.check(now()) {
+            Liveness::Running { still_for } => {
+                self.view_number += u64::from(guest.learn_modules());
+                return Some(still_for);
+            }
             Liveness::Outgrown => self.pause = Duration::ZERO,
             Liveness::Ended => self.lose("the kernel has stopped or rebooted".into()),
         }
@@ -317,6 +340,9 @@ impl KernelTracker {
         let is_known = self.has_looked || self.vm.is_domain();
         let is_here = self.migration == Migration::None;
         self.vm.runs_here.store(is_running && has_ports && is_known && is_here, Relaxed);
+        if has_ports && now() < self.first_search && !self.has_looked {
+            return;
+        }
         if !self.read_policy.is_allowed {
             // Only its QEMU can tell whether a new tap of that name is the guest's, or it has arrived.
             if self.vm.is_domain() {
@@ -440,7 +466,7 @@ impl KernelTracker {
             self.vm.emit(Event::KernelRecognised { release });
         }
         (self.hopeless, self.next_wait) = (false, Duration::ZERO);
-        self.sources.last = Some((Arc::clone(&guest.kernel.profile), guest.kernel.source.clone()));
+        self.last = Some((Arc::clone(&guest.kernel.profile), guest.kernel.source.clone()));
         self.guest = Some(guest);
         self.view_number += 1;
     }
@@ -453,15 +479,7 @@ impl KernelTracker {
         }
         let pause = self.pause;
         self.lose(format!("{error:#}"));
-        self.hopeless = matches!(
-            error.downcast_ref(),
-            Some(
-                Error::NoProfile(_)
-                    | Error::Refused { .. }
-                    | Error::LibVmi(_)
-                    | Error::NoMonitor(_)
-            )
-        );
+        self.hopeless = error.downcast_ref().is_some_and(Error::is_lasting);
         let is_booting = !self.hopeless && self.alert_at != Some(Duration::MAX);
         self.pause = if is_booting { pause.min(CONFIRM_WHEN_STILL) } else { pause };
     }

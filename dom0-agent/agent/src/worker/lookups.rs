@@ -170,8 +170,8 @@ fn attribute(guest: &mut Guest, flow: &Flow, mut found: Found) -> Attribution {
 struct ForHelper<'a>(&'a Guest);
 
 impl Inspected for ForHelper<'_> {
-    fn boot(&self) -> u64 {
-        self.0.kernel.boot
+    fn profile_tag(&self) -> u64 {
+        self.0.profile_tag()
     }
 
     fn profile_with(&self, names: Names) -> anyhow::Result<(Profile, GuestVirt)> {

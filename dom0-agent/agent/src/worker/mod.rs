@@ -36,7 +36,7 @@ use xfilter_records::journal::Loss;
 
 use self::budget::{Budget, thread_cpu_time};
 use self::driver::Driver;
-pub use self::guest_kernel::{INTROSPECTION_OFF, reader_for};
+pub use self::guest_kernel::{INTROSPECTION_OFF, sources_for};
 use self::guest_kernel::{KernelTracker, ReadPolicy};
 pub use self::handle::{Handle, LONGEST_WAIT, Reply};
 use self::handle::{Task, guarded};

@@ -10,6 +10,7 @@ use xfilter_model::{Policy, State};
 
 use super::{Driver, PortStatus, Worker};
 use crate::Vm;
+use crate::unfit_rules::Gap;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 #[strum(serialize_all = "kebab-case")]
@@ -94,6 +95,15 @@ impl Status {
 }
 
 impl Worker {
+    /// Nothing is known of a guest that does not run.
+    pub(crate) fn gap(&mut self, with_cgroups: bool) -> Option<Gap> {
+        let runs = self.is_running() && !self.ports.is_empty();
+        if !self.policy.reads_memory() || (runs && self.kernel.is_unreadable()) {
+            return Some(Gap::Everything(self.kernel.reason().into()));
+        }
+        Gap::of(with_cgroups.then(|| self.kernel.cgroups())??)
+    }
+
     pub fn status(&mut self) -> Result<Status> {
         let phase = match &self.driver {
             _ if self.ports.is_empty() => Phase::Stopped,

@@ -8,9 +8,10 @@ use axum::extract::{DefaultBodyLimit, Path, Query};
 use axum::response::Response;
 use utoipa_axum::router::UtoipaMethodRouterExt;
 use utoipa_axum::routes;
+use xfilter_agent::Agent;
 use xfilter_model::RuleTable;
 use xfilter_rules::{MAX_FILE_BYTES, decode};
-use xfilter_rulestore::{Adding, export};
+use xfilter_rulestore::{Added, Adding, export};
 
 use crate::Routes;
 use crate::call::Call;
@@ -23,6 +24,11 @@ pub fn routes() -> Routes {
         .routes(routes!(import_rules).layer(DefaultBodyLimit::max(MAX_FILE_BYTES)))
         .routes(routes!(export_rules))
         .routes(routes!(observed_rules))
+}
+
+fn checked(agent: &Agent, mut added: Added) -> shapes::Added {
+    added.warnings.extend(agent.unfit_rules(added.rules.iter().map(|it| &it.entry), |_| true));
+    added.into()
 }
 
 /// The rules in force; in a fleet, on any host.
@@ -53,7 +59,7 @@ async fn add_rule(call: Call, Json(request): Json<shapes::AddRule>) -> Response 
     if dry_run {
         return call
             .json(move |agent| {
-                agent.stores.current().add_rule(&rule, ttl, how, "").map(shapes::Added::from)
+                agent.stores.current().add_rule(&rule, ttl, how, "").map(|it| checked(agent, it))
             })
             .await;
     }
@@ -61,7 +67,7 @@ async fn add_rule(call: Call, Json(request): Json<shapes::AddRule>) -> Response 
         subject.detail = Some(rule.clone());
         let added = agent.stores.current().add_rule(&rule, ttl, how, &subject.by)?;
         added.rules.iter().for_each(|rule| subject.concerns(rule));
-        Ok(shapes::Added::from(added))
+        Ok(checked(agent, added))
     })
     .await
 }
@@ -99,13 +105,13 @@ async fn import_rules(call: Call, Query(how): Query<shapes::Adding>, file: Bytes
                     .stores
                     .current()
                     .import_rules(&decode(&file), how.into(), "")
-                    .map(shapes::Added::from)
+                    .map(|it| checked(agent, it))
             })
             .await;
     }
     call.audited("rule import", None, move |agent, subject| {
         let added = agent.stores.current().import_rules(&decode(&file), how.into(), &subject.by)?;
-        let added = shapes::Added::from(added);
+        let added = checked(agent, added);
         let ids = || added.rules.iter().map(|rule| rule.id);
         let range =
             ids().min().zip(ids().max()).map(|(first, last)| format!(", {first} to {last}"));

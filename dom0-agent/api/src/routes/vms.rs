@@ -103,7 +103,13 @@ async fn protect(call: Call, Json(request): Json<shapes::Protect>) -> Response {
     responses((status = 200, description = "The VM.", body = shapes::Vm))
 )]
 async fn show_vm(call: Call, Path(name): Path<String>) -> Response {
-    call.json(move |agent| agent.vms.status(&name).map(shapes::Vm::from)).await
+    call.json(move |agent| {
+        let status = agent.vms.status(&name)?;
+        let rules = agent.stores.in_force.rules.in_force.entries_for(&status.vm.id);
+        let unfit_rules = Some(agent.unfit_rules(rules.iter(), |vm| vm.id == status.vm.id));
+        Ok(shapes::Vm { unfit_rules, ..status.into() })
+    })
+    .await
 }
 
 /// Stops filtering a VM, and keeps its rules.

@@ -81,7 +81,7 @@ pub struct Vm {
     pub kernel: Option<String>,
     /// Why there is no kernel.
     pub reason: Option<String>,
-    /// `guest RAM`, or a stored profile's name.
+    /// `guest RAM`, a stored profile's name, or a BTF file's path.
     pub profile: Option<String>,
     /// `mapped`, `process`, `foreign` or `libvmi`.
     pub memory: Option<String>,
@@ -93,6 +93,9 @@ pub struct Vm {
     pub sender_path: Option<String>,
     /// Why not by the probe.
     pub sender_path_note: Option<String>,
+    /// Which rules cannot apply in its guest, and why. It is there only if this one VM was asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unfit_rules: Option<Vec<String>>,
     /// `tcx` or `clsact`.
     pub hook: String,
     pub counters: Counters,
@@ -117,13 +120,15 @@ impl From<Status> for Vm {
             paused_until,
             by_pattern: protection.by_pattern,
             toolstack: vm.machine.as_ref().into(),
-            domain: protection.domain.map(|name| Domain::new(&name, run)),
+            domain: protection
+                .domain
+                .map(|name| Domain { number: vm.number(), ..Domain::new(&name, run) }),
             openstack: protection.openstack.map(Into::into),
             ports: all(ports),
             policy: describe(&policy),
             settings: vm.settings().as_ref().clone(),
             kernel: kernel.map(|it| it.release.clone()),
-            profile: kernel.map(|it| profile_name(&it.profile)),
+            profile: kernel.map(|it| it.profile.to_string()),
             reason,
             memory: kernel.map(|it| it.memory.into()),
             inspector: kernel.map(|it| it.inspector.to_string()),
@@ -133,6 +138,7 @@ impl From<Status> for Vm {
             sender_path_note: kernel.and_then(|it| it.why_no_probe.clone()),
             hook: if hook == Hook::Tcx { "tcx" } else { "clsact" }.into(),
             counters: counters.into(),
+            unfit_rules: None,
         }
     }
 }
@@ -180,10 +186,13 @@ impl Vm {
         }
     }
 
+    pub fn runs(&self) -> bool {
+        self.domain.as_ref().map_or(self.phase != "stopped", |d| d.state == "running")
+    }
+
     /// It runs, and its senders should be found and cannot be.
     pub fn is_unreadable(&self) -> bool {
-        let runs = self.domain.as_ref().map_or(self.phase != "stopped", |d| d.state == "running");
-        runs && self.kernel.is_none() && self.policy["introspection"] == "on"
+        self.runs() && self.kernel.is_none() && self.policy["introspection"] == "on"
     }
 }
 
@@ -259,13 +268,6 @@ pub struct Counters {
     pub lost_flows: u64,
 }
 
-pub fn profile_name(source: &Source) -> String {
-    match source {
-        Source::GuestRam => "guest RAM".into(),
-        Source::Stored(name) => name.clone(),
-    }
-}
-
 /// How a profile fares against a running guest.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Trial {
@@ -280,10 +282,10 @@ pub struct Trial {
 impl From<xfilter_guest::Trial> for Trial {
     fn from(xfilter_guest::Trial { source, outcome, differences }: xfilter_guest::Trial) -> Self {
         Self {
-            profile: profile_name(&source),
-            stored: source != Source::GuestRam,
+            profile: source.to_string(),
+            stored: matches!(source, Source::Stored(_)),
             fits: outcome.is_ok() && differences.as_ref().is_none_or(Vec::is_empty),
-            problem: outcome.err().map(|error| error.to_string()),
+            problem: outcome.err(),
             differences,
         }
     }

@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "cgroups.h"
 #include "socket.h"
 
 #define YOUNGEST_PROCESSES 8
@@ -129,9 +130,8 @@ __noinline int xf_take_holder(__u64 process)
         return false;
     if (HAS(&w, XF_TASK_CGROUPS)) {
         __u64 youngest = LOAD(&w, 64, threads + BACKWARDS) - FIELD(&w, XF_TASK_THREAD_NODE);
-        __u64 set = GET(&w, 64, youngest, XF_TASK_CGROUPS);
 
-        cgroup = GET(&w, 64, set, XF_CSS_SET_CGROUP);
+        cgroup = cgroup_of_thread(&w, youngest);
     }
     cred = GET(&w, 64, process, XF_TASK_CRED);
     uid = GET(&w, 32, cred, XF_CRED_UID);

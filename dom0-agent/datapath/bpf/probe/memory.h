@@ -273,5 +273,5 @@ static __always_inline bool enter_guest(struct walk *w)
     w->guest = &target->guest;
     w->scratch->bank.size = 0;
     refill(w);
-    return LOAD(w, 32, w->guest->hash_mix_address) == w->guest->hash_mix && !mend(w);
+    return LOAD(w, 32, w->guest->boot_mark_address) == w->guest->boot_mark && !mend(w);
 }

@@ -36,15 +36,6 @@ static __always_inline bool is_kernels(const struct walk *w, __u64 sock)
            (w->scratch->packet.key.proto != IPPROTO_TCP || !w->scratch->finding.uid);
 }
 
-static __always_inline __u64 cgroup_of_socket(const struct walk *w, __u64 sock)
-{
-    __u64 cgroup = HAS(w, XF_SOCK_CGROUP) ? GET(w, 64, sock, XF_SOCK_CGROUP) : 0;
-
-    /* Before Linux 5.15 the word has two flag bits, and holds class ids instead if the first is
-     * set. */
-    return cgroup & 1 ? 0 : cgroup & ~3ULL;
-}
-
 /* Returns whether the packet has a socket of a program's. */
 __noinline int xf_read_socket(void)
 {

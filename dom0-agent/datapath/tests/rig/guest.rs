@@ -66,8 +66,8 @@ impl Guest {
     /// As if its RAM were in the process of that file.
     pub fn aim_as(&self, datapath: &Datapath, process: &File) {
         let small = |offset: u64| u32::try_from(offset).unwrap();
-        let mut guest = xf_probed_guest { boot: BOOT, hash_mix: HASH_MIX, ..Default::default() };
-        guest.hash_mix_address = self.net + field(XF_NET_HASH_MIX);
+        let mut guest = xf_probed_guest { boot: BOOT, boot_mark: HASH_MIX, ..Default::default() };
+        guest.boot_mark_address = self.net + field(XF_NET_HASH_MIX);
         let profile = &mut guest.profile;
         (0..).zip(&mut profile.field).for_each(|(name, it)| *it = small(field(name)));
         profile.field[XF_SOCK_KERNEL_BIT as usize] *= 8;

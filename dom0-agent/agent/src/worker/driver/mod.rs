@@ -149,7 +149,6 @@ impl Driver {
         let counters = self.datapath.counters()?;
         let before = self.at_last_tick.replace(counters);
         self.aim_probe(kernel);
-        self.look_for_virtio(kernel, before.is_some_and(|it| it.packets != counters.packets));
         if before.is_some_and(|it| it.held + it.copied == counters.held + counters.copied)
             && self.datapath.control.is_drained()
         {

@@ -6,16 +6,12 @@ use super::Driver;
 use crate::flags::Lookup;
 use crate::worker::guest_kernel::KernelTracker;
 
-/// virtio's module is loaded by the time that the guest sends. So many searches follow on that.
-const SEARCHES_FOR_VIRTIO: u32 = 3;
-
 #[derive(Default)]
 pub(super) struct Aim {
     /// Which of the tracker's views the probe has been told of.
     view: Option<u64>,
     /// Why it is stopped, in a guest that is recognised.
     problem: Option<String>,
-    searches_for_virtio: u32,
 }
 
 impl Driver {
@@ -26,7 +22,7 @@ impl Driver {
             return;
         }
         let Some(guest) = kernel.guest() else {
-            self.aim = Aim { view: Some(view), ..Aim::default() };
+            self.aim = Aim { view: Some(view), problem: None };
             return probe.stop();
         };
         let aimed = match (self.services.flags.lookup, kernel.backend()) {
@@ -37,16 +33,6 @@ impl Driver {
             }),
         };
         self.aim.problem = aimed.inspect_err(|_| probe.stop()).err();
-    }
-
-    /// A kernel can be recognised before it has loaded its drivers.
-    pub(super) fn look_for_virtio(&mut self, kernel: &mut KernelTracker, has_sent: bool) {
-        if has_sent
-            && self.aim.searches_for_virtio < SEARCHES_FOR_VIRTIO
-            && kernel.guest().is_some_and(|it| it.kernel.profile.awaits_virtio())
-        {
-            self.aim.searches_for_virtio += u32::from(kernel.search_again());
-        }
     }
 
     /// Why every sender is found by holding its packet, if that is so.

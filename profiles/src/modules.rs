@@ -1,0 +1,121 @@
+//! The types of subsystems that are modules.
+//!
+//! Those are in each module's own BTF, which the kernel keeps on its heap from Linux 5.11. So they can be
+//! read only once the module is loaded, which a scanner's first socket may be the cause of.
+
+use xfilter_inspector::{AddressSpace, GuestVirt};
+
+use crate::btf::MAX_BTF_BYTES;
+use crate::schema::name;
+use crate::{Btf, Names, Profile};
+
+const MAX_MODULES: usize = 1024;
+const MAX_MODULE_BTF_BYTES: u64 = 4 << 20;
+const NAME_BYTES: usize = 16;
+
+const MODULE_LIST: &str = "btf_module.list";
+const MODULE_BTF: &str = "btf_module.btf";
+const BTF_NAME: &str = "btf.name";
+const BTF_DATA: &str = "btf.data";
+const BTF_SIZE: &str = "btf.data_size";
+pub(crate) const TYPE_PATHS: [&str; 5] = [MODULE_LIST, MODULE_BTF, BTF_NAME, BTF_DATA, BTF_SIZE];
+pub(crate) const VIRTIO_QUEUE: &str = "vring_virtqueue.vq.list";
+
+/// Each module, and a member that the kernel has if it is built in.
+const WANTED: [(&str, &str); 4] = [
+    ("virtio_ring", VIRTIO_QUEUE),
+    ("af_packet", "packet_sock.num"),
+    ("ipv6", "inet6_ifaddr.addr"),
+    ("nf_conntrack", "nf_conn.tuplehash"),
+];
+
+pub(crate) fn have_types(profile: &Profile) -> bool {
+    profile.symbols.contains_key(name::MODULE_TYPES) && profile.bytes(MODULE_BTF).is_some()
+}
+
+/// Waits for the modules whose types a profile lacks. Each is read once.
+#[derive(Clone, Default)]
+pub struct ModuleWatch {
+    awaited: Vec<&'static str>,
+    /// The first in the kernel's list, at the last look.
+    newest: Option<u64>,
+}
+
+impl ModuleWatch {
+    pub fn new(profile: &Profile) -> Self {
+        let lacking =
+            WANTED.iter().filter(|(_, it)| have_types(profile) && profile.bits(it).is_none());
+        Self { awaited: lacking.map(|(module, _)| *module).collect(), newest: None }
+    }
+
+    pub fn awaits_any(&self) -> bool {
+        !self.awaited.is_empty()
+    }
+
+    /// The profile with more types, if one has been loaded. Until then a look reads one word.
+    pub fn look(
+        &mut self,
+        profile: &Profile,
+        (space, text): (&AddressSpace<'_>, GuestVirt),
+        names: impl FnOnce() -> Names,
+    ) -> Option<Profile> {
+        let head = self.awaits_any().then(|| profile.address(text, name::MODULE_TYPES).ok())??;
+        let newest = space.word(head);
+        if std::mem::replace(&mut self.newest, newest) == newest {
+            return None;
+        }
+        let kernel = Kernel { profile, space };
+        let modules: Vec<_> = kernel
+            .modules(head)
+            .filter(|(name, _)| {
+                let is_it =
+                    |it: &mut &str| name.split(|byte| *byte == 0).next() == Some(it.as_bytes());
+                self.awaited.extract_if(.., is_it).count() > 0
+            })
+            .filter_map(|(_, btf)| kernel.data_of(btf))
+            .collect();
+        let [start, stop] = name::BTF.map(|name| profile.address(text, name).ok());
+        let size = stop?.0.checked_sub(start?.0).filter(|_| !modules.is_empty())?;
+        let (own, names) = (kernel.copy(start?, size.min(MAX_BTF_BYTES as u64))?, names());
+        let mut extended = profile.clone();
+        for both in modules.iter().filter_map(|it| Btf::parse(&own).ok()?.and_module(it).ok()) {
+            extended.add_types(&both, &names);
+        }
+        Some(extended)
+    }
+}
+
+struct Kernel<'a> {
+    profile: &'a Profile,
+    space: &'a AddressSpace<'a>,
+}
+
+impl Kernel<'_> {
+    fn member(&self, base: u64, path: &str) -> Option<GuestVirt> {
+        Some(GuestVirt(base) + self.profile.bytes(path)?.into())
+    }
+
+    /// The start of each one's name, and its `struct btf`.
+    fn modules(&self, head: GuestVirt) -> impl Iterator<Item = ([u8; NAME_BYTES], u64)> {
+        let describe = |node: u64| {
+            let module = node.wrapping_sub(self.profile.bytes(MODULE_LIST)?.into());
+            let btf = self.space.word(self.member(module, MODULE_BTF)?)?;
+            Some((self.space.array(self.member(btf, BTF_NAME)?)?, btf))
+        };
+        std::iter::successors(self.space.word(head), |node| self.space.word(GuestVirt(*node)))
+            .take(MAX_MODULES)
+            .take_while(move |node| *node != head.0)
+            .filter_map(describe)
+    }
+
+    fn data_of(&self, btf: u64) -> Option<Vec<u8>> {
+        let size = u32::from_le_bytes(self.space.array(self.member(btf, BTF_SIZE)?)?);
+        let data = GuestVirt(self.space.word(self.member(btf, BTF_DATA)?)?);
+        self.copy(data, MAX_MODULE_BTF_BYTES.min(size.into()))
+    }
+
+    fn copy(&self, at: GuestVirt, size: u64) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; size.try_into().ok()?];
+        self.space.read(at, &mut bytes).then_some(bytes)
+    }
+}
