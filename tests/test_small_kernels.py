@@ -83,3 +83,7 @@ def test_a_guest_is_matched_to_its_btf_in_a_folder(agent, shared_guest, name, tm
     assert agent.vm()["profile"] == f"{ours / file}.tar.xz"
     assert agent("vm", "list").rstrip().endswith("read: 1 of 1")
     assert_named(agent, guest, "-sT", 501)
+
+    # What the agent remembers of a file does not outlast it.
+    (ours / f"{file}.tar.xz").unlink()
+    assert "is refused" in agent.restart().protect(guest)["reason"]

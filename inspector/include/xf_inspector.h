@@ -229,7 +229,7 @@ bool xf_processes_are_locked(const struct xf_guest *guest);
 enum xf_cgroups {
     /* Every process is in the root, as far as the inspector can tell. */
     XF_NO_CGROUPS,
-    /* Only systemd's hierarchy has any, and sockets have no place in that. */
+    /* systemd uses only version 1, so sockets are all in the root. */
     XF_CGROUPS_1,
     XF_CGROUPS_2,
     /* The profile does not say enough. */

@@ -21,11 +21,6 @@ static uint64_t in_systemds_hierarchy(struct xf_walk *w, uint64_t set)
     return 0;
 }
 
-static bool has_systemds_hierarchy(struct xf_walk *w)
-{
-    return in_systemds_hierarchy(w, xf_get64(w, w->symbol[XF_INIT_TASK], XF_TASK_CGROUPS));
-}
-
 uint64_t xf_cgroup_of(struct xf_walk *w, uint64_t process)
 {
     uint64_t set, cgroup;
@@ -43,21 +38,27 @@ uint64_t xf_cgroup_of_socket(struct xf_walk *w, uint64_t sock)
 
     /* Before Linux 5.15 the word has two flag bits, and holds class ids instead if the first is
      * set. */
-    cgroup = cgroup & 1 ? 0 : cgroup & ~3ULL;
-    return is_root(w, cgroup) && has_systemds_hierarchy(w) ? 0 : cgroup;
+    return cgroup & 1 ? 0 : cgroup & ~3ULL;
 }
 
 enum xf_cgroups xf_cgroups_in_use(const struct xf_guest *guest)
 {
-    struct xf_walk w;
+    struct xf_list processes;
     enum xf_cgroups found;
+    struct xf_walk w;
+    uint64_t set;
 
     xf_walk_begin(&w, guest);
     if (!xf_has(&w, XF_TASK_CGROUPS))
         return XF_NO_CGROUPS;
-    if (xf_get32(&w, w.symbol[XF_ROOT_CGROUP], XF_CGROUP_DESCENDANTS))
+    processes = xf_processes(&w, XF_FORWARDS);
+    set = xf_get64(&w, xf_next(&w, &processes), XF_TASK_CGROUPS);
+    /* Where systemd uses both versions, it has left the root of each. */
+    if (is_root(&w, xf_get64(&w, set, XF_CSS_SET_CGROUP)) && in_systemds_hierarchy(&w, set))
+        found = XF_CGROUPS_1;
+    else if (xf_get32(&w, w.symbol[XF_ROOT_CGROUP], XF_CGROUP_DESCENDANTS))
         found = XF_CGROUPS_2;
     else
-        found = has_systemds_hierarchy(&w) ? XF_CGROUPS_1 : XF_NO_CGROUPS;
+        found = XF_NO_CGROUPS;
     return w.status == XF_OK ? found : XF_UNKNOWN_CGROUPS;
 }

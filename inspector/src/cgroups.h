@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT */
-/* A sender's cgroup is the one of version 2. Where that is the root, it is the one in systemd's
- * hierarchy of version 1, which has the same paths. */
+/* A process's cgroup is the one of version 2. Where that is the root, it is the one in systemd's
+ * hierarchy of version 1, which has the same paths. A socket has only the first kind. */
 #ifndef XF_CGROUPS_H
 #define XF_CGROUPS_H
 

@@ -17,9 +17,24 @@ static void visit_chain(struct xf_walk *w, uint64_t node, enum xf_socket_kind ki
 
 bool xf_can_search_tables(const struct xf_walk *w, uint8_t proto)
 {
-    if (proto != XF_UDP && proto != XF_ICMP)
-        return !xf_is_rare(proto);
-    return xf_has(w, XF_NET_HASH_MIX) && (proto == XF_UDP || w->symbol[XF_PING_SLOTS]);
+    return proto == XF_ICMP ? w->symbol[XF_PING_SLOTS] != 0 : !xf_is_rare(proto);
+}
+
+struct table {
+    uint64_t slots, slot_size;
+    uint32_t mask;
+};
+
+static struct table table_for(struct xf_walk *w, uint8_t proto, uint64_t net)
+{
+    uint64_t table;
+
+    if (proto == XF_ICMP)
+        return (struct table){w->symbol[XF_PING_SLOTS], 8, PING_SLOTS - 1};
+    table =
+        xf_has(w, XF_NET_UDP_TABLE) ? xf_get64(w, net, XF_NET_UDP_TABLE) : w->symbol[XF_UDP_TABLE];
+    return (struct table){xf_get64(w, table, XF_UDP_TABLE_SLOTS), w->field[XF_UDP_SLOT_SIZE],
+                          xf_get32(w, table, XF_UDP_TABLE_MASK)};
 }
 
 void xf_each_datagram_socket(struct xf_walk *w, const struct xf_flow *flow,
@@ -27,23 +42,25 @@ void xf_each_datagram_socket(struct xf_walk *w, const struct xf_flow *flow,
                                            enum xf_socket_kind kind, void *context),
                              void *context)
 {
+    enum xf_socket_kind kind = xf_kind_for(flow->proto);
     struct xf_list nets = xf_namespaces(w);
 
-    for (uint64_t net; xf_can_search_tables(w, flow->proto) && (net = xf_next(w, &nets));) {
-        uint32_t hash = flow->tuple.src_port + xf_hash_mix(w, net);
+    if (kind != XF_SOCKET_UDP && (kind != XF_SOCKET_PING || !w->symbol[XF_PING_SLOTS]))
+        return;
+    for (uint64_t net; (net = xf_next(w, &nets));) {
+        struct table table = table_for(w, flow->proto, net);
+        uint64_t slot = (flow->tuple.src_port + xf_hash_mix(w, net)) & table.mask;
 
-        if (flow->proto == XF_UDP) {
-            uint64_t table = xf_has(w, XF_NET_UDP_TABLE) ? xf_get64(w, net, XF_NET_UDP_TABLE)
-                                                         : w->symbol[XF_UDP_TABLE];
-            uint64_t slot = hash & xf_get32(w, table, XF_UDP_TABLE_MASK);
-            uint64_t head =
-                xf_get64(w, table, XF_UDP_TABLE_SLOTS) + slot * w->field[XF_UDP_SLOT_SIZE];
-
-            visit_chain(w, xf_load64(w, head), XF_SOCKET_UDP, visit, context);
-        } else if (flow->proto == XF_ICMP) {
-            visit_chain(w, xf_load64(w, w->symbol[XF_PING_SLOTS] + hash % PING_SLOTS * 8),
-                        XF_SOCKET_PING, visit, context);
+        if (xf_has(w, XF_NET_HASH_MIX)) {
+            visit_chain(w, xf_load64(w, table.slots + slot * table.slot_size), kind, visit,
+                        context);
+            continue;
         }
+        /* Such a kernel has one table for all namespaces. */
+        for (slot = 0; slot <= table.mask && xf_step(w); slot++)
+            visit_chain(w, xf_load64(w, table.slots + slot * table.slot_size), kind, visit,
+                        context);
+        return;
     }
 }
 

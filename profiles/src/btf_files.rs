@@ -14,6 +14,7 @@ use crate::offline::read_at_most;
 const ENDINGS: [&str; 3] = [".btf", ".btf.xz", ".btf.tar.xz"];
 const MAX_DEPTH: usize = 6;
 const MAX_ENTRIES: usize = 200_000;
+const MAX_FILES_OF_A_RELEASE: usize = 8;
 /// A kernel for another machine can have the same release.
 const PASSED_OVER: [&str; 3] = [".git", "arm64", "aarch64"];
 /// For an archive's headers, and any small files before the BTF.
@@ -33,10 +34,15 @@ pub fn btf_files(folder: &Path, release: &str) -> io::Result<BTreeSet<PathBuf>> 
     let mut entries = walk.into_iter().filter_entry(is_wanted);
     let files = entries.by_ref().take(MAX_ENTRIES).flatten().filter(|it| it.file_type().is_file());
     let own = files.filter(|it| release_of(it.path()) == Some(release));
-    let found = own.map(|it| fs::canonicalize(it.path())).collect();
-    match entries.next() {
-        Some(_) => Err(io::Error::other(format!("it has more than {MAX_ENTRIES} files"))),
-        None => found,
+    let found: BTreeSet<_> = own.map(|it| fs::canonicalize(it.path())).collect::<Result<_, _>>()?;
+    if entries.next().is_some() {
+        Err(io::Error::other(format!("it has more than {MAX_ENTRIES} files")))
+    } else if found.len() > MAX_FILES_OF_A_RELEASE {
+        Err(io::Error::other(format!(
+            "it has more than {MAX_FILES_OF_A_RELEASE} files for that release"
+        )))
+    } else {
+        Ok(found)
     }
 }
 

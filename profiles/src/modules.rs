@@ -3,14 +3,19 @@
 //! Those are in each module's own BTF, which the kernel keeps on its heap from Linux 5.11. So they can be
 //! read only once the module is loaded, which a scanner's first socket may be the cause of.
 
+use std::collections::BTreeMap;
+
 use xfilter_inspector::{AddressSpace, GuestVirt};
 
-use crate::btf::MAX_BTF_BYTES;
 use crate::schema::name;
 use crate::{Btf, Names, Profile};
 
 const MAX_MODULES: usize = 1024;
 const MAX_MODULE_BTF_BYTES: u64 = 4 << 20;
+/// Twice the largest that is known. Verdicts wait while it is read.
+const MAX_KERNEL_BTF_BYTES: u64 = 16 << 20;
+/// A read fails if the guest overtakes it.
+const TRIES: u8 = 3;
 const NAME_BYTES: usize = 16;
 
 const MODULE_LIST: &str = "btf_module.list";
@@ -33,23 +38,20 @@ pub(crate) fn have_types(profile: &Profile) -> bool {
     profile.symbols.contains_key(name::MODULE_TYPES) && profile.bytes(MODULE_BTF).is_some()
 }
 
-/// Waits for the modules whose types a profile lacks. Each is read once.
+/// Waits for the modules whose types a profile lacks. Each is read once, or tried a few times.
 #[derive(Clone, Default)]
 pub struct ModuleWatch {
     awaited: Vec<&'static str>,
     /// The first in the kernel's list, at the last look.
     newest: Option<u64>,
+    failures: u8,
 }
 
 impl ModuleWatch {
     pub fn new(profile: &Profile) -> Self {
         let lacking =
             WANTED.iter().filter(|(_, it)| have_types(profile) && profile.bits(it).is_none());
-        Self { awaited: lacking.map(|(module, _)| *module).collect(), newest: None }
-    }
-
-    pub fn awaits_any(&self) -> bool {
-        !self.awaited.is_empty()
+        Self { awaited: lacking.map(|(module, _)| *module).collect(), ..Self::default() }
     }
 
     /// The profile with more types, if one has been loaded. Until then a look reads one word.
@@ -59,29 +61,29 @@ impl ModuleWatch {
         (space, text): (&AddressSpace<'_>, GuestVirt),
         names: impl FnOnce() -> Names,
     ) -> Option<Profile> {
-        let head = self.awaits_any().then(|| profile.address(text, name::MODULE_TYPES).ok())??;
+        let is_waiting = !self.awaited.is_empty() && self.failures < TRIES;
+        let head = is_waiting.then(|| profile.address(text, name::MODULE_TYPES).ok())??;
         let newest = space.word(head);
         if std::mem::replace(&mut self.newest, newest) == newest {
             return None;
         }
         let kernel = Kernel { profile, space };
-        let modules: Vec<_> = kernel
-            .modules(head)
-            .filter(|(name, _)| {
-                let is_it =
-                    |it: &mut &str| name.split(|byte| *byte == 0).next() == Some(it.as_bytes());
-                self.awaited.extract_if(.., is_it).count() > 0
-            })
-            .filter_map(|(_, btf)| kernel.data_of(btf))
-            .collect();
-        let [start, stop] = name::BTF.map(|name| profile.address(text, name).ok());
-        let size = stop?.0.checked_sub(start?.0).filter(|_| !modules.is_empty())?;
-        let (own, names) = (kernel.copy(start?, size.min(MAX_BTF_BYTES as u64))?, names());
-        let mut extended = profile.clone();
-        for both in modules.iter().filter_map(|it| Btf::parse(&own).ok()?.and_module(it).ok()) {
-            extended.add_types(&both, &names);
+        let mut loaded = BTreeMap::new();
+        for (name, btf) in kernel.modules(head) {
+            let name = name.split(|byte| *byte == 0).next();
+            loaded.extend(
+                self.awaited.iter().find(|it| name == Some(it.as_bytes())).map(|it| (*it, btf)),
+            );
         }
-        Some(extended)
+        if loaded.is_empty() {
+            return None;
+        }
+        let extended = kernel.with_types(text, loaded.values(), &names());
+        match extended {
+            Some(_) => self.awaited.retain(|it| !loaded.contains_key(it)),
+            None => (self.newest, self.failures) = (None, self.failures + 1),
+        }
+        extended
     }
 }
 
@@ -106,6 +108,24 @@ impl Kernel<'_> {
             .take(MAX_MODULES)
             .take_while(move |node| *node != head.0)
             .filter_map(describe)
+    }
+
+    fn with_types<'b>(
+        &self,
+        text: GuestVirt,
+        modules: impl Iterator<Item = &'b u64>,
+        names: &Names,
+    ) -> Option<Profile> {
+        let [start, stop] = name::BTF.map(|name| self.profile.address(text, name).ok());
+        let size = stop?.0.checked_sub(start?.0).filter(|size| *size <= MAX_KERNEL_BTF_BYTES)?;
+        let (own, mut extended) = (self.copy(start?, size)?, self.profile.clone());
+        for module in modules {
+            extended.add_types(
+                &Btf::parse(&own).ok()?.and_module(&self.data_of(*module)?).ok()?,
+                names,
+            );
+        }
+        Some(extended)
     }
 
     fn data_of(&self, btf: u64) -> Option<Vec<u8>> {

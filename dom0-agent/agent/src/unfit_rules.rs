@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 use xfilter_inspector::Cgroups;
-use xfilter_rules::{Action, Entry, Rule};
+use xfilter_rules::{Entry, Rule};
 
 use crate::worker::Worker;
 use crate::{Agent, BRIEFLY, Vm};
@@ -33,11 +33,7 @@ impl Gap {
     }
 
     fn concerns(&self, rule: &Rule) -> bool {
-        match self {
-            Self::Everything(_) => true,
-            Self::SocketsCgroups => names_cgroup(rule) && rule.action != Action::Allow,
-            Self::Cgroups | Self::CgroupsByProfile => names_cgroup(rule),
-        }
+        matches!(self, Self::Everything(_)) || names_cgroup(rule)
     }
 
     fn explain(&self, rules: &str, vms: &str) -> String {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
@@ -12,9 +12,6 @@ use xfilter_profiles::{
 
 use crate::hardware::Ram;
 use crate::{Error, Guest, Hardware, Reader};
-
-/// More files than this for one release are no archive of kernels.
-const MAX_BTF_FILES: usize = 8;
 
 /// Where a profile may come from, in the order that they are tried.
 #[derive(Clone)]
@@ -45,7 +42,29 @@ pub enum Source {
     GuestRam,
     Stored(String),
     /// With the guest's own symbols.
-    BtfFile(PathBuf),
+    BtfFile {
+        path: PathBuf,
+        basis: Box<Basis>,
+    },
+}
+
+/// What led to a BTF file: the folder, and when the file and the stored profiles last changed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Basis(Option<PathBuf>, [Option<SystemTime>; 2]);
+
+impl Sources {
+    fn basis_of(&self, file: &Path) -> Box<Basis> {
+        let modified = file.metadata().and_then(|it| it.modified()).ok();
+        Box::new(Basis(
+            self.btf_folder.clone(),
+            [modified, self.library.as_ref().and_then(Library::modified)],
+        ))
+    }
+
+    /// An operator may have corrected it.
+    fn has_outdated(&self, source: &Source) -> bool {
+        matches!(source, Source::BtfFile { path, basis } if *basis != self.basis_of(path))
+    }
 }
 
 /// How a profile fares against a running kernel.
@@ -56,11 +75,13 @@ pub struct Trial {
     pub differences: Option<Vec<String>>,
 }
 
-/// Reading a profile copies the kernel's constants, so a host full of guests takes turns. A guest that
-/// makes its turn last cannot keep the others waiting.
-fn take_turn() -> Option<MutexGuard<'static, ()>> {
-    static DISCOVERY: Mutex<()> = Mutex::new(());
-    DISCOVERY.try_lock_for(Duration::from_secs(1))
+/// Reading a kernel's constants or a BTF file takes much memory, so a host full of guests takes turns.
+static TABLES: Mutex<()> = Mutex::new(());
+static FILES: Mutex<()> = Mutex::new(());
+
+/// A guest that makes its turn last cannot keep the others waiting.
+fn take_turn(at: &Mutex<()>) -> Option<MutexGuard<'_, ()>> {
+    at.try_lock_for(Duration::from_secs(1))
 }
 
 fn running_image<'a>(machine: &mut dyn Hardware, ram: &'a dyn Ram) -> Result<Image<'a>, Error> {
@@ -78,25 +99,20 @@ struct Running<'a> {
     ram: &'a dyn Ram,
     /// `None` if they must not be read.
     tables: Option<Result<Tables, KernelError>>,
+    /// The profile that they give alone.
+    own: Option<Result<Profile, KernelError>>,
 }
 
 impl<'a> Running<'a> {
     fn new(image: &'a Image<'a>, ram: &'a dyn Ram, may_read_tables: bool) -> Self {
-        Self { image, ram, tables: may_read_tables.then(|| Tables::read(image, &Names::own())) }
+        let (_turn, names) = (take_turn(&TABLES), Names::own());
+        let tables = may_read_tables.then(|| Tables::read(image, &names));
+        let own = tables.as_ref().map(|it| it.as_ref().map_err(Clone::clone)?.profile(&names));
+        Self { image, ram, tables, own }
     }
 
     fn tables(&self) -> Option<&Tables> {
         self.tables.as_ref()?.as_ref().ok()
-    }
-
-    fn own(&self) -> Option<Result<Profile, KernelError>> {
-        Some(
-            self.tables
-                .as_ref()?
-                .as_ref()
-                .map_err(Clone::clone)
-                .and_then(|it| it.profile(&Names::own())),
-        )
     }
 
     fn place(&self, profile: &Profile) -> Result<Placed, KernelError> {
@@ -128,20 +144,25 @@ impl<'a> Running<'a> {
         all.into_iter().filter_map(for_it).collect()
     }
 
-    fn in_folder(&self, folder: Option<&Path>) -> Result<Vec<Candidate>, Error> {
-        let Some((folder, tables)) = folder.zip(self.tables()) else { return Ok(Vec::new()) };
-        let files = btf_files(folder, tables.release());
-        let files = files.map_err(|cause| Error::BtfFolder { folder: folder.into(), cause })?;
-        let read = |file: PathBuf| {
-            let profile =
-                Profile::from_btf(&file, tables.release()).and_then(|it| Ok(tables.complete(it)?));
-            (profile.map_err(|error| error.to_string()), Source::BtfFile(file))
+    fn in_folder(&self, sources: &Sources) -> Result<Vec<Candidate>, Error> {
+        let (Some(folder), Some(tables), Some(Err(KernelError::NoBtf))) =
+            (&sources.btf_folder, self.tables(), &self.own)
+        else {
+            return Ok(Vec::new());
         };
-        Ok(files.into_iter().take(MAX_BTF_FILES).map(read).collect())
+        let files = btf_files(folder, tables.release());
+        let files = files.map_err(|cause| Error::BtfFolder { folder: folder.clone(), cause })?;
+        let read = |path: PathBuf| {
+            let (_turn, basis) = (take_turn(&FILES), sources.basis_of(&path));
+            let profile =
+                Profile::from_btf(&path, tables.release()).and_then(|it| Ok(tables.complete(it)?));
+            (profile.map_err(|error| error.to_string()), Source::BtfFile { path, basis })
+        };
+        Ok(files.into_iter().map(read).collect())
     }
 
     fn choose(&self, sources: &Sources) -> Result<Fitted, Error> {
-        let own = self.own().map(|own| own.and_then(|it| Ok((self.place(&it)?, it))));
+        let own = self.own.clone().map(|own| own.and_then(|it| Ok((self.place(&it)?, it))));
         let mut failure = match (own, self.tables()) {
             (Some(Ok((placed, profile))), _) => {
                 return Ok((profile.into(), Source::GuestRam, placed));
@@ -156,10 +177,10 @@ impl<'a> Running<'a> {
         if let Some(found) = self.stored(sources.library.as_ref()).into_iter().find_map(&mut fit) {
             return Ok(found);
         }
-        let files = self.in_folder(sources.btf_folder.as_deref())?;
+        let files = self.in_folder(sources)?;
         let mut fitting: Vec<_> = files.into_iter().filter_map(fit).collect();
         // Two builds can have one release, and the check against the guest does not test every offset.
-        let offsets = |(profile, ..): &Fitted| profile.layout.clone();
+        let offsets = |(it, ..): &Fitted| (it.layout.clone(), it.widths.clone());
         if let Some([one, other]) = fitting.windows(2).find(|it| offsets(&it[0]) != offsets(&it[1]))
         {
             return Err(Error::SeveralFit(one.1.clone(), other.1.clone()));
@@ -171,11 +192,11 @@ impl<'a> Running<'a> {
 fn choose(sources: &Sources, image: &Image<'_>, ram: &dyn Ram) -> Result<Fitted, Error> {
     image.require_sealed()?;
     if let Some((profile, source)) = sources.last.clone()
+        && !sources.has_outdated(&source)
         && let Ok(placed) = profile.place(image, ram.end())
     {
         return Ok((profile, source, placed));
     }
-    let _turn = take_turn();
     Running::new(image, ram, sources.guest_ram).choose(sources)
 }
 
@@ -190,7 +211,6 @@ pub fn recognise(machine: &mut dyn Hardware, sources: &Sources) -> Result<Guest,
     let mut guest = Guest::new(ram, profile, source, placed).ok_or(KernelError::NoKernel)?;
     if sources.guest_ram {
         guest.modules = ModuleWatch::new(&guest.kernel.profile);
-        let _turn = guest.modules.awaits_any().then(take_turn);
         guest.learn_modules();
     }
     if sources.reader == Reader::Fastest
@@ -204,9 +224,10 @@ pub fn recognise(machine: &mut dyn Hardware, sources: &Sources) -> Result<Guest,
 /// Tries the guest's own profile, and each other one that claims to be for its kernel.
 pub fn verify(machine: &mut dyn Hardware, sources: &Sources) -> Result<Vec<Trial>, Error> {
     let ram = machine.ram(sources.reader)?;
-    let (image, _turn) = (running_image(machine, &*ram)?, take_turn());
+    let image = running_image(machine, &*ram)?;
     let running = Running::new(&image, &*ram, true);
-    let own = running.own().map(|own| (own.map_err(|error| error.to_string()), Source::GuestRam));
+    let own =
+        running.own.clone().map(|own| (own.map_err(|error| error.to_string()), Source::GuestRam));
     let reference = own.as_ref().and_then(|(own, _)| own.clone().ok());
     let trial = |(profile, source): Candidate| Trial {
         differences: reference
@@ -216,10 +237,7 @@ pub fn verify(machine: &mut dyn Hardware, sources: &Sources) -> Result<Vec<Trial
         outcome: profile.and_then(|it| running.place(&it).map(drop).map_err(|e| e.to_string())),
         source,
     };
-    let (stored, files) = (
-        running.stored(sources.library.as_ref()),
-        running.in_folder(sources.btf_folder.as_deref())?,
-    );
+    let (stored, files) = (running.stored(sources.library.as_ref()), running.in_folder(sources)?);
     Ok(own.into_iter().chain(stored).chain(files).map(trial).collect())
 }
 
@@ -228,7 +246,7 @@ impl std::fmt::Display for Source {
         match self {
             Self::GuestRam => f.write_str("guest RAM"),
             Self::Stored(name) => f.write_str(name),
-            Self::BtfFile(path) => {
+            Self::BtfFile { path, .. } => {
                 f.write_str(&xfilter_inspector::printable(path.as_os_str().as_encoded_bytes()))
             }
         }

@@ -122,7 +122,7 @@ impl Helper {
         };
         let batch = Batch {
             number: next_number(),
-            boot: guest.profile_tag(),
+            profile_tag: guest.profile_tag(),
             by_traversal,
             filter,
             queries: queries.into(),

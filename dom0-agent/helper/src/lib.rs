@@ -41,7 +41,7 @@ pub enum ToHelper {
 pub struct Batch {
     pub number: u64,
     /// Tells one guest's boot, and its profile then, from any other.
-    pub boot: u64,
+    pub profile_tag: u64,
     pub by_traversal: bool,
     pub filter: Option<Filter>,
     pub queries: Vec<Query>,

@@ -68,7 +68,7 @@ impl Channel {
     }
 }
 
-/// By boot.
+/// By their profiles' tags.
 #[derive(Default)]
 struct Guests(HashMap<u64, Result<Copier, String>>);
 
@@ -76,9 +76,9 @@ impl Guests {
     fn senders(
         &mut self,
         channel: &mut Channel,
-        &Batch { number, boot, by_traversal, ref filter, ref queries }: &Batch,
+        &Batch { number, profile_tag, by_traversal, ref filter, ref queries }: &Batch,
     ) -> Result<Result<Vec<Found>, String>, Interruption> {
-        if !self.0.contains_key(&boot) {
+        if !self.0.contains_key(&profile_tag) {
             let placed =
                 match channel.ask(&ToAgent::Describe { batch: number, names: Names::own() })? {
                     ToHelper::Kernel { batch, profile, text } if batch == number => {
@@ -89,9 +89,9 @@ impl Guests {
             if self.0.len() >= MAX_GUESTS {
                 self.0.clear();
             }
-            self.0.insert(boot, placed.map(Copier::new).map_err(|error| error.to_string()));
+            self.0.insert(profile_tag, placed.map(Copier::new).map_err(|error| error.to_string()));
         }
-        let copier = match self.0.get_mut(&boot).expect("it has just been added") {
+        let copier = match self.0.get_mut(&profile_tag).expect("it has just been added") {
             Ok(copier) => copier,
             Err(cause) => return Ok(Err(cause.clone())),
         };

@@ -107,7 +107,7 @@ impl Search {
         let guest = recognise(hardware, &sources)?;
         let Kernel { profile, source, .. } = &guest.kernel;
         if !matches!(source, Source::Stored(_))
-            && sources.last.is_none_or(|(last, _)| last != *profile)
+            && sources.last.is_none_or(|last| (&last.0, &last.1) != (profile, source))
         {
             last_profiles::keep(&self.vm.id, profile, source);
         }
@@ -184,6 +184,7 @@ impl KernelTracker {
             is_stopped: !is_active,
             tap: self.tap,
             last: self.last.clone(),
+            first_search: Duration::ZERO,
             ..fresh
         };
     }
@@ -336,11 +337,12 @@ impl KernelTracker {
     pub fn tick(&mut self, is_running: bool, has_ports: bool) {
         // Memory may take any time to arrive, as long as the guest does not run without it.
         let is_expected = self.migration.is_elsewhere();
-        self.alert_if_blind(is_running && has_ports && !is_expected);
+        let waits_its_turn = has_ports && now() < self.first_search && !self.has_looked;
+        self.alert_if_blind(is_running && has_ports && !is_expected && !waits_its_turn);
         let is_known = self.has_looked || self.vm.is_domain();
         let is_here = self.migration == Migration::None;
         self.vm.runs_here.store(is_running && has_ports && is_known && is_here, Relaxed);
-        if has_ports && now() < self.first_search && !self.has_looked {
+        if waits_its_turn {
             return;
         }
         if !self.read_policy.is_allowed {

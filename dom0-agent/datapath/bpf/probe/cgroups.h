@@ -24,27 +24,20 @@ __noinline __u64 xf_in_systemds_hierarchy(__u64 set)
     return 0;
 }
 
-static __always_inline bool is_root_cgroup(const struct walk *w, __u64 cgroup)
-{
-    return cgroup && cgroup == SYMBOL(w, XF_ROOT_CGROUP);
-}
-
 static __always_inline __u64 cgroup_of_thread(const struct walk *w, __u64 thread)
 {
     __u64 set = GET(w, 64, thread, XF_TASK_CGROUPS), cgroup = GET(w, 64, set, XF_CSS_SET_CGROUP);
 
-    return (is_root_cgroup(w, cgroup) ? xf_in_systemds_hierarchy(set) : 0) ?: cgroup;
+    if (!cgroup || cgroup != SYMBOL(w, XF_ROOT_CGROUP))
+        return cgroup;
+    return xf_in_systemds_hierarchy(set) ?: cgroup;
 }
 
 static __always_inline __u64 cgroup_of_socket(const struct walk *w, __u64 sock)
 {
-    __u64 cgroup = HAS(w, XF_SOCK_CGROUP) ? GET(w, 64, sock, XF_SOCK_CGROUP) : 0, set;
+    __u64 cgroup = HAS(w, XF_SOCK_CGROUP) ? GET(w, 64, sock, XF_SOCK_CGROUP) : 0;
 
     /* Before Linux 5.15 the word has two flag bits, and holds class ids instead if the first is
      * set. */
-    cgroup = cgroup & 1 ? 0 : cgroup & ~3ULL;
-    if (!is_root_cgroup(w, cgroup))
-        return cgroup;
-    set = GET(w, 64, SYMBOL(w, XF_INIT_TASK), XF_TASK_CGROUPS);
-    return xf_in_systemds_hierarchy(set) ? 0 : cgroup;
+    return cgroup & 1 ? 0 : cgroup & ~3ULL;
 }
