@@ -52,7 +52,7 @@ def test_a_rule_that_cannot_apply_says_so(agent, own_guest, kernel):
     assert agent.vm()["unfit_rules"] == []
     assert agent("vm", "list").rstrip().endswith("Running guests that are read: 1 of 1")
 
-    agent("vm", "set", "web", "introspection=off")
+    agent.configure('[vm.web]\nintrospection = "off"')
     (note,) = agent.vm()["unfit_rules"]
     assert note.startswith("rules 1, 3 cannot apply in web, where no sender can be named")
     assert "read: 0 of 1\n  web: its policy has introspection off; to" in agent("vm", "list")

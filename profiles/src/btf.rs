@@ -163,10 +163,10 @@ impl<'a> Btf<'a> {
 
     /// Of `struct.member.member`. Pointers are not followed.
     pub fn member(&self, path: &str) -> Option<Member> {
-        let mut names = path.split('.');
-        let mut within = self.named(names.next()?);
+        let (outermost, members) = path.split_once('.')?;
+        let mut within = self.named(outermost);
         let (mut whole, mut steps) = (Member { offset: 0, width: None }, MAX_STEPS);
-        for name in names {
+        for name in members.split('.') {
             let (member, id) = self.member_of(within?, name, 0, &mut steps)?;
             whole = Member { offset: whole.offset + member.offset, ..member };
             within = self.aggregate(id);

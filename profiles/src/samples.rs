@@ -218,7 +218,10 @@ mod tests {
         let btf = Btf::parse(&bytes).unwrap();
         let offsets = offsets(&btf, ["outer.a", "outer.b", "outer.b.b", "outer.c", "outer.a.a"]);
         assert_eq!(offsets, [Some(0), Some(64), Some(99), None, None]);
-        assert_eq!(btf.size("inner"), Some(8));
+        assert_eq!(
+            (btf.size("inner"), btf.size("ring"), btf.member("ring")),
+            (Some(8), None, None)
+        );
     }
 
     #[test]
