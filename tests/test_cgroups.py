@@ -20,7 +20,7 @@ def test_systemds_hierarchy_tells_one_users_services_apart(agent, own_guest, net
     guest = own_guest(Shape(kernel, command_line="cgroups=systemd")).await_shell()
     agent.protect(guest)
     added = agent.attempt("rule", "add", f"deny ip {SILENT_HOST} vm web cgroup {PHP}")
-    assert "to a socket that is closed at once" in added.stderr
+    assert "a socket that is closed at once escapes rule 1" in added.stderr
     for port, lookup in (5000, "probe"), (5002, "tables"):
         agent.restart("--lookup", lookup).protect(guest)
         hits = agent.rules()[0]["hits"]
@@ -48,6 +48,8 @@ def test_a_rule_that_cannot_apply_says_so(agent, own_guest, kernel):
     assert complaint in warning(f"deny cgroup {PHP}")
     assert complaint in agent("vm", "show", "web")
 
+    assert "without /sys/fs/cgroup" in warning(f"deny cgroup /sys/fs/cgroup{PHP}", "--dry-run")
+
     guest.run("mkdir /tmp/unified; mount -t cgroup2 cgroup /tmp/unified; mkdir /tmp/unified/job")
     assert agent.vm()["unfit_rules"] == []
     assert agent("vm", "list").rstrip().endswith("Running guests that are read: 1 of 1")
@@ -56,3 +58,5 @@ def test_a_rule_that_cannot_apply_says_so(agent, own_guest, kernel):
     (note,) = agent.vm()["unfit_rules"]
     assert note.startswith("rules 1, 3 cannot apply in web, where no sender can be named")
     assert "read: 0 of 1\n  web: its policy has introspection off; to" in agent("vm", "list")
+    agent.configure('[vm.web]\npreset = "router"')
+    assert "set preset=none" in agent("vm", "list")

@@ -73,7 +73,7 @@ def test_btf_alone_makes_a_profile_however_it_is_packed(agent, unprotected, kern
     for file, message in (
         (btf, "--release"),
         ("1.btf.xz", "64 MiB"),
-        ("2.btf.tar.xz", "cannot read"),
+        ("2.btf.tar.xz", "cut short"),
     ):
         done = agent.attempt("profile", "build", "--btf", tmp_path / file)
         assert done.returncode == 1 and message in done.stderr

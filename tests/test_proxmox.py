@@ -69,6 +69,8 @@ def test_a_scan_is_stopped_after_every_event_of_a_vms_life(agent, proxmox, netwo
     vm.run("ip route add 198.51.100.0/24 via 192.0.2.1; ping -c 1 192.0.2.1")
     assert_scan_is_stopped(agent, vm)
     assert {event["kind"] for event in agent.events() if event["alert"]} == {"attack-confirmed"}
+    assert {it["vm"] for it in agent.json("incident", "list", "--vm", 101)} == {"web"}
+    assert agent.attempt("summary", "--vm", 999).returncode == 1
 
 
 def test_copies_and_namesakes_are_vms_of_their_own(agent, proxmox, kernel):
@@ -115,6 +117,8 @@ def test_commands_take_patterns(agent, proxmox, kernel):
     assert own == {101: "closed", 102: "closed", 201: "open"}
     agent("vm", "unprotect", "web-?")
     assert [it["name"] for it in agent.restart().json("vm", "list")] == ["db"]
+    agent.configure("[proxmox]\nexcept = [102]")
+    assert [it["name"] for it in agent.json("vm", "protect", "web-*")] == ["web-1"]
     for command in "protect", "unprotect":
         assert 'fits "mail*"' in agent.attempt("vm", command, "mail*").stderr
 

@@ -3,6 +3,7 @@
 import json
 import lzma
 import shutil
+from pathlib import Path
 
 import pytest
 from lab import kernels, views
@@ -60,6 +61,14 @@ def test_a_guest_is_matched_to_its_btf_in_a_folder(agent, shared_guest, name, tm
     agent.protect(guest)
     assert "read: 0 of 1\n  web: Linux" in agent("vm", "list")
     assert "set profiles.btf" in agent.vm()["reason"]
+
+    other_map = kernels.cached("modular").root / "System.map"
+    files = ["--btf", kernel.detached_btf, "--system-map", other_map, "--release", kernel.release]
+    stored = Path(agent.json("profile", "build", *files)["path"])
+    wait_for(lambda: "it is for another build" in agent.protect(guest)["reason"], "a refusal", 10)
+    stored.write_text("{")
+    wait_for(lambda: "it is not a profile" in agent.protect(guest)["reason"], "a refusal", 10)
+    stored.unlink()
 
     def reason_becomes(words):
         agent.configure(f"[profiles]\nbtf = '{tmp_path}/hub'")

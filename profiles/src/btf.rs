@@ -64,7 +64,9 @@ impl<'a> Btf<'a> {
 
     fn add(mut self, bytes: &'a [u8], part: usize) -> Result<Self, Error> {
         if !bytes.starts_with(&MAGIC) || bytes.len() > MAX_BTF_BYTES {
-            return Err(Error::BadBtf("it is not little-endian BTF of at most 64 MiB"));
+            return Err(Error::BadBtf(
+                "it is not raw little-endian BTF of at most 64 MiB; a packed file must be named .xz or .tar.xz",
+            ));
         }
         let number = |offset| u32_at(bytes, offset).map(|value| value as usize);
         let section = |at| bytes.get(number(4)?..)?.get(number(at)?..)?.get(..number(at + 4)?);

@@ -35,7 +35,7 @@ pub use tables::Tables;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error(
-        "no 64-bit Linux kernel is running: the guest is still booting, runs another system, or has encrypted memory; if that lasts, set introspection=off for it"
+        "no 64-bit Linux kernel is running: the guest is still booting or was paused before that, runs another system, or has encrypted memory; in the last two cases, set introspection=off for it"
     )]
     NoKernel,
     #[error(

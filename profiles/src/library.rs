@@ -19,7 +19,7 @@ pub enum FileError {
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error("it is not a profile: {}", printable(.0.to_string().as_bytes()))]
-    Syntax(#[from] serde_json::Error),
+    Syntax(serde_json::Error),
     #[error("it has format {0}, and this xFilter reads format {FORMAT}")]
     Format(u32),
     #[error("its names hold control characters")]
@@ -47,11 +47,15 @@ impl Profile {
         let bytes = read_at_most(fs::File::open(path)?, MAX_FILE_BYTES)?;
         let text = encoding_rs::UTF_8.decode(&bytes).0;
         let bytes = text.as_bytes();
-        match serde_json::from_slice::<Versioned<Anything>>(bytes)?.format {
+        match serde_json::from_slice::<Versioned<Anything>>(bytes)
+            .map_err(FileError::Syntax)?
+            .format
+        {
             FORMAT => {}
             other => return Err(FileError::Format(other)),
         }
-        let profile = serde_json::from_slice::<Versioned<Self>>(bytes)?.content;
+        let profile =
+            serde_json::from_slice::<Versioned<Self>>(bytes).map_err(FileError::Syntax)?.content;
         let build = &profile.build;
         let texts = build.banner.iter().chain(&build.build_id).chain([&build.release]);
         if texts

@@ -21,7 +21,7 @@ pub enum BuildError {
     #[error("cannot read {path:?}: {cause}")]
     Unreadable { path: PathBuf, cause: io::Error },
     #[error(
-        "{0:?} is not an x86-64 vmlinux; a compressed vmlinuz will not do, so take the one from the kernel's debug package"
+        "{0:?} is not an x86-64 vmlinux; a compressed vmlinuz will not do, so take the one from the kernel's debug package, or give a BTF file with --btf"
     )]
     NotVmlinux(PathBuf),
     #[error("{0:?} has been stripped of its {1}; take the vmlinux from the kernel's debug package")]
@@ -51,7 +51,11 @@ pub(crate) fn read_at_most(source: impl Read, limit: usize) -> io::Result<Vec<u8
 }
 
 fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> BuildError {
-    |cause| BuildError::Unreadable { path: path.to_owned(), cause }
+    |cause| {
+        let is_short = cause.kind() == io::ErrorKind::UnexpectedEof;
+        let cause = if is_short { io::Error::other("it is cut short") } else { cause };
+        BuildError::Unreadable { path: path.to_owned(), cause }
+    }
 }
 
 impl Profile {

@@ -9,6 +9,7 @@ use xfilter_rules::{Entry, Rule};
 use crate::worker::Worker;
 use crate::{Agent, BRIEFLY, Vm};
 
+const MOUNT_POINT: &str = "/sys/fs/cgroup";
 const MAX_NAMED: usize = 5;
 const MAX_NOTES: usize = 10;
 
@@ -42,13 +43,13 @@ impl Gap {
                 format!("{rules} cannot apply in {vms}, where no sender can be named: {reason}")
             }
             Self::Cgroups => format!(
-                "{rules} cannot apply in {vms}, where there are no cgroups of version 2 or of systemd's; name a uid or an exe"
+                "{rules} cannot apply in {vms}, where there are no cgroups at present, of version 2 or in systemd's hierarchy; name a uid or an exe"
             ),
             Self::CgroupsByProfile => format!(
                 "{rules} cannot apply in {vms} if it has cgroups of version 1, which its stored profile does not describe; build that again"
             ),
             Self::SocketsCgroups => format!(
-                "{rules} cannot apply in {vms} to a socket that is closed at once, which has no cgroup of version 1; add a rule for its uid"
+                "in {vms}, a socket that is closed at once escapes {rules}: with cgroups of version 1, it is known only by its uid"
             ),
         }
     }
@@ -94,6 +95,15 @@ impl Agent {
         }
         let notes =
             found.iter().map(|((gap, rules), vms)| gap.explain(rules, &some_of(vms.iter())));
-        notes.take(MAX_NOTES).collect()
+        let has_mount_point = |it: &&&Entry| {
+            it.rule.sender.cgroup.as_ref().is_some_and(|it| it.starts_with(MOUNT_POINT))
+        };
+        let slips = entries.iter().filter(has_mount_point).map(|it| {
+            format!(
+                "rule {}: a cgroup's path is as /proc/PID/cgroup has it, without {MOUNT_POINT}",
+                it.id
+            )
+        });
+        slips.chain(notes).take(MAX_NOTES).collect()
     }
 }

@@ -133,6 +133,14 @@ impl Vms {
         outcomes.try_for_each(|(vm, done)| done.with_context(|| vm.id.name.clone()))
     }
 
+    /// What the records call a VM. They have no numbers, which go from one VM to another.
+    pub fn on_record(&self, name: &str) -> Result<String> {
+        match VmRef::parse(name) {
+            Some(VmRef::Number(_)) => Ok(self.find(name)?.vm.id.reference().to_string()),
+            _ => Ok(name.into()),
+        }
+    }
+
     /// By name.
     pub fn statuses(&self, patience: Duration) -> Vec<(Arc<Vm>, Result<Status>)> {
         self.ask_all(|handle| handle.ask(Worker::status), patience)

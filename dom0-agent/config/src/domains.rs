@@ -58,8 +58,11 @@ impl Choice {
     }
 
     pub fn includes(&self, domain: Names<'_>) -> bool {
-        let any = |selectors: &[Selector]| selectors.iter().any(|one| one.matches(domain));
-        any(&self.protect) && !any(&self.except)
+        self.protect.iter().any(|one| one.matches(domain)) && !self.excepts(domain)
+    }
+
+    pub fn excepts(&self, domain: Names<'_>) -> bool {
+        self.except.iter().any(|one| one.matches(domain))
     }
 }
 

@@ -7,7 +7,8 @@ use std::time::{Duration, SystemTime};
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use xfilter_profiles::{
-    Error as KernelError, Image, Library, ModuleWatch, Names, Placed, Profile, Tables, btf_files,
+    Error as KernelError, FileError, Image, Library, ModuleWatch, Names, Placed, Profile, Tables,
+    btf_files,
 };
 
 use crate::hardware::Ram;
@@ -127,18 +128,22 @@ impl<'a> Running<'a> {
         }
     }
 
-    /// `profile list` reports unreadable ones.
+    /// Those that go by a release alone, or cannot be read, claim it by their name.
     fn stored(&self, library: Option<&Library>) -> Vec<Candidate> {
-        let for_it = |(name, profile): (String, Result<Profile, _>)| {
-            let profile = match profile.ok()? {
-                whole if !whole.has_only_types() => {
-                    Ok(whole.identifies(self.image).then_some(whole)?)
+        let is_for = |release: &str| self.tables().filter(|it| it.release() == release);
+        let for_it = |(name, profile): (String, Result<Profile, FileError>)| {
+            let profile = match profile {
+                Err(error) => is_for(&name).map(|_| Err(error.to_string()))?,
+                Ok(types) if types.has_only_types() => {
+                    is_for(&types.build.release)?.complete(types).map_err(|error| error.to_string())
                 }
-                types => {
-                    self.tables().filter(|it| it.release() == types.build.release)?.complete(types)
+                Ok(whole) => {
+                    let is_named =
+                        whole.build.banner.is_none() && is_for(&whole.build.release).is_some();
+                    Ok((is_named || whole.identifies(self.image)).then_some(whole)?)
                 }
             };
-            Some((profile.map_err(|error| error.to_string()), Source::Stored(name)))
+            Some((profile, Source::Stored(name)))
         };
         let all = library.and_then(|library| library.profiles().ok()).unwrap_or_default();
         all.into_iter().filter_map(for_it).collect()

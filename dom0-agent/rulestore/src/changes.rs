@@ -104,7 +104,7 @@ impl dyn RuleStore {
                     (Some(vm), _) => rule.vm = Some(vm.reference()),
                     (None, VmRef::Number(number)) => {
                         bail!(Refusal::Invalid(format!(
-                            "line {line}: no running domain has the number {number}, of those that are protected; use the VM's name"
+                            "line {line}: no running domain has the number {number}, of those that are protected; protect it first, or use its name or UUID"
                         )))
                     }
                     (None, _) => {

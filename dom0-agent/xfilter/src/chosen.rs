@@ -30,6 +30,12 @@ impl Chosen {
         let Some(pattern) = pattern(&text) else { return Ok(Self::One(text)) };
         let mut all: Vec<HostDomain> = client::get("/v1/domains")?;
         all.retain(|it| pattern.matches(names(&it.toolstack, &it.domain, Some(it.uuid))));
+        for HostDomain { domain, .. } in all.extract_if(.., |it| it.excepted) {
+            eprintln!(
+                "xfilter: {} is left out, as the configuration lists it under except",
+                domain.name
+            );
+        }
         ensure!(!all.is_empty(), "no domain of this host fits {text:?}");
         Ok(Self::Many(all.into_iter().map(|it| (it.uuid.to_string(), it.domain.name)).collect()))
     }

@@ -73,9 +73,14 @@ impl Build {
         let of_btf =
             || release_of(self.btf.as_ref()?).filter(|it| it.starts_with(char::is_numeric));
         let release = self.release.as_deref().or_else(of_map).or_else(of_btf).map(str::trim);
-        release.filter(|it| !it.is_empty() && !it.contains(char::is_whitespace)).context(
+        let release = release.context(
             "say which kernel this is for with --release, as uname -r prints it in the guest",
-        )
+        )?;
+        ensure!(
+            release.starts_with(char::is_numeric) && !release.contains([' ', '/']),
+            "{release:?} is no kernel's release; give what uname -r prints in the guest, such as 5.4.0-42-generic"
+        );
+        Ok(release)
     }
 
     fn run(self, output: Output) -> Result<()> {
@@ -123,8 +128,11 @@ fn list(output: Output) -> Result<()> {
 }
 
 fn show(name: &str, output: Output) -> Result<()> {
-    let path =
-        if Path::new(name).is_file() { name.into() } else { paths::profiles().path_of(name) };
+    let path = if Path::new(name).is_file() {
+        name.into()
+    } else {
+        paths::profiles().path_of(name.trim_end_matches(".json"))
+    };
     let profile = Profile::read(&path).with_context(|| format!("cannot use {path:?}"))?;
     output.show(&profile.to_json(), |_| {
         let KernelBuild { release, banner, build_id } = &profile.build;

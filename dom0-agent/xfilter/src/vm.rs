@@ -129,9 +129,12 @@ fn coverage(vms: &[Vm]) -> String {
     let running: Vec<_> = vms.iter().filter(|vm| vm.runs() || vm.kernel.is_some()).collect();
     let mut unread = BTreeMap::<_, Vec<_>>::new();
     for vm in running.iter().filter(|vm| vm.kernel.is_none()) {
-        let step =
-            (vm.policy["introspection"] == "off").then_some("; to read it, set introspection=on");
-        let reason = or_dash(vm.reason.as_ref()) + step.unwrap_or_default();
+        let step = match (vm.policy["preset"] == "router", vm.policy["introspection"] == "off") {
+            (true, _) => ", as a router's has; to read it, set preset=none",
+            (_, true) => "; to read it, set introspection=on",
+            _ => "",
+        };
+        let reason = or_dash(vm.reason.as_ref()) + step;
         unread.entry(reason).or_default().push(vm.name.as_str());
     }
     let read = running.iter().filter(|vm| vm.kernel.is_some()).count();

@@ -67,7 +67,11 @@ fn answer(agent: &Agent, name: &str, request: &Explain) -> Result<shapes::Explan
         let entry = agent.stores.in_force.rules.get(table).get(id)?;
         Some(with_vm_name(entry, slice::from_ref(&vm)).into())
     };
-    let list = |ids: Vec<RuleId>| ids.into_iter().filter_map(show).take(MAX_LISTED).collect();
+    // An observed rule's number may be that of another in force.
+    let is_in_force = |id: &RuleId| matches!(table_of(*id), Some((RuleTable::InForce, _)));
+    let list = |ids: Vec<RuleId>| {
+        ids.into_iter().filter(is_in_force).filter_map(show).take(MAX_LISTED).collect()
+    };
     Ok(shapes::Explanation {
         vm: vm.name.clone(),
         sender: describe(&found.sender, request),

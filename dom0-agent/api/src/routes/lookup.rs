@@ -30,8 +30,12 @@ pub fn routes() -> Routes {
     params(shapes::Lookup),
     responses((status = 200, description = "What was found.", body = shapes::LookedUp))
 )]
-async fn lookup(call: Call, Parameters(request): Parameters<shapes::Lookup>) -> Response {
-    call.json(move |agent| look_up(agent, &request)).await
+async fn lookup(call: Call, Parameters(mut request): Parameters<shapes::Lookup>) -> Response {
+    call.json(move |agent| {
+        request.vm = request.vm.map(|it| agent.vms.on_record(&it)).transpose()?;
+        look_up(agent, &request)
+    })
+    .await
 }
 
 fn look_up(agent: &Agent, request: &shapes::Lookup) -> Result<shapes::LookedUp> {
@@ -61,10 +65,7 @@ fn look_up(agent: &Agent, request: &shapes::Lookup) -> Result<shapes::LookedUp> 
 fn query(request: &shapes::Lookup) -> Result<Query, String> {
     let end = |text: &Option<String>| text.as_deref().map(endpoint).transpose();
     let port = request.port.map(|port| Endpoint { net: None, port: Some(port) });
-    let vm = |name: &String| {
-        let vm = VmRef::parse(name).filter(|vm| !matches!(vm, VmRef::Number(_)));
-        vm.ok_or("vm must be a VM's name or UUID")
-    };
+    let vm = |name: &String| VmRef::parse(name).ok_or("vm must be a VM's name, UUID or number");
     Ok(Query {
         source: end(&request.source)?.unwrap_or_default(),
         victim: end(&request.victim)?.unwrap_or_default(),

@@ -33,8 +33,9 @@ pub fn routes() -> Routes {
 }
 
 impl shapes::Selection {
-    fn chosen(&self) -> Selection {
-        Selection { vm: self.vm.clone(), since: self.since, until: self.until }
+    fn chosen(&self, agent: &Agent) -> Result<Selection> {
+        let vm = self.vm.as_ref().map(|it| agent.vms.on_record(it)).transpose()?;
+        Ok(Selection { vm, since: self.since, until: self.until })
     }
 
     fn limit(&self) -> Result<usize, Refusal> {
@@ -63,7 +64,7 @@ fn with_capture(agent: &Agent, id: u64) -> Result<(Incident, Vec<u8>)> {
 )]
 async fn incidents(call: Call, Query(selection): Query<shapes::Selection>) -> Response {
     call.json(move |agent| {
-        let (chosen, limit) = (selection.chosen(), selection.limit()?);
+        let (chosen, limit) = (selection.chosen(agent)?, selection.limit()?);
         let found = match selection.fleet {
             true => agent.stores.fleet.incidents(&chosen, limit),
             false => agent.recorder.read_history(|db| db.incidents(&chosen, limit)),
@@ -119,10 +120,8 @@ async fn summary(call: Call, Query(selection): Query<shapes::Selection>) -> Resp
                 "a summary is of one host: the fleet has only the latest incidents".into()
             ));
         }
-        agent
-            .recorder
-            .read_history(|db| db.summary(&selection.chosen()))
-            .map(all::<_, shapes::SummaryRow>)
+        let chosen = selection.chosen(agent)?;
+        agent.recorder.read_history(|db| db.summary(&chosen)).map(all::<_, shapes::SummaryRow>)
     })
     .await
 }
@@ -135,7 +134,7 @@ async fn summary(call: Call, Query(selection): Query<shapes::Selection>) -> Resp
 )]
 async fn audit(call: Call, Query(selection): Query<shapes::Selection>) -> Response {
     call.json(move |agent| {
-        let (chosen, limit) = (selection.chosen(), selection.limit()?);
+        let (chosen, limit) = (selection.chosen(agent)?, selection.limit()?);
         let found = match selection.fleet {
             true => agent.stores.fleet.acts(&chosen, limit),
             false => agent.recorder.history.with_db(|db| db.acts(&chosen, limit)),

@@ -11,7 +11,7 @@ use utoipa_axum::routes;
 use xfilter_agent::Agent;
 use xfilter_guest::Guest;
 use xfilter_model::{Process, Refusal};
-use xfilter_toolstack::BareQemu;
+use xfilter_toolstack::{BareQemu, choice_for};
 
 use crate::Routes;
 use crate::call::Call;
@@ -54,10 +54,13 @@ async fn list_vms(call: Call) -> Response {
 )]
 async fn list_domains(call: Call) -> Response {
     call.json(|agent| {
-        let mut all = Vec::new();
+        let (mut all, config) = (Vec::new(), agent.config.get());
         for toolstack in agent.toolstacks.installed() {
+            let choice = choice_for(&config, &toolstack.machine());
             all.extend(toolstack.list()?.into_iter().map(|it| shapes::HostDomain {
                 uuid: it.uuid,
+                excepted:
+                    choice.is_some_and(|own| own.excepts(toolstack.names(&it.name, Some(it.uuid)))),
                 toolstack: toolstack.machine().as_ref().into(),
                 domain: shapes::Domain::new(&it.name, Some((it.state, it.number))),
             }));

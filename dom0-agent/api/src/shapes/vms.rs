@@ -364,4 +364,6 @@ pub struct HostDomain {
     /// `libvirt`, `xen`, `proxmox` or `incus`.
     pub toolstack: String,
     pub domain: Domain,
+    /// The configuration lists it under `except`.
+    pub excepted: bool,
 }

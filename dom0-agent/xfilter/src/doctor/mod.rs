@@ -221,7 +221,7 @@ impl Checks {
         if let Some(reason) =
             vm.reason.as_ref().filter(|_| is_active && vm.policy["introspection"] == "on")
         {
-            let fix = "do as it says, or give it a profile (xfilter profile build), or set introspection = \"off\" for it";
+            let fix = "do as it says, or set introspection = \"off\" for it";
             self.flag(Status::Warning, &check, format!("header rules only: {reason}"), fix);
         }
         if let (Some("helper"), Some(problem)) = (vm.inspector.as_deref(), &vm.inspector_note) {
