@@ -13,6 +13,10 @@ __noinline __u64 xf_in_systemds_hierarchy(__u64 set)
     if (!resume(&w))
         return 0;
     node = head = set + FIELD(&w, XF_CSS_SET_LINKS);
+    /* With one link there is only version 2. The guest seldom touches links, so their pages may
+     * not be present. */
+    if (LOAD(&w, 64, head) == LOAD(&w, 64, head + BACKWARDS))
+        return 0;
     REPEAT (i, XF_MAX_HIERARCHIES) {
         if ((node = LOAD(&w, 64, node)) == head)
             break;
